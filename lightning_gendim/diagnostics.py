@@ -1,0 +1,47 @@
+"""How the monitor reports trouble without ending a run."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class GeneralizationWarning(UserWarning):
+    """Something could not be measured. Training is not affected."""
+
+
+class UnmeasurableError(ValueError):
+    """A quantity has no trustworthy value; the message is the reason shown to the user."""
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, UnmeasurableError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {first_line}"
+
+
+class Warner:
+    """Warns once for each topic."""
+
+    def __init__(self) -> None:
+        self.silent = False
+        self._topics: set[str] = set()
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic in self._topics or self.silent:
+            return
+        self._topics.add(topic)
+        try:
+            warnings.warn(f"lightning_gendim: {message}", GeneralizationWarning, stacklevel=2)
+        except GeneralizationWarning:  # `-W error` must not turn a diagnostic into a crash
+            logging.getLogger("lightning_gendim").warning(message)
+
+    @contextmanager
+    def guard(self, activity: str, remedy: str = "") -> Iterator[None]:
+        """Turn any exception into one warning."""
+        try:
+            yield
+        except Exception as error:
+            logging.getLogger("lightning_gendim").debug("could not %s", activity, exc_info=True)
+            self.warn(activity, f"could not {activity}: {explain(error)}. {remedy}".strip())

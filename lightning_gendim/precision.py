@@ -1,0 +1,26 @@
+"""Where and how full-precision arithmetic runs."""
+
+import torch
+from torch import Tensor
+
+DEVICES_WITHOUT_FLOAT64 = frozenset({"mps", "xla", "hpu"})
+
+
+def to_float64(tensor: Tensor) -> Tensor:
+    """Float64 on the tensor's device, or on the CPU if that device has none.
+
+    Autocast and TF32 leave float64 alone, so no global setting has to be touched.
+    """
+    tensor = tensor.detach()
+    if tensor.device.type in DEVICES_WITHOUT_FLOAT64:
+        tensor = tensor.cpu()
+    return tensor.double()
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def rounding_of(dtype: torch.dtype) -> float:
+    """The largest relative error of storing a value in `dtype`."""
+    return torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0.0
