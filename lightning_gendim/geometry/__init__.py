@@ -1,0 +1,1 @@
+"""Tensors to numbers: distances, dimension, transport and label noise."""

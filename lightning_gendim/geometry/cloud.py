@@ -1,0 +1,83 @@
+"""A point cloud with the one distance matrix and neighbour search that all measurements share."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_gendim.geometry.distances import nearest, row_blocks, self_distances
+from lightning_gendim.precision import rounding_of
+
+_SAME_POINT = 1e-3  # of the median distance to the K-th neighbour
+
+
+@dataclass(frozen=True)
+class Cloud:
+    points: Tensor
+    distances: Tensor
+    distinct: Tensor
+    """Indices of the points that repeat no earlier one."""
+    neighbor_distances: Tensor
+    """(distinct, K), sorted; K is less than asked for if there are too few points."""
+    neighbor_indices: Tensor
+    scale: float
+    """The median distance to the K-th neighbour."""
+
+    @property
+    def collapsed(self) -> bool:
+        return len(self.distinct) == 1
+
+    @property
+    def repeats(self) -> int:
+        return len(self.points) - len(self.distinct)
+
+
+def make_cloud(
+    points: Tensor,
+    neighbors: int,
+    rounding: float | None = None,
+    distances: Tensor | None = None,
+) -> Cloud:
+    """Search neighbours among distinct points.
+
+    Points count as one when they are closer than the `rounding` of the dtype they were computed
+    in, or than a thousandth of the median K-th neighbour distance.
+    """
+    if distances is None:
+        distances = self_distances(points)
+    if rounding is None:
+        rounding = rounding_of(points.dtype)
+    resolution = rounding * _norms(points).to(distances)
+    n = len(points)
+    distinct = torch.arange(n, device=distances.device)
+    # Repeats shrink the median that defines them, so search again until none is left.
+    while len(distinct) > 1:
+        among = None if len(distinct) == n else distinct
+        radii, indices = nearest(distances, min(neighbors, len(distinct) - 1), among)
+        scale = float(radii[:, -1].median())
+        tolerance = resolution[distinct].clamp(min=_SAME_POINT * scale)
+        repeated = _repeats_an_earlier_point(distances, distinct, radii[:, 0], tolerance)
+        if repeated is None:
+            return Cloud(points, distances, distinct, radii, indices, scale)
+        distinct = distinct[~repeated]
+    return Cloud(points, distances, distinct, distances[:1, :0], distinct[:, None][:, :0], 0.0)
+
+
+def _norms(points: Tensor) -> Tensor:
+    peak = points.abs().amax().clamp(min=torch.finfo(points.dtype).tiny)
+    parts = [(points[part] / peak).norm(dim=1) for part in row_blocks(*points.shape)]
+    return torch.cat(parts) * peak
+
+
+def _repeats_an_earlier_point(
+    distances: Tensor, members: Tensor, nearest_distance: Tensor, tolerance: Tensor
+) -> Tensor | None:
+    suspects = torch.nonzero(nearest_distance <= tolerance)[:, 0]
+    if len(suspects) == 0:
+        return None
+    repeated = torch.zeros_like(members, dtype=torch.bool)
+    for part in row_blocks(len(suspects), len(distances)):
+        rows = suspects[part]
+        close = distances[members[rows]][:, members] <= tolerance[rows, None]
+        repeated[rows] = (close & (members < members[rows, None])).any(dim=1)
+    return repeated if repeated.any() else None

@@ -1,0 +1,122 @@
+"""Estimators of intrinsic dimension. The torch ones share the cloud's neighbour search."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim.geometry.cloud import Cloud
+from lightning_gendim.geometry.distances import row_blocks
+from lightning_gendim.isolation import private_randomness
+from lightning_gendim.precision import to_float64
+
+DimensionMethod = Literal["mle", "mom", "tle", "twonn"]
+MIN_DISTINCT_POINTS = 4
+# Above this, the neighbours are equidistant up to rounding and the estimate is noise.
+_LARGEST_CREDIBLE = 1e6
+
+
+@runtime_checkable
+class DimensionEstimator(Protocol):
+    """A scikit-dimension estimator: `fit(X)` sets `dimension_`."""
+
+    def fit(self, X: Any) -> Any: ...
+
+
+def _mle(cloud: Cloud, k: int) -> Tensor:
+    """Levina and Bickel's estimate, pooled by the harmonic mean."""
+    radii = cloud.neighbor_distances[:, :k]
+    return (k - 1) / torch.log(radii[:, -1:] / radii).sum(dim=1).mean()
+
+
+def _mom(cloud: Cloud, k: int) -> Tensor:
+    """The method of moments of Amsaleg et al."""
+    radii = cloud.neighbor_distances[:, :k]
+    mean = radii.mean(dim=1)
+    return (mean / (radii[:, -1] - mean)).mean()
+
+
+def _twonn(cloud: Cloud, k: int) -> Tensor:
+    """Facco et al.: a line through the origin, without the largest tenth of the ratios."""
+    radii = cloud.neighbor_distances
+    n = len(radii)
+    log_ratios = torch.log(radii[:, 1] / radii[:, 0]).sort().values[: int(n * 0.9)]
+    ranks = torch.arange(1, len(log_ratios) + 1, dtype=radii.dtype, device=radii.device)
+    return -(log_ratios * torch.log1p(-ranks / n)).sum() / log_ratios.square().sum()
+
+
+def _tle(cloud: Cloud, k: int) -> Tensor:
+    """Tight local estimation (Amsaleg et al.), which also uses distances between neighbours."""
+    estimates = []
+    for part in row_blocks(len(cloud.distinct), 8 * k * k):
+        indices = cloud.neighbor_indices[part, :k]
+        outermost = cloud.neighbor_distances[part, k - 1 : k]
+        radii = cloud.neighbor_distances[part, :k] / outermost
+        between = cloud.distances[indices[:, :, None], indices[:, None, :]]
+        estimates.append(_tle_in_unit_ball(radii, between.div_(outermost[:, :, None]).square_()))
+    return torch.cat(estimates).mean()
+
+
+def _tle_in_unit_ball(radii: Tensor, squared_between: Tensor) -> Tensor:
+    own, other = radii.square()[:, :, None], radii.square()[:, None, :]
+    difference, room = own - other, 4 * (1 - own)
+
+    def rescaled(squared_length: Tensor) -> Tensor:
+        a = squared_length + difference
+        root = torch.addcmul(a.square(), squared_length, room).sqrt_()
+        return squared_length.div(root.add_(a)).mul_(2)
+
+    reflected = (2 * (own + other)).sub_(squared_between).clamp_(min=0)
+    products = rescaled(squared_between).mul_(rescaled(reflected))
+    # Drops i == j and mirror-image pairs. The cutoff is relative, so scale changes nothing.
+    usable = (products > 1e-9) & (products < torch.inf)
+    total = torch.where(usable, products, 1.0).log_().sum(dim=(1, 2))
+    count = usable.sum(dim=(1, 2)) + radii.shape[1]
+    return -2 * count / (total + 2 * radii.log().sum(dim=1))
+
+
+ESTIMATORS: dict[str, Callable[[Cloud, int], Tensor]] = {
+    "mle": _mle,
+    "mom": _mom,
+    "tle": _tle,
+    "twonn": _twonn,
+}
+
+
+def _fit_foreign(cloud: Cloud, estimator: DimensionEstimator) -> float:
+    points = to_float64(cloud.points)[cloud.distinct]
+    # Unit neighbour distances keep absolute cutoffs, such as TLE's, from depending on scale.
+    array = ((points - points.mean(dim=0)) / cloud.scale).cpu().numpy()
+    if array.shape[1] == 1:  # scikit-dimension asks for two features
+        array = np.pad(array, ((0, 0), (0, 1)))
+    fitted: Any = copy.deepcopy(estimator)
+    with private_randomness(0, torch.device("cpu")), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        fitted.fit(array)
+    return float(np.mean(fitted.dimension_))
+
+
+def estimate_dimension(
+    cloud: Cloud, method: str | DimensionEstimator, neighbors: int | None = None
+) -> float:
+    """The dimension of the cloud's distinct points, from at most `neighbors` of those searched."""
+    if cloud.collapsed:
+        return 0.0
+    if len(cloud.distinct) < MIN_DISTINCT_POINTS:
+        raise UnmeasurableError(
+            f"only {len(cloud.distinct)} distinct points, and {MIN_DISTINCT_POINTS} are needed"
+        )
+    if isinstance(method, str):
+        searched = cloud.neighbor_distances.shape[1]
+        value = float(ESTIMATORS[method](cloud, min(neighbors or searched, searched)))
+    else:
+        value = _fit_foreign(cloud, method)
+    if not (math.isfinite(value) and 0 < value < _LARGEST_CREDIBLE):
+        raise UnmeasurableError("the estimator has no finite value: neighbours are equidistant")
+    return value

@@ -1,0 +1,44 @@
+"""Label noise: how far a sample's label lies from its nearest neighbour's."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim.geometry.cloud import Cloud
+from lightning_gendim.geometry.distances import nearest, row_blocks
+from lightning_gendim.precision import to_float64
+
+
+def label_noise(cloud: Cloud, labels: Tensor, labelled: Tensor) -> tuple[float, float]:
+    """The mean l1 distance to the nearest labelled neighbour's label, and its standard error.
+
+    `labels` are class indices (n,), which count as one-hot rows, or vectors (n, C).
+    """
+    members = torch.nonzero(labelled.to(cloud.distances.device))[:, 0]
+    if len(members) < 2:
+        raise UnmeasurableError("fewer than two kept samples have a label")
+    if len(members) == len(labels) and not cloud.repeats:
+        partners = cloud.neighbor_indices[:, 0]
+    else:
+        partners = _nearest_with_fair_ties(cloud.distances, members)
+    values = to_float64(labels)
+    own, theirs = values[members], values[partners]
+    gaps = 2 * (own != theirs).double() if labels.ndim == 1 else (own - theirs).abs().sum(dim=1)
+    mean, deviation = torch.stack([gaps.mean(), gaps.std()]).tolist()
+    return mean, deviation / math.sqrt(len(gaps))
+
+
+def _nearest_with_fair_ties(distances: Tensor, members: Tensor) -> Tensor:
+    """Equal points pair up in a ring; if all chose the first, its one label would decide."""
+    radii, indices = nearest(distances, 1, members)
+    partners = indices[:, 0]
+    tied = torch.nonzero(radii[:, 0] == 0)[:, 0]
+    n = len(distances)
+    for part in row_blocks(len(tied), n):
+        rows = members[tied[part]]
+        steps_ahead = (members - rows[:, None] - 1) % n
+        steps_ahead[distances[rows][:, members] > 0] = n
+        partners[tied[part]] = members[steps_ahead.argmin(dim=1)]
+    return partners

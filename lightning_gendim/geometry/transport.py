@@ -1,0 +1,96 @@
+"""Wasserstein-1 distances, solved together so that threads or a GPU have enough to do."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lightning_gendim.diagnostics import UnmeasurableError, explain
+from lightning_gendim.geometry.exact import exact_costs
+from lightning_gendim.geometry.sinkhorn import TOLERANCE, sinkhorn_brackets
+
+TransportMethod = Literal["auto", "sinkhorn", "exact"]
+_WAITING_BYTES = {"cpu": 2**26}
+_WAITING_BYTES_ELSEWHERE = 2**28
+
+
+@dataclass(frozen=True)
+class Transport:
+    """`lower <= exact W1 <= upper`, and `value == upper`: too small a W1 makes a bound false."""
+
+    value: float
+    lower: float
+    upper: float
+    method: str
+
+    @property
+    def converged(self) -> bool:
+        """Whether the bracket is within 2%."""
+        return self.upper <= (1 + TOLERANCE + 1e-9) * self.lower
+
+
+def choose_solver(method: str, device: torch.device) -> str:
+    if method == "auto":
+        return "exact" if device.type == "cpu" else "sinkhorn"
+    return method
+
+
+class Ticket:
+    """A queued problem. Asking for its result solves all that are waiting."""
+
+    def __init__(self, queue: "TransportQueue") -> None:
+        self._queue = queue
+        self.outcome: Transport | str | None = None
+
+    def result(self) -> Transport:
+        if self.outcome is None:
+            self._queue.solve_waiting()
+        if not isinstance(self.outcome, Transport):
+            raise UnmeasurableError(self.outcome)
+        return self.outcome
+
+
+class TransportQueue:
+    def __init__(self, method: str) -> None:
+        self._method = method
+        self._waiting: dict[object, list[tuple[Ticket, Tensor]]] = defaultdict(list)
+        self._bytes = 0
+
+    def add(self, cost: Tensor, *, small: bool = False) -> Ticket:
+        """Queue a float64 cost matrix. `small` ones, of which there are many, suit no GPU."""
+        solver = choose_solver(self._method, torch.device("cpu") if small else cost.device)
+        ticket = Ticket(self)
+        # A view would keep its whole distance matrix alive.
+        cost = cost if cost._base is None else cost.clone(memory_format=torch.contiguous_format)
+        self._waiting["exact" if solver == "exact" else cost.shape].append((ticket, cost))
+        self._bytes += cost.nbytes
+        if self._bytes >= _WAITING_BYTES.get(cost.device.type, _WAITING_BYTES_ELSEWHERE):
+            self.solve_waiting()
+        return ticket
+
+    def solve_waiting(self) -> None:
+        self._bytes = 0
+        while self._waiting:
+            kind, group = self._waiting.popitem()
+            costs = [cost for _, cost in group]
+            outcomes: list[Transport | str]
+            try:
+                outcomes = [*(_solve_exact(costs) if kind == "exact" else _solve_sinkhorn(costs))]
+            except Exception as error:
+                outcomes = [explain(error)] * len(group)
+            for (ticket, _), outcome in zip(group, outcomes, strict=True):
+                ticket.outcome = outcome
+
+
+def _solve_exact(costs: list[Tensor]) -> list[Transport]:
+    return [Transport(value, value, value, "exact") for value in exact_costs(costs)]
+
+
+def _solve_sinkhorn(costs: list[Tensor]) -> list[Transport]:
+    # On a CPU one problem fits the cache, and a batch does not.
+    batches = [[cost] for cost in costs] if costs[0].device.type == "cpu" else [costs]
+    with torch.no_grad():
+        brackets = [torch.stack(sinkhorn_brackets(torch.stack(batch)), dim=1) for batch in batches]
+    return [Transport(high, low, high, "sinkhorn") for low, high in torch.cat(brackets).tolist()]
