@@ -1,0 +1,1 @@
+"""Lipschitz constants of the map from a layer to the output."""

@@ -1,0 +1,126 @@
+"""Upper bounds on the operator norm of a zero-padded convolution in any dimension.
+
+The norm of the reshaped kernel is not one: it can be several times too low for each layer.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from lightning_gendim.lipschitz.norms import matrix_norm
+from lightning_gendim.precision import to_float64
+
+FFT_BUDGET = 4e10
+"""Floating-point operations that one convolution may cost."""
+_CHUNK_ELEMENTS = 2**20
+_SMALL_SIDE = 8
+# Room above the largest eigenvalue found: covers rounding, and lets its equals pass the test.
+_HEADROOM = 1.001
+
+
+@dataclass(frozen=True)
+class Axis:
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    padding: tuple[int, int]
+
+    @property
+    def overlap(self) -> int:
+        """The most windows that cover one position."""
+        return math.ceil(self.kernel * math.gcd(self.stride, self.dilation) / self.stride)
+
+    @property
+    def period(self) -> int:
+        """Outputs on the smallest ring that holds the input, its zeros and every window."""
+        windows = self.size + sum(self.padding) - self.dilation * (self.kernel - 1)
+        return math.ceil(max(self.size + max(self.padding), windows) / self.stride)
+
+    @property
+    def phases(self) -> list[int]:
+        return sorted({tap * self.dilation % self.stride for tap in range(self.kernel)})
+
+
+def convolution_norm(
+    weight: Tensor, axes: tuple[Axis, ...], groups: int, budget: float = FFT_BUDGET
+) -> float:
+    """The FFT bound if it fits `budget`, else the reshaped norm times sqrt(window overlap)."""
+    kernels = weight.detach().reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    overlap = math.prod(axis.overlap for axis in axes)
+    cheap = math.sqrt(overlap) * matrix_norm(kernels.flatten(2))
+    if overlap == 1 or not 0 < cheap < math.inf or _fft_cost(kernels, axes) > budget:
+        return cheap
+    return cheap * min(1.0, _fft_bound(to_float64(kernels) / cheap, axes))
+
+
+def _fft_cost(kernels: Tensor, axes: tuple[Axis, ...]) -> float:
+    groups, outputs, inputs, taps = kernels.shape
+    short, long = sorted((outputs, inputs * math.prod(len(axis.phases) for axis in axes)))
+    frequencies = math.prod(axis.period for axis in axes) / 2 + 1
+    # The last term stands for the fixed cost of handling one small matrix.
+    return frequencies * groups * (8 * short * long * (short + taps) + 500 * short**2)
+
+
+def _fft_bound(kernels: Tensor, axes: tuple[Axis, ...]) -> float:
+    """The norm of the circular convolution that has the zero-padded one as a submatrix."""
+    # TF32 could round a GPU's complex64 products by more than the headroom.
+    dtype = torch.complex64 if kernels.device.type == "cpu" else torch.complex128
+    groups, outputs, inputs, taps = kernels.shape
+    flat = kernels.to(dtype).reshape(-1, taps)
+    frequencies = _half_of_the_frequencies(axes)
+    phases = math.prod(len(axis.phases) for axis in axes)
+    step = max(1, _CHUNK_ELEMENTS // (phases * max(len(flat), taps)))
+    level = 0.0
+    for start in range(0, len(frequencies), step):
+        waves = _waves(axes, frequencies[start : start + step]).to(flat)
+        symbols = (waves @ flat.T).view(len(waves), phases, groups, outputs, inputs)
+        symbols = symbols.permute(0, 2, 3, 1, 4).reshape(-1, outputs, phases * inputs)
+        if outputs > phases * inputs:
+            symbols = symbols.mT
+        level = _raise_above_eigenvalues(level, symbols @ symbols.mH)
+    return math.sqrt(level)
+
+
+def _half_of_the_frequencies(axes: tuple[Axis, ...]) -> npt.NDArray[np.int64]:
+    """A real kernel has the same singular values at f and at -f."""
+    periods = tuple(axis.period for axis in axes)
+    grid = np.indices(periods).reshape(len(axes), -1)
+    mirrored = np.ravel_multi_index(tuple(-grid), periods, mode="wrap")
+    return np.asarray(grid.T[np.arange(grid.shape[1]) <= mirrored], dtype=np.int64)
+
+
+def _waves(axes: tuple[Axis, ...], frequencies: npt.NDArray[np.int64]) -> Tensor:
+    """(frequency, stride phase, tap) Fourier factors; each phase acts as further input channels."""
+    waves = np.ones((len(frequencies), 1, 1), dtype=complex)
+    for axis, frequency in zip(axes, frequencies.T, strict=True):
+        shift, phase = np.divmod(np.arange(axis.kernel) * axis.dilation, axis.stride)
+        factor = np.exp(-2j * np.pi * frequency[:, None, None] * shift / axis.period)
+        factor = factor * (phase == np.array(axis.phases)[:, None])
+        product = np.einsum("fpk,fql->fpqkl", waves, factor)
+        waves = product.reshape(len(waves), waves.shape[1] * len(axis.phases), -1)
+    return torch.from_numpy(waves)
+
+
+def _raise_above_eigenvalues(level: float, grams: Tensor) -> float:
+    """A Cholesky factor of `level - gram` proves the level, far cheaper than the eigenvalues."""
+    side = grams.shape[-1]
+    if side == 1:
+        return max(level, _HEADROOM * float(grams.real.max()))
+    if side <= _SMALL_SIDE:
+        return max(level, _HEADROOM * float(torch.linalg.eigvalsh(grams).max()))
+    identity = torch.eye(side, dtype=grams.dtype, device=grams.device)
+    while len(grams):
+        # Tested under the level, so that the factorization's own rounding cannot matter.
+        failed_at = torch.linalg.cholesky_ex(level / _HEADROOM**0.5 * identity - grams).info
+        failures = torch.nonzero(failed_at)[:, 0]
+        if len(failures) == 0:
+            break
+        failures = failures[failed_at[failures].argsort(stable=True)]  # earliest: likely largest
+        level = max(level, _HEADROOM * float(torch.linalg.eigvalsh(grams[failures[0]])[-1]))
+        grams = grams[failures[1:]]
+    return level

@@ -1,0 +1,58 @@
+"""Names of torch operations, and the kinds that the recorder and the rules tell apart."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+DROPOUTS = names(
+    "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout"
+)
+CASTS = names("to type type_as float double half bfloat16 cpu cuda")
+RESHAPES = names(
+    "view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze "
+    "contiguous clone detach data requires_grad"
+)
+CONVOLUTIONS = names("conv1d conv2d conv3d")
+TRANSPOSED_CONVOLUTIONS = names("conv_transpose1d conv_transpose2d conv_transpose3d")
+# Their constants are finite, but set by an epsilon, and so large that they say nothing.
+NORMALIZERS = names("layer_norm group_norm rms_norm instance_norm normalize")
+
+RETURNS_INPUT_UNCHANGED = CASTS | RESHAPES | DROPOUTS | names("long int bool")
+SECOND_ARGUMENT_IS_A_TEMPLATE = names("to type_as view_as reshape_as expand_as")
+TEMPLATE_ONLY = names(
+    "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full"
+)
+RANDOM = names("rand randn randint randperm rand_like randn_like randint_like")
+ESCAPES = names("item tolist numpy array dlpack bool float int index equal allclose is_nonzero")
+# These turn token ids into features.
+FEATURE_MAKERS = CONVOLUTIONS | names("embedding embedding_bag linear lstm gru rnn_tanh rnn_relu")
+
+_SYNONYMS = {
+    **dict.fromkeys(("iadd", "radd"), "add"),
+    **dict.fromkeys(("isub", "rsub", "subtract"), "sub"),
+    **dict.fromkeys(("imul", "rmul", "multiply"), "mul"),
+    **dict.fromkeys(("idiv", "truediv", "itruediv", "divide", "true_divide"), "div"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+    **dict.fromkeys(("mm", "bmm"), "matmul"),
+    "_threshold": "threshold",
+}
+
+
+def operation_name(func: Callable[..., Any]) -> str:
+    """One name for a function, its method, its operator and their in-place forms."""
+    name: str = getattr(func, "__name__", repr(func))
+    if name == "__get__":  # a property such as `x.T`
+        name = getattr(func, "__self__").__name__  # noqa: B009
+    # These share a name with an operation that has a rule, but not its arguments.
+    if func is torch.batch_norm or func is torch.instance_norm:
+        return f"torch.{name}"
+    if type(func).__module__ == "torch._ops":
+        return str(func)
+    name = name.strip("_") if name.endswith("__") else name.removesuffix("_")
+    return _SYNONYMS.get(name, name)

@@ -1,0 +1,218 @@
+"""Records the operations that a real forward pass runs."""
+
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_gendim.lipschitz.graph import INPUT, UNTRACED, Graph, Node, Weight
+from lightning_gendim.lipschitz.operations import (
+    ESCAPES,
+    FEATURE_MAKERS,
+    RANDOM,
+    RETURNS_INPUT_UNCHANGED,
+    SECOND_ARGUMENT_IS_A_TEMPLATE,
+    TEMPLATE_ONLY,
+    operation_name,
+)
+
+_CONSTANT = object()
+_COPIED_WEIGHT_BYTES = 2**29
+
+
+class Recorder(TorchFunctionMode):
+    """Builds a `Graph` between `start` and `stop`. It never changes a result and never raises."""
+
+    def __init__(self, model: nn.Module, copy_weights: bool = False) -> None:
+        """`copy_weights` is for sharded models, whose full weights exist only while in use."""
+        super().__init__()
+        self.graph = Graph()
+        self.failure: Exception | None = None
+        self.has_features = False
+        self._model = model
+        self._copy_weights = copy_weights
+        self._origins = WeakIdKeyDictionary()
+        self._views: dict[int, list[weakref.ref[Tensor]]] = defaultdict(list)
+        self._owned_weights: deque[tuple[Weight, int]] = deque()
+        self._owned_bytes = 0
+        self._listening = True
+        self._position: int | None = None
+        self._held = self._tensors_of_the_model()
+
+    def start(self) -> None:
+        """Join torch's stack of modes, where `stop` left it."""
+        depth = torch._C._len_torch_function_stack()
+        position = depth if self._position is None else self._position
+        above = [_pop_mode() for _ in range(depth - position)]
+        for mode in (self, *reversed(above)):
+            _push_mode(mode)
+
+    def stop(self) -> None:
+        """Leave the stack. Another mode, such as a second monitor's, may lie above this one."""
+        modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+        for position, mode in enumerate(modes):
+            if mode is self:
+                self._position = position
+            else:
+                _push_mode(mode)
+
+    @contextmanager
+    def deaf(self) -> Iterator[None]:
+        """Leave the monitor's own operations out of the graph."""
+        before, self._listening = self._listening, False
+        try:
+            yield
+        finally:
+            self._listening = before
+
+    def node_of(self, tensor: Tensor) -> Node | None:
+        origin = self._origins.get(tensor)
+        return origin if isinstance(origin, Node) else None
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        return self._origins.get(tensor) is _CONSTANT or isinstance(tensor, nn.Parameter)
+
+    def add_input(self, tensor: Tensor, source: tuple[Any, ...] | None) -> None:
+        is_mask = any("mask" in str(key).lower() for key in source or ())
+        is_image = tensor.dtype == torch.uint8 and tensor.ndim >= 3
+        features = (tensor.is_floating_point() or is_image) and not is_mask
+        self._bind(tensor, self._new_node(INPUT, tensor, (), features)).source = source
+
+    def add_opaque(self, op: str, tensor: Tensor, parents: Sequence[Node]) -> Node:
+        """Stand in for operations that ran unrecorded."""
+        return self._bind(tensor, self._new_node(op, tensor, tuple(parents), True))
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._listening and self.failure is None:
+            try:
+                self._record(func, args, kwargs or {}, result)
+            except Exception as error:
+                self.failure = error
+        return result
+
+    def _record(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        op = operation_name(func)
+        outputs = [args[0]] if op == "setitem" else _tensors_in(result)
+        if not outputs and op not in ESCAPES:
+            return
+        if op in TEMPLATE_ONLY or op in RANDOM:
+            args, kwargs = (), {}
+        elif op in SECOND_ARGUMENT_IS_A_TEMPLATE:
+            args = args[:1] + tuple(a for a in args[1:] if not isinstance(a, Tensor))
+        inputs = _tensors_in((args, tuple(kwargs.values())))
+        parents = tuple(node for node in map(self._origin, inputs) if node is not None)
+        if not parents and op not in RANDOM:
+            self._origins.update(dict.fromkeys(outputs, _CONSTANT))
+            return
+        if not outputs:
+            self.graph.escapes.append(self._new_node(op, inputs[0], parents, False))
+            return
+        described_args = self._describe(args)
+        described_kwargs = {key: self._describe(value) for key, value in kwargs.items()}
+        features = op in FEATURE_MAKERS or any(parent.carries_features for parent in parents)
+        for output in outputs:
+            numeric = output.is_floating_point() or output.is_complex()
+            node = self._new_node(
+                op, output, parents, features and (numeric or output.dtype == torch.uint8)
+            )
+            node.args, node.kwargs = described_args, described_kwargs
+            if op not in RETURNS_INPUT_UNCHANGED and any(output is tensor for tensor in inputs):
+                self._mark_other_views(output, node)
+            self._bind(output, node)
+
+    def _origin(self, tensor: Tensor) -> Node | None:
+        """The tensor's node, or None for a constant."""
+        if tensor not in self._origins and not isinstance(tensor, nn.Parameter):
+            if id(tensor) not in self._held and self._copy_weights:
+                self._held = self._tensors_of_the_model()  # gathering makes new attributes
+            if id(tensor) in self._held and self._held[id(tensor)]() is tensor:
+                self._origins[tensor] = _CONSTANT
+            else:
+                self._bind(tensor, self._new_node(UNTRACED, tensor, (), False))
+        return self.node_of(tensor)
+
+    def _tensors_of_the_model(self) -> dict[int, weakref.ref[Tensor]]:
+        return {
+            id(value): weakref.ref(value)
+            for module in self._model.modules()
+            for value in (*vars(module).values(), *module._buffers.values())
+            if isinstance(value, Tensor)
+        }
+
+    def _describe(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.node_of(value) or self._keep_weight(value)
+        if isinstance(value, list | tuple):
+            items = [self._describe(item) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        return value
+
+    def _keep_weight(self, tensor: Tensor) -> Weight:
+        if not self._copy_weights and (
+            isinstance(tensor, nn.Parameter) or id(tensor) in self._held
+        ):
+            return Weight(tensor, tensor.shape)
+        # Copies and computed weights cost memory. Tails need the latest, so the oldest go first.
+        weight = Weight(tensor.detach().clone() if self._copy_weights else tensor, tensor.shape)
+        size = tensor.numel() * tensor.element_size()
+        self._owned_weights.append((weight, size))
+        self._owned_bytes += size
+        while self._owned_bytes > _COPIED_WEIGHT_BYTES:
+            oldest, size = self._owned_weights.popleft()
+            oldest.tensor = None
+            self._owned_bytes -= size
+        return weight
+
+    def _new_node(self, op: str, tensor: Tensor, parents: tuple[Node, ...], features: bool) -> Node:
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        node = Node(len(self.graph.nodes), op, shape, tensor.dtype, parents, features)
+        self.graph.nodes.append(node)
+        self.has_features |= features
+        return node
+
+    def _bind(self, tensor: Tensor, node: Node) -> Node:
+        self._origins[tensor] = node
+        if address := _storage_address(tensor):
+            self._views[address].append(weakref.ref(tensor))
+        return node
+
+    def _mark_other_views(self, written: Tensor, write: Node) -> None:
+        """An in-place operation also changes every tensor that shares the memory."""
+        address = _storage_address(written)
+        candidates = [view() for view in self._views.pop(address, [])] + [written._base]
+        for view in {id(view): view for view in candidates if view is not None}.values():
+            if view is not written and _storage_address(view) == address:
+                before = self.node_of(view)
+                parents = (write,) if before is None else (before, write)
+                features = any(parent.carries_features for parent in parents)
+                self._bind(view, self._new_node("a write through a view", view, parents, features))
+
+
+def _storage_address(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):  # sparse and wrapper tensors have no storage
+        return 0
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return []

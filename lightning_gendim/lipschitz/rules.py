@@ -1,0 +1,268 @@
+"""The l2 Lipschitz constant of each known operation. One that is not listed has none."""
+
+import math
+from collections.abc import Callable
+from types import EllipsisType, NoneType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_gendim.lipschitz import weighted_rules
+from lightning_gendim.lipschitz.convolution import Axis
+from lightning_gendim.lipschitz.graph import Node, Weight
+from lightning_gendim.lipschitz.operations import (
+    CASTS,
+    CONVOLUTIONS,
+    DROPOUTS,
+    RESHAPES,
+    TRANSPOSED_CONVOLUTIONS,
+    names,
+)
+from lightning_gendim.lipschitz.step import (
+    Rule,
+    Step,
+    copies,
+    largest_magnitude,
+    per_axis,
+    scaled,
+    through_input,
+    unbounded,
+    weight_of,
+)
+
+_REARRANGEMENTS = names(
+    "permute transpose t T mT swapaxes swapdims movedim moveaxis flip roll narrow select "
+    "chunk split unbind tensor_split pixel_shuffle pixel_unshuffle channel_shuffle"
+)
+_NON_EXPANSIVE = names(
+    "relu relu6 hardtanh tanh softsign log_sigmoid softshrink tanhshrink abs neg sin cos amax amin"
+)
+# The steepest slopes, rounded up. GELU's covers its tanh form too.
+_SLOPES = {
+    **dict.fromkeys(RESHAPES | _REARRANGEMENTS | _NON_EXPANSIVE, 1.0),
+    "sigmoid": 0.25,
+    "hardsigmoid": 1 / 6,
+    "softmax": 0.5,
+    "gelu": 1.128994,
+    "silu": 1.099840,
+    "mish": 1.088499,
+    "hardswish": 1.5,
+    "selu": 1.758100,
+}
+
+
+def _fixed_slope(node: Node) -> Step:
+    if any(isinstance(argument, torch.dtype) for argument in node.args) and node.op == "view":
+        raise unbounded(node, "reinterprets bits")
+    return through_input(node, _SLOPES[node.op])
+
+
+def _cast(node: Node) -> Step:
+    if not node.dtype.is_floating_point:
+        raise unbounded(node, "rounds to integers")
+    return through_input(node, 1.0)
+
+
+def _dropout(node: Node) -> Step:
+    if node.arg(2, "training", True) and node.arg(1, "p", 0.5) > 0:
+        raise unbounded(node, "is random in this pass")
+    return through_input(node, 1.0)
+
+
+def _leaky(name: str, default: float) -> Rule:
+    return lambda node: through_input(node, max(1.0, abs(node.arg(1, name, default))))
+
+
+def _prelu(node: Node) -> Step:
+    slopes = weight_of(node, node.arg(1, "weight"))
+    return through_input(node, lambda _: max(1.0, float(slopes.abs().max())))
+
+
+def _celu(node: Node) -> Step:
+    if node.arg(1, "alpha", 1.0) <= 0:
+        raise unbounded(node, "grows exponentially for alpha < 0")
+    return through_input(node, 1.0)
+
+
+def _softplus(node: Node) -> Step:
+    if node.arg(2, "threshold", 20) < 20:
+        raise unbounded(node, "jumps at a low threshold")
+    return through_input(node, 1.0)
+
+
+def _threshold(node: Node) -> Step:
+    if node.arg(1, "threshold") != node.arg(2, "value"):
+        raise unbounded(node, "jumps")
+    return through_input(node, 1.0)
+
+
+def _log_softmax(node: Node) -> Step:
+    dim = node.arg(1, "dim")
+    return through_input(node, math.sqrt(max(node.shape) if dim is None else node.shape[dim]))
+
+
+def _broadcast(node: Node) -> Step:
+    """Each result is one input value or a constant, and all inputs are used equally often."""
+    first = node.arg(0, "input")
+    return through_input(node, copies(node, first) if isinstance(first, Node) else 0.0)
+
+
+def _add(node: Node) -> Step:
+    if len(node.args) > 2:
+        raise unbounded(node, "is called in a deprecated form")
+    operands = (node.arg(0, "input"), node.arg(1, "other"))
+    # Reversed forms put `alpha` on the other operand, so both get it.
+    alpha = max(1.0, abs(node.kwargs.get("alpha", 1)))
+    return Step(tuple((x, alpha * copies(node, x)) for x in operands if isinstance(x, Node)))
+
+
+def _mul(node: Node) -> Step:
+    data, factor = node.arg(0, "input"), node.arg(1, "other")
+    if not isinstance(data, Node) or data.dtype == torch.bool:
+        data, factor = factor, data
+    if isinstance(factor, Node) and factor.dtype == torch.bool:
+        factor = 1.0
+    if not isinstance(data, Node):
+        raise unbounded(node, "gates a constant")
+    return Step(((data, scaled(largest_magnitude(node, factor), copies(node, data))),))
+
+
+def _div(node: Node) -> Step:
+    data, divisor = node.arg(0, "input"), node.arg(1, "other")
+    if isinstance(divisor, Node) or node.kwargs.get("rounding_mode"):
+        raise unbounded(node, "divides by a value that depends on the input, or rounds")
+    values = weight_of(node, divisor) if isinstance(divisor, Weight) else None
+
+    def gain(_: object) -> float:
+        smallest = abs(divisor) if values is None else float(values.abs().min())
+        return float(copies(node, data) / smallest) if smallest else math.inf
+
+    return through_input(node, gain)
+
+
+def _cat(node: Node) -> Step:
+    parts = node.arg(0, "tensors")
+    return Step(tuple((part, 1.0) for part in parts if isinstance(part, Node)), orthogonal=True)
+
+
+def _getitem(node: Node) -> Step:
+    index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+    if not all(isinstance(item, int | slice | NoneType | EllipsisType) for item in index):
+        raise unbounded(node, "gathers by index")
+    return through_input(node, 1.0)
+
+
+def _sum(node: Node) -> Step:
+    return through_input(node, 1 / copies(node, node.parents[0]))
+
+
+def _mean(node: Node) -> Step:
+    return through_input(node, copies(node, node.parents[0]))
+
+
+def _extremum(node: Node) -> Step:
+    if not node.dtype.is_floating_point:
+        raise unbounded(node, "returns indices")
+    return Step(tuple((parent, max(1.0, copies(node, parent))) for parent in node.parents))
+
+
+def _max_pool(node: Node) -> Step:
+    if not node.dtype.is_floating_point:
+        raise unbounded(node, "returns indices")
+    dimensions = _spatial_dimensions(node)
+    kernels = per_axis(node.arg(1, "kernel_size"), dimensions)
+    strides = per_axis(node.arg(2, "stride") or kernels, dimensions)
+    dilations = per_axis(node.arg(4, "dilation", 1), dimensions)
+    axes = (Axis(0, *axis, (0, 0)) for axis in zip(kernels, strides, dilations, strict=True))
+    return through_input(node, math.sqrt(math.prod(axis.overlap for axis in axes)))
+
+
+def _adaptive_max_pool(node: Node) -> Step:
+    if not node.dtype.is_floating_point:
+        raise unbounded(node, "returns indices")
+    dimensions = _spatial_dimensions(node)
+    sizes = zip(node.parents[0].shape[-dimensions:], node.shape[-dimensions:], strict=True)
+    overlaps = (
+        1 if before % after == 0 else math.ceil(after / before) + 1 for before, after in sizes
+    )
+    return through_input(node, math.sqrt(math.prod(overlaps)))
+
+
+def _spatial_dimensions(node: Node) -> int:
+    return int(node.op.partition("pool")[2][0])
+
+
+def _schur_test(node: Node, function: Callable[..., Tensor], dimensions: int) -> Step:
+    """sqrt(largest row sum * largest column sum), for a linear map with no negative entry."""
+    shape = node.parents[0].shape
+    kwargs: dict[str, Any] = {key: value for key, value in node.kwargs.items() if key != "input"}
+
+    def gain(_: object) -> float:
+        with torch.inference_mode(False), torch.enable_grad():
+            probe_shape = (1,) * (len(shape) - dimensions) + shape[-dimensions:]
+            ones = torch.ones(probe_shape, dtype=torch.float64, device="cpu", requires_grad=True)
+            row_sums = function(ones, *node.args[1:], **kwargs)
+            (column_sums,) = torch.autograd.grad(row_sums.sum(), ones)
+        return math.sqrt(float(row_sums.detach().max() * column_sums.max()))
+
+    return through_input(node, gain)
+
+
+def _average_pool(node: Node) -> Step:
+    return _schur_test(node, getattr(F, node.op), _spatial_dimensions(node))
+
+
+def _pad(node: Node) -> Step:
+    if node.arg(2, "mode", "constant") == "constant":
+        return through_input(node, 1.0)
+    return _schur_test(node, F.pad, len(node.arg(1, "pad")) // 2)
+
+
+def _interpolate(node: Node) -> Step:
+    if node.arg(3, "mode", "nearest") in ("bicubic", "lanczos"):
+        raise unbounded(node, "has no rule for modes with negative weights")
+    return _schur_test(node, F.interpolate, len(node.shape) - 2)
+
+
+def _in_1d_to_3d(*patterns: str) -> list[str]:
+    return [pattern.format(dimensions) for pattern in patterns for dimensions in (1, 2, 3)]
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_SLOPES, _fixed_slope),
+    **dict.fromkeys(CASTS, _cast),
+    **dict.fromkeys(DROPOUTS, _dropout),
+    **dict.fromkeys(CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS, weighted_rules.convolution),
+    **dict.fromkeys(_in_1d_to_3d("max_pool{}d", "max_pool{}d_with_indices"), _max_pool),
+    **dict.fromkeys(_in_1d_to_3d("adaptive_max_pool{}d"), _adaptive_max_pool),
+    **dict.fromkeys(_in_1d_to_3d("avg_pool{}d", "adaptive_avg_pool{}d"), _average_pool),
+    **dict.fromkeys(names("expand expand_as repeat tile masked_fill"), _broadcast),
+    **dict.fromkeys(names("clamp clip clamp_min clamp_max"), _broadcast),
+    **dict.fromkeys(names("max min maximum minimum"), _extremum),
+    **dict.fromkeys(names("layer_norm group_norm"), weighted_rules.layer_norm),
+    **dict.fromkeys(names("add sub"), _add),
+    **dict.fromkeys(names("cat stack"), _cat),
+    "linear": weighted_rules.linear,
+    "matmul": weighted_rules.matmul,
+    "addmm": weighted_rules.addmm,
+    "batch_norm": weighted_rules.batch_norm,
+    "rms_norm": weighted_rules.rms_norm,
+    "instance_norm": weighted_rules.instance_norm,
+    "normalize": weighted_rules.normalize,
+    "leaky_relu": _leaky("negative_slope", 0.01),
+    "elu": _leaky("alpha", 1.0),
+    "prelu": _prelu,
+    "celu": _celu,
+    "softplus": _softplus,
+    "threshold": _threshold,
+    "log_softmax": _log_softmax,
+    "mul": _mul,
+    "div": _div,
+    "getitem": _getitem,
+    "sum": _sum,
+    "mean": _mean,
+    "pad": _pad,
+    "interpolate": _interpolate,
+}

@@ -1,0 +1,69 @@
+"""What a rule says about one operation."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim.lipschitz.graph import Node, Weight
+from lightning_gendim.lipschitz.norms import NormCache
+
+Gain = float | Callable[[NormCache], float]
+"""A constant, or the way to compute it, which waits until a finite tail needs it."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """The result moves by at most the sum of gain times movement over `edges`."""
+
+    edges: tuple[tuple[Node, Gain], ...]
+    orthogonal: bool = False
+    """The inputs land in separate places, so their squares add up."""
+
+
+Rule = Callable[[Node], Step]
+
+
+def through_input(node: Node, gain: Gain) -> Step:
+    first = node.arg(0, "input")
+    return Step(((first, gain),) if isinstance(first, Node) else ())
+
+
+def unbounded(node: Node, why: str) -> UnmeasurableError:
+    return UnmeasurableError(f"`{node.op}` {why}")
+
+
+def weight_of(node: Node, value: Any) -> Tensor:
+    if not isinstance(value, Weight):
+        raise unbounded(node, "multiplies values that both depend on the input")
+    if value.tensor is None:
+        raise unbounded(node, "has computed or gathered weights that were too large to keep")
+    if type(value.tensor).__name__ not in ("Tensor", "Parameter", "Buffer"):
+        raise unbounded(node, f"has sharded or quantized weights ({type(value.tensor).__name__})")
+    return value.tensor.detach()
+
+
+def largest_magnitude(node: Node, value: Any) -> Gain:
+    if value is None or isinstance(value, int | float):
+        return 1.0 if value is None else abs(float(value))
+    tensor = weight_of(node, value)
+    return lambda _: float(
+        tensor.abs().max() if tensor.is_floating_point() else tensor.long().abs().max()
+    )
+
+
+def scaled(gain: Gain, factor: float) -> Gain:
+    return (lambda cache: factor * gain(cache)) if callable(gain) else factor * gain
+
+
+def copies(node: Node, parent: Node) -> float:
+    """The gain of broadcasting `parent` to the shape of `node`."""
+    return math.sqrt(math.prod(node.shape) / max(math.prod(parent.shape), 1))
+
+
+def per_axis(value: Any, dimensions: int) -> tuple[int, ...]:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    return values * dimensions if len(values) == 1 else values

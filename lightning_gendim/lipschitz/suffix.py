@@ -1,0 +1,111 @@
+"""The suffix product: a true upper bound on the map from a cut to the output."""
+
+import math
+from dataclasses import dataclass
+
+from lightning_gendim.diagnostics import UnmeasurableError, explain
+from lightning_gendim.lipschitz.graph import ATTENTION, UNTRACED, Graph, Node
+from lightning_gendim.lipschitz.norms import NormCache
+from lightning_gendim.lipschitz.operations import NORMALIZERS, names
+from lightning_gendim.lipschitz.rules import RULES
+from lightning_gendim.lipschitz.step import Gain, Step, unbounded
+from lightning_gendim.lipschitz.weighted_rules import can_fold, folded_batch_norm
+
+_ATTENTION = names(f"{ATTENTION} scaled_dot_product_attention multi_head_attention_forward")
+_RECURRENT = names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell")
+NO_ATTENTION_CONSTANT = "attention has no finite Lipschitz constant"
+
+
+@dataclass(frozen=True)
+class Spectral:
+    """A layer's constant, or the reason why it has none."""
+
+    value: float | None
+    reason: str = ""
+    normalizer: str | None = None
+    """An operation in the tail, such as `layer_norm`, that makes the constant say nothing."""
+
+
+class SuffixProducts:
+    def __init__(self, graph: Graph, output: Node, cache: NormCache) -> None:
+        self._graph, self._output, self._cache = graph, output, cache
+        self._upstream = graph.ancestors(output)
+        self._cuts = graph.cuts(output)
+        self._steps: dict[tuple[Node, bool], Step] = {}
+        self._gains: dict[Gain, float] = {}
+
+    def of(self, start: Node | None) -> Spectral:
+        try:
+            steps = self._tail(start)
+            constants = {start: 1.0}
+            for node, step in steps:
+                terms = [
+                    self._gain(gain) * constants[x] for x, gain in step.edges if x in constants
+                ]
+                constants[node] = math.hypot(*terms) if step.orthogonal else math.fsum(terms)
+            if not math.isfinite(constants[self._output]):
+                raise UnmeasurableError("the product of norms is not finite")
+        except Exception as error:
+            return Spectral(None, explain(error))
+        normalizer = next((node.op for node, _ in steps if node.op in NORMALIZERS), None)
+        return Spectral(constants[self._output], normalizer=normalizer)
+
+    def attention_after(self, start: Node | None) -> bool:
+        """Whether attention, fused or written out, lies between `start` and the output."""
+        if start is None:
+            return False
+        return any(map(_is_attention, self._graph.descendants(start) & self._upstream))
+
+    def _tail(self, start: Node | None) -> list[tuple[Node, Step]]:
+        """The steps from `start` to the output, in order. No norm is computed yet."""
+        if self.attention_after(start):
+            raise UnmeasurableError(NO_ATTENTION_CONSTANT)
+        if start is None or start not in self._upstream:
+            raise UnmeasurableError("the output was not seen to depend on this layer")
+        if start not in self._cuts:
+            raise UnmeasurableError("the layer is no cut: a path to the output goes around it")
+        moving = self._graph.descendants(start)
+        self._check_nothing_went_unseen(start, moving)
+        needed, steps = {self._output}, []
+        for node in reversed(self._graph.nodes[start.index + 1 : self._output.index + 1]):
+            if node in needed and node in moving:
+                fold = can_fold(node) and node.parents[0] is not start
+                step = self._step(node, fold)
+                sources = {source for source, _ in step.edges}
+                if not moving.intersection(node.parents[fold:]) <= sources:
+                    raise unbounded(node, "has parameters that depend on the layer")
+                needed |= sources
+                steps.append((node, step))
+        return steps[::-1]
+
+    def _check_nothing_went_unseen(self, start: Node, moving: set[Node]) -> None:
+        for node in self._graph.escapes:
+            if node in moving and node.index < self._output.index:
+                raise unbounded(node, "takes values out of torch, where they cannot be followed")
+        if any(node.op == UNTRACED and node.index > start.index for node in self._upstream):
+            raise UnmeasurableError(f"the tail uses {UNTRACED}; register constants as buffers")
+
+    def _step(self, node: Node, fold: bool) -> Step:
+        if node.op in _RECURRENT:
+            raise unbounded(node, "is recurrent, and has no finite Lipschitz constant")
+        if node.op not in RULES:
+            raise unbounded(node, "has no known Lipschitz constant")
+        if (node, fold) not in self._steps:
+            self._steps[node, fold] = (folded_batch_norm if fold else RULES[node.op])(node)
+        return self._steps[node, fold]
+
+    def _gain(self, gain: Gain) -> float:
+        if gain not in self._gains:
+            self._gains[gain] = gain(self._cache) if callable(gain) else gain
+        return self._gains[gain]
+
+
+def _is_attention(node: Node) -> bool:
+    if node.op in _ATTENTION:
+        return True
+    if node.op not in ("matmul", "einsum") or len(node.parents) < 2:
+        return False
+    weights = node.parents[0]
+    while weights.op != "softmax" and len(weights.parents) == 1 and weights.op != "linear":
+        weights = weights.parents[0]
+    return weights.op == "softmax"
