@@ -1,0 +1,1 @@
+"""Numbers to bounds: the theorem, loss constants and certificates."""

@@ -1,0 +1,27 @@
+"""Upper confidence bounds on the true error and loss, from independent held-out samples."""
+
+import math
+
+
+def delta_at(delta: float, validation: int | None) -> float:
+    """The share of δ for a fit's t-th validation. The shares sum to δ, so all hold at once."""
+    return delta if validation is None else delta / (validation * (validation + 1))
+
+
+def clopper_pearson(mistakes: float, n: float, delta: float) -> float:
+    """The exact one-sided binomial bound on the error rate.
+
+    >>> round(clopper_pearson(42, 1000, 0.05), 3)
+    0.054
+    """
+    from scipy.special import betaincinv
+
+    return 1.0 if mistakes >= n else float(betaincinv(mistakes + 1, n - mistakes, 1 - delta))
+
+
+def empirical_bernstein(mean: float, variance: float, n: float, clip: float, delta: float) -> float:
+    """Maurer and Pontil's bound on the mean of a loss in [0, clip]; `variance` is unbiased."""
+    if n < 2:
+        return clip
+    log = math.log(2 / delta)
+    return min(clip, mean + math.sqrt(2 * variance * log / n) + 7 * clip * log / (3 * (n - 1)))

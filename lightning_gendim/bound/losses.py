@@ -1,0 +1,72 @@
+"""The supported losses: their value, mistakes and gradient constants for each sample.
+
+Outputs are (n, C). Labels are class indices (n,) or vectors (n, C).
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_gendim.geometry.distances import row_blocks
+from lightning_gendim.precision import to_float64
+
+LossName = Literal["auto", "cross_entropy", "binary_cross_entropy", "mse", "none"]
+_PerSample = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Loss:
+    value: _PerSample
+    mistake: _PerSample | None
+    prediction_gradient: _PerSample
+    label_gradient: _PerSample
+    label_diameter: Callable[[Tensor], float]
+    default_clip: Callable[[int], float | None]
+    """Where `certified_loss` clips, given C. It must not depend on the sample."""
+
+
+def class_of(labels: Tensor) -> Tensor:
+    return labels if labels.ndim == 1 else labels.argmax(dim=1)
+
+
+def _constant(value: Callable[[int], float]) -> _PerSample:
+    return lambda u, _: u.new_full((len(u),), value(u.shape[1]))
+
+
+def _l1_diameter(labels: Tensor) -> float:
+    points = to_float64(labels).unique(dim=0)
+    blocks = row_blocks(len(points), len(points))
+    return max(float(torch.cdist(points[b], points[b.start :], p=1).max()) for b in blocks)
+
+
+LOSSES: dict[str, Loss] = {
+    "cross_entropy": Loss(
+        value=lambda u, y: F.cross_entropy(u, y, reduction="none"),
+        mistake=lambda u, y: u.argmax(dim=1) != class_of(y),
+        prediction_gradient=_constant(lambda _: math.sqrt(2)),
+        label_gradient=lambda u, _: (u.amax(dim=1) - u.amin(dim=1)) / 2,
+        label_diameter=lambda _: 2.0,
+        default_clip=lambda classes: math.log(10 * classes),
+    ),
+    "binary_cross_entropy": Loss(
+        value=lambda u, y: F.binary_cross_entropy_with_logits(u, y, reduction="none").mean(dim=1),
+        mistake=lambda u, y: ((u > 0) != (y > 0.5)).any(dim=1),
+        prediction_gradient=_constant(lambda width: 1 / math.sqrt(width)),
+        label_gradient=lambda u, _: u.abs().amax(dim=1) / u.shape[1],
+        label_diameter=lambda y: float(y.shape[1]),
+        default_clip=lambda _: math.log(20),
+    ),
+    "mse": Loss(
+        value=lambda u, y: (u - y).square().mean(dim=1),
+        mistake=None,
+        prediction_gradient=lambda u, y: 2 * (u - y).norm(dim=1) / u.shape[1],
+        label_gradient=lambda u, y: 2 * (u - y).abs().amax(dim=1) / u.shape[1],
+        label_diameter=_l1_diameter,
+        default_clip=lambda _: None,
+    ),
+}

@@ -1,0 +1,97 @@
+"""Finds and reads what runs have stored: log folders, JSON files and checkpoints."""
+
+import json
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from lightning_gendim.report import Report
+from lightning_gendim.storage import HISTORY_SUFFIX, STATE, FormatError, decode
+
+_CHECKPOINT_STARTS = (b"PK", b"\x80")  # a zip archive, or a bare pickle
+
+
+@dataclass(frozen=True)
+class Run:
+    source: str
+    reports: list[Report]
+
+
+def history_files(path: str | PathLike[str]) -> list[Path]:
+    """The histories in and below a folder, or the file itself."""
+    path = Path(path)
+    files = sorted(path.rglob(f"*{HISTORY_SUFFIX}")) if path.is_dir() else [path]
+    if not files:
+        raise FormatError(f"{path}: no *{HISTORY_SUFFIX} in this folder or below it")
+    return files
+
+
+def load_history(path: str | PathLike[str]) -> list[Report]:
+    """Every report of one run, from its log folder, its JSON file or a checkpoint."""
+    runs = [run for file in history_files(path) for run in read_runs(file)]
+    if len(runs) > 1:
+        raise FormatError(f"{path} holds several runs: {', '.join(run.source for run in runs)}")
+    return runs[0].reports
+
+
+def latest(reports: Sequence[Report]) -> list[Report]:
+    """The last report of each stage and loader; first the latest of the first loader."""
+    last = {(report.stage, report.dataloader_idx): i for i, report in enumerate(reports)}
+    return [
+        reports[i] for i in sorted(last.values(), key=lambda i: (reports[i].dataloader_idx, -i))
+    ]
+
+
+def read_runs(path: Path) -> list[Run]:
+    """One run, or one for each monitor of a checkpoint."""
+    with path.open("rb") as file:
+        is_checkpoint = file.read(2).startswith(_CHECKPOINT_STARTS)
+    try:
+        documents = _monitor_states(path) if is_checkpoint else {"": _parse_json(path)}
+        several = len(documents) > 1
+        runs = [
+            Run(f"{path} [{key}]" if several else str(path), decode(document))
+            for key, document in documents.items()
+        ]
+        if not any(run.reports for run in runs):
+            raise FormatError("it holds no report; the run had not validated yet")
+    except FormatError as error:
+        raise FormatError(f"{path}: {error}") from error
+    return [run for run in runs if run.reports]
+
+
+def _parse_json(path: Path) -> Any:
+    content = path.read_bytes()
+    try:
+        return json.loads(content)  # from bytes, it detects a BOM, UTF-16 and UTF-32
+    except json.JSONDecodeError as error:
+        if b"lightning_gendim" not in content.replace(b"\0", b""):
+            raise FormatError("it is neither a report's JSON nor a checkpoint") from error
+        raise FormatError(f"the JSON is cut off or damaged at line {error.lineno}") from error
+    except (UnicodeDecodeError, RecursionError) as error:
+        raise FormatError("it is neither UTF-8 JSON nor a checkpoint") from error
+
+
+def _monitor_states(path: Path) -> dict[str, Any]:
+    import torch
+
+    try:
+        checkpoint = torch.load(path, map_location="meta", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise FormatError(
+            "the checkpoint holds objects that weights_only=True refuses; use the run's log folder"
+        ) from error
+    except Exception as error:
+        raise FormatError("it is cut off, or is not a checkpoint") from error
+    callbacks = checkpoint.get("callbacks") if isinstance(checkpoint, Mapping) else None
+    states = {
+        str(key): state
+        for key, state in (callbacks.items() if isinstance(callbacks, Mapping) else ())
+        if isinstance(state, Mapping) and state.get("format") == STATE
+    }
+    if not states:
+        raise FormatError("the checkpoint has no GeneralizationMonitor state")
+    return states

@@ -1,0 +1,163 @@
+"""The options of the monitor and of `analyze`, checked once."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
+
+from torch import Tensor, nn
+
+from lightning_gendim.bound.losses import LossName
+from lightning_gendim.bound.theorem import LossConstants
+from lightning_gendim.capture.sketch import SKETCH_WIDTH
+from lightning_gendim.geometry.dimension import ESTIMATORS, DimensionEstimator
+from lightning_gendim.geometry.transport import TransportMethod
+
+LipschitzMethod = Literal["auto", "spectral", "empirical", "jacobian"]
+ReduceName = Literal["auto", "flatten", "mean", "first", "last"]
+Reducer = ReduceName | Callable[[Any], Tensor]
+LayerPattern = str | type[nn.Module]
+Targets = int | str | Callable[[Any], Any]
+DataSource = Iterable[Any] | Callable[[], Iterable[Any]]
+ForwardFunction = Callable[[Any, Any], Any]
+
+MIN_SAMPLES = 8
+MAX_SAMPLES = 16_384
+MAX_ROWS = 64
+MAX_EMBEDDING_BYTES = 8 * 2**30
+
+
+@dataclass(frozen=True)
+class Options:
+    layers: Sequence[LayerPattern] | None = None
+    output: str | None = None
+    targets: Targets | None = None
+    loss: LossName | LossConstants = "auto"
+    loss_clip: float | None = None
+    max_samples: int = 2048
+    reduce: Reducer | Mapping[str, Reducer] = "auto"
+    dimension: str | DimensionEstimator = "mle"
+    neighbors: int = 20
+    transport: TransportMethod = "auto"
+    splits: int = 1
+    lipschitz: LipschitzMethod = "auto"
+    delta: float = 0.05
+    rate_epsilon: float = 0.0
+    bayes_lipschitz_ratio: float = 0.0
+    per_class: bool = False
+    train_data: Literal["trainer"] | DataSource | None = None
+    reference_data: DataSource | None = None
+    forward_fn: ForwardFunction | None = None
+    every_n_validations: int = 1
+    seed: int = 0
+    prefix: str = "gendim"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", check_layers(self.layers))
+        _expect("output", self.output, isinstance(self.output, str | None), "a module name")
+        is_key = isinstance(self.targets, int | str | None) or callable(self.targets)
+        _expect("targets", self.targets, is_key, "an index, a key or a function")
+        if not isinstance(self.loss, LossConstants):
+            check_choice("loss", self.loss, get_args(LossName), "a LossConstants")
+        for reducer in self.reduce.values() if isinstance(self.reduce, Mapping) else [self.reduce]:
+            if not callable(reducer):
+                check_choice("reduce", reducer, get_args(ReduceName), "a function")
+        check_dimension(self.dimension, self.neighbors)
+        check_choice("transport", self.transport, get_args(TransportMethod))
+        check_choice("lipschitz", self.lipschitz, get_args(LipschitzMethod))
+        self._check_numbers()
+        self._check_data()
+        _expect("per_class", self.per_class, isinstance(self.per_class, bool), "True or False")
+        is_word = isinstance(self.prefix, str) and re.fullmatch(r"\w[\w.-]*", self.prefix)
+        _expect("prefix", self.prefix, bool(is_word), "letters, digits, '_', '-' and '.'")
+
+    def _check_numbers(self) -> None:
+        check_max_samples(self.max_samples)
+        check_integer("splits", self.splits, 1)
+        check_integer("every_n_validations", self.every_n_validations, 1)
+        check_integer("seed", self.seed, 0)
+        _check_real("delta", self.delta, lambda x: 0 < x < 1, "a number between 0 and 1")
+        for name in ("rate_epsilon", "bayes_lipschitz_ratio"):
+            _check_real(name, getattr(self, name), lambda x: x >= 0, "a finite number >= 0")
+        if self.loss_clip is not None:
+            _check_real("loss_clip", self.loss_clip, lambda x: x > 0, "a finite number > 0")
+        # NumPy scalars would reach the checkpoint, which then fails to load with weights_only.
+        for name, value in list(vars(self).items()):
+            if isinstance(value, Real) and not isinstance(value, bool):
+                plain = int(value) if isinstance(value, Integral) else float(value)
+                object.__setattr__(self, name, plain)
+
+    def _check_data(self) -> None:
+        for name, words in (("train_data", ("trainer",)), ("reference_data", ())):
+            source = getattr(self, name)
+            if isinstance(source, str):
+                valid = source in words
+            else:
+                repeatable = isinstance(source, Iterable) and not isinstance(source, Iterator)
+                valid = source is None or callable(source) or repeatable
+            choices = "".join(f"{word!r}, " for word in words)
+            wanted = f"{choices}a loader that can be read again, or a function that returns one"
+            _expect(name, source, valid, wanted)
+        is_function = self.forward_fn is None or callable(self.forward_fn)
+        _expect("forward_fn", self.forward_fn, is_function, "a function of (module, batch)")
+
+    def check_size(self, rows: int) -> None:
+        """Refuse a selection of layers that could take more memory than the stated limit."""
+        data_sets = 1 + (self.train_data is not None) + (self.reference_data is not None)
+        size = rows * data_sets * self.max_samples * SKETCH_WIDTH * 4
+        if rows > MAX_ROWS or size > MAX_EMBEDDING_BYTES:
+            raise ValueError(
+                f"{rows:,} rows of {self.max_samples:,} samples would take up to "
+                f"{size / 2**30:,.1f} GiB. The limits are {MAX_ROWS} rows and "
+                f"{MAX_EMBEDDING_BYTES // 2**30} GiB: narrow `layers` or lower `max_samples`."
+            )
+
+
+def _expect(name: str, value: object, valid: bool, wanted: str) -> None:
+    if not valid:
+        raise ValueError(f"expected `{name}` to be {wanted}, received {value!r:.200}")
+
+
+def _check_real(name: str, value: Any, valid: Callable[[float], bool], wanted: str) -> None:
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    _expect(name, value, is_number and valid(value), wanted)
+
+
+def check_integer(name: str, value: Any, least: int) -> None:
+    valid = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+    _expect(name, value, valid, f"an integer >= {least}")
+
+
+def check_choice(name: str, value: object, choices: Iterable[str], other: str = "") -> None:
+    wanted = "one of " + ", ".join(map(repr, choices)) + (f", or {other}" if other else "")
+    _expect(name, value, isinstance(value, str) and value in choices, wanted)
+
+
+def check_dimension(method: object, neighbors: object, name: str = "dimension") -> None:
+    if isinstance(method, type) or not isinstance(method, DimensionEstimator):
+        check_choice(name, method, ESTIMATORS, "a scikit-dimension estimator instance")
+    check_integer("neighbors", neighbors, 2)
+
+
+def check_max_samples(max_samples: int) -> None:
+    check_integer("max_samples", max_samples, MIN_SAMPLES)
+    if max_samples > MAX_SAMPLES:
+        gibibytes = 8 * int(max_samples) ** 2 / 2**30
+        raise ValueError(
+            f"`max_samples={max_samples:_}` would take {gibibytes:,.1f} GiB "
+            f"for one layer's distances. The limit is {MAX_SAMPLES:_}."
+        )
+
+
+def check_layers(layers: Any) -> tuple[LayerPattern, ...] | None:
+    if layers is None:
+        return None
+    single = isinstance(layers, str | nn.Module) or not isinstance(layers, Iterable)
+    patterns = (layers,) if single else tuple(layers)
+    for pattern in patterns:
+        is_class = isinstance(pattern, type) and issubclass(pattern, nn.Module)
+        wanted = "module names (quoted, also when they are numbers), globs or module classes"
+        _expect("layers", pattern, isinstance(pattern, str) or is_class, wanted)
+    return patterns

@@ -1,0 +1,158 @@
+"""The stored forms of reports: report JSON, history JSON and checkpoint state.
+
+All three share one version number. A field may be added, with a default, at the same version;
+any other change needs a new version and a migration in `_check_header`.
+"""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import sys
+import types
+import typing
+import uuid
+from collections.abc import Mapping, Sequence
+from os import PathLike, fspath
+from typing import Any
+
+from lightning_gendim.report import LayerResult, Report
+
+VERSION = 1
+REPORT, HISTORY, STATE = (f"lightning_gendim.{kind}" for kind in ("report", "history", "state"))
+HISTORY_SUFFIX = "_history.json"
+_DERIVED = ("best_layer", "best_hidden_layer", "best_probe_layer", "min_bound")
+
+
+class FormatError(ValueError):
+    """Stored data that this release cannot read."""
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {name: _plain(item) for name, item in vars(value).items()}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    # Pickle stores a string once if it is the same object, and notes repeat at every validation.
+    return sys.intern(value) if type(value) is str else value
+
+
+def encode_report(report: Report) -> dict[str, Any]:
+    derived = {name: getattr(report, name) for name in _DERIVED}
+    return {"format": REPORT, "version": VERSION, **_plain(report), **derived}
+
+
+def without_classes(report: Report) -> Report:
+    if all(row.classes is None for row in report.layers):
+        return report
+    rows = tuple(dataclasses.replace(row, classes=None) for row in report.layers)
+    return dataclasses.replace(report, layers=rows)
+
+
+def report_json(report: Report, indent: int | None = None) -> str:
+    return json.dumps(encode_report(report), indent=indent, allow_nan=False)
+
+
+def history_json(reports: Sequence[str]) -> str:
+    """Joins reports that are already JSON, so that a long run does not encode them again."""
+    body = ",\n".join(reports)
+    return f'{{"format": "{HISTORY}", "version": {VERSION}, "reports": [\n{body}\n]}}\n'
+
+
+def save_report(report: Report, path: str | PathLike[str]) -> None:
+    write_atomically(fspath(path), report_json(report, indent=2) + "\n")
+
+
+def write_atomically(path: str, text: str) -> None:
+    """A reader sees the old file or the new one. `path` may be any URL that fsspec knows."""
+    from fsspec.core import url_to_fs
+
+    filesystem, target = url_to_fs(path)
+    filesystem.makedirs(target.rpartition("/")[0] or "/", exist_ok=True)
+    temporary = f"{target}.{uuid.uuid4().hex}.tmp"
+    try:
+        filesystem.pipe_file(temporary, text.encode())
+        if "file" in filesystem.protocol:
+            os.replace(temporary, target)
+        else:
+            filesystem.mv(temporary, target)
+    finally:
+        if filesystem.exists(temporary):
+            filesystem.rm_file(temporary)
+
+
+def encode_state(reports: Sequence[Report], validations: int) -> dict[str, Any]:
+    """Plain values, with the field names stored once, and without results by class."""
+    report_fields = [field.name for field in dataclasses.fields(Report)]
+    layer_fields = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
+
+    def values(report: Report, name: str) -> Any:
+        if name == "layers":
+            return [[_plain(getattr(row, key)) for key in layer_fields] for row in report.layers]
+        return _plain(getattr(report, name))
+
+    return {
+        "format": STATE,
+        "version": VERSION,
+        "validations": validations,
+        "report_fields": report_fields,
+        "layer_fields": layer_fields,
+        "reports": [[values(report, name) for name in report_fields] for report in reports],
+    }
+
+
+def decode(document: Any) -> list[Report]:
+    """The reports in any of the three forms."""
+    kind = _check_header(document)
+    try:
+        if kind == STATE:
+            reports = [_unpacked(values, document) for values in document["reports"]]
+        else:
+            reports = document["reports"] if kind == HISTORY else [document]
+        decoded: list[Report] = [_typed(Report, report, "report") for report in reports]
+        if not all(report.layers and report.n > 0 < report.transport_size for report in decoded):
+            raise ValueError("a report has no layers or no samples")
+        return decoded
+    except (KeyError, TypeError, ValueError) as error:
+        detail = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise FormatError(f"the contents are damaged: {detail}") from error
+
+
+def _check_header(document: Any) -> str:
+    if not isinstance(document, Mapping) or document.get("format") not in (REPORT, HISTORY, STATE):
+        raise FormatError("it was not written by lightning_gendim")
+    version = document.get("version")
+    if not isinstance(version, int | float) or version < 1:
+        raise FormatError("it has no valid format version")
+    if version > VERSION:
+        raise FormatError(
+            f"it has format version {version}, newer than this release reads ({VERSION}); "
+            "upgrade lightning_gendim"
+        )
+    return str(document["format"])
+
+
+def _unpacked(values: Sequence[Any], state: Mapping[str, Any]) -> dict[str, Any]:
+    report = dict(zip(state["report_fields"], values, strict=True))
+    rows = [dict(zip(state["layer_fields"], row, strict=True)) for row in report["layers"]]
+    return {**report, "layers": rows}
+
+
+_field_types = functools.cache(typing.get_type_hints)
+
+
+def _typed(kind: Any, value: Any, name: str) -> Any:
+    """`value` as the annotated type, so that damage shows here and not in a table or a plot."""
+    if isinstance(kind, types.UnionType):
+        return None if value is None else _typed(kind.__args__[0], value, name)
+    if isinstance(kind, types.GenericAlias) and isinstance(value, list | tuple):
+        return tuple(_typed(kind.__args__[0], item, name) for item in value)
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, Mapping):
+        known = _field_types(kind).items()
+        return kind(**{key: _typed(hint, value[key], key) for key, hint in known if key in value})
+    if kind in (int, float) and type(value) in (int, float) and math.isfinite(value):
+        return int(value) if kind is int else value
+    if kind in (str, bool) and isinstance(value, kind):
+        return value
+    raise TypeError(f"`{name}` is {value!r:.40}")
