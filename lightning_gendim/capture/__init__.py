@@ -1,0 +1,1 @@
+"""Model and batches to samples: choosing layers, hooks, reducing, sampling, gathering."""

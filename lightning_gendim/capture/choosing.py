@@ -1,0 +1,86 @@
+"""Chooses layers when the user names none: block outputs that are cuts, spread over the depth."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+
+from lightning_gendim.capture.hooks import Call
+from lightning_gendim.capture.naming import AUTOMATIC_ROWS
+from lightning_gendim.capture.task_finding import SAME_VALUES, origin_of
+from lightning_gendim.capture.tracing import TracedCall
+from lightning_gendim.lipschitz.graph import ATTENTION, Graph, Node
+from lightning_gendim.lipschitz.operations import FEATURE_MAKERS, TRANSPOSED_CONVOLUTIONS, names
+from lightning_gendim.lipschitz.rules import RULES
+
+_MIXING = FEATURE_MAKERS | TRANSPOSED_CONVOLUTIONS | names(f"{ATTENTION} matmul addmm einsum")
+
+
+def repeated_modules(model: nn.Module) -> set[int]:
+    """Ids of composite modules that stand in a list, or beside another of their class."""
+    found = set()
+    for parent in model.modules():
+        classes = Counter(type(child) for child in parent.children())
+        listed = isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        for child in parent.children():
+            if (listed or classes[type(child)] > 1) and any(True for _ in child.children()):
+                found.add(id(child))
+    return found
+
+
+def merges_paths(nodes: Sequence[Node]) -> bool:
+    return any(
+        node.op == ATTENTION or sum(parent.carries_features for parent in set(node.parents)) > 1
+        for node in nodes
+    )
+
+
+def choose_layers(
+    candidates: Sequence[TracedCall], blocks: set[Call], graph: Graph, output: Node | None
+) -> list[Call]:
+    """`candidates` are in the order in which they returned."""
+    if output is None:
+        return _spread([traced.call for traced in candidates])
+    depth = _mixing_depths(graph)
+    for eligible in (graph.cuts(output), graph.ancestors(output)):
+        # One layer a depth, so that a ReLU stands for the convolution and the norm before it.
+        chosen: dict[tuple[int, bool], tuple[Node, Call]] = {}
+        for traced in candidates:
+            node = next((n for n in traced.outputs.values() if n in eligible), None)
+            if node is None or not 0 < depth[node] < depth[output]:
+                continue
+            values, is_block = origin_of(node, SAME_VALUES), traced.call in blocks
+            same_depth = (chosen.get((depth[node], flag)) for flag in (True, False))
+            if is_block or not any(other and other[0] is values for other in same_depth):
+                chosen[depth[node], is_block] = (values, traced.call)
+        if chosen:
+            return _prefer_blocks(chosen)
+    return []
+
+
+def _prefer_blocks(chosen: Mapping[tuple[int, bool], tuple[Node, Call]]) -> list[Call]:
+    """A block's output stands for its depth, except that the last hidden layer always stays."""
+    ordered = sorted(chosen.items(), key=lambda item: item[1][0].index)
+    kept = [
+        call
+        for position, ((depth, is_block), (_, call)) in enumerate(ordered)
+        if is_block or (depth, True) not in chosen or position == len(ordered) - 1
+    ]
+    return _spread(kept)
+
+
+def _mixing_depths(graph: Graph) -> dict[Node, int]:
+    """How many weight matrices lie on the longest path to each node."""
+    depth: dict[Node, int] = {}
+    for node in graph.nodes:
+        opaque = bool(node.parents) and not node.args and node.op not in RULES
+        mixes = node.op in _MIXING or opaque
+        depth[node] = max((depth[parent] for parent in node.parents), default=0) + mixes
+    return depth
+
+
+def _spread(calls: list[Call]) -> list[Call]:
+    count, last = AUTOMATIC_ROWS - 1, len(calls) - 1
+    if len(calls) <= count:
+        return calls
+    return [calls[round(step * last / (count - 1))] for step in range(count)]

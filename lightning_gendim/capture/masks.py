@@ -1,0 +1,99 @@
+"""Finds out which tokens are padding, from what the model itself is told."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+from lightning_gendim.capture.hooks import Call, Observer, parameter_names
+from lightning_gendim.capture.structures import leaves
+
+# Whether a non-zero entry marks a real token.
+_MARKS_TOKENS = {
+    "attention_mask": True,
+    "decoder_attention_mask": True,
+    "src_key_padding_mask": False,
+    "tgt_key_padding_mask": False,
+    "key_padding_mask": False,
+    "padding_mask": False,
+}
+
+
+def may_reveal_padding(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding):
+        return module.padding_idx is not None
+    names = parameter_names(type(module))
+    return isinstance(module, nn.RNNBase) or not _MARKS_TOKENS.keys().isdisjoint(names)
+
+
+def densify(activation: Any) -> tuple[Tensor, Tensor | None]:
+    """A packed or nested sequence as a batch-first tensor and its mask; others as they are."""
+    if isinstance(activation, PackedSequence):
+        # Padding ones gives the mask on the device; asking for the lengths would wait for it.
+        ones = activation.data.new_ones(len(activation.data))
+        return _pad(activation, activation.data), _pad(activation, ones) > 0
+    if activation.is_nested:
+        padded = activation.to_padded_tensor(0.0)
+        return padded, torch.ones_like(activation).to_padded_tensor(0.0)[..., 0] > 0
+    return activation, None
+
+
+def _pad(sequence: PackedSequence, data: Tensor) -> Tensor:
+    padded, _ = pad_packed_sequence(PackedSequence(data, sequence.batch_sizes), batch_first=True)
+    order = sequence.unsorted_indices
+    return padded if order is None else padded.index_select(0, order)
+
+
+@dataclass(frozen=True)
+class _Mask:
+    tokens: Tensor
+    call: Call | None
+    stated: bool
+    """Given as a mask, and not inferred from a padding id."""
+
+
+class MaskFinder(Observer):
+    def __init__(self, batch: Any, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._masks: list[_Mask] = []
+        for path, tensor in leaves(batch):
+            self._offer(path[-1] if path else None, tensor, None)
+
+    def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        module = call.module
+        named = dict(zip(parameter_names(type(module)), args, strict=False)) | kwargs
+        for name, value in named.items():
+            self._offer(name, value, call)
+        first = named.get("input")
+        if isinstance(first, PackedSequence):
+            self._masks.append(
+                _Mask(_pad(first, first.data.new_ones(len(first.data))) > 0, call, True)
+            )
+        elif (
+            isinstance(module, nn.Embedding)
+            and module.padding_idx is not None
+            and first is not None
+        ):
+            self._masks.append(_Mask(first != module.padding_idx, call, False))
+
+    def _offer(self, name: Any, value: Any, call: Call | None) -> None:
+        if name in _MARKS_TOKENS and isinstance(value, Tensor) and value.ndim == 2:
+            self._masks.append(_Mask(value != 0 if _MARKS_TOKENS[name] else value == 0, call, True))
+
+    def tokens_of(self, call: Call, length: int, sequence_first: bool) -> Tensor | None:
+        """The (batch, length) mask that belongs best to `call`: a step may hold several."""
+        best, best_rank = None, (False, False, False, False)
+        for mask in self._masks:
+            tokens = mask.tokens.mT if sequence_first and not mask.stated else mask.tokens
+            if tokens.ndim != 2 or tokens.shape[1] != length or len(tokens) < self._batch_size:
+                continue
+            related = mask.call is not None and (
+                mask.call in call.enclosing() or call in mask.call.enclosing()
+            )
+            same_turn = mask.call is not None and mask.call.occurrence == call.occurrence
+            rank = (True, mask.stated, related, same_turn)
+            if rank > best_rank:
+                best, best_rank = tokens[: self._batch_size], rank
+        return best

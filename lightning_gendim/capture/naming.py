@@ -1,0 +1,163 @@
+"""Module names, and the user's choice among them."""
+
+import difflib
+import re
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
+
+from torch import nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_gendim.options import LayerPattern, Options
+
+CallKey = tuple[str, int]
+"""A module's name, and which of its calls in a batch."""
+
+OUTPUT = "output"
+ROOT = ""
+AUTOMATIC_ROWS = 8
+# What torch.compile, FSDP and activation checkpointing insert into names.
+_WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def clean_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
+    """Every name of every module; a wrapper gives way to the module that it wraps."""
+    return {clean_name(n): m for n, m in model.named_modules(remove_duplicate=False)}
+
+
+def parts_of_the_network(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Each module that can run once, without losses, metrics and weight parametrizations."""
+    parts: dict[str, nn.Module] = {}
+    left_out: list[str] = []
+    seen = set()
+    for name, module in modules.items():
+        if name.startswith(tuple(left_out)):
+            continue
+        if name and (_is_loss_or_metric(module) or name.rpartition(".")[2] == "parametrizations"):
+            left_out.append(name + ".")
+        elif not isinstance(module, _CONTAINERS) and id(module) not in seen:
+            seen.add(id(module))
+            parts[name] = module
+    return parts
+
+
+def _is_loss_or_metric(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.loss._Loss | Metric | MetricCollection):
+        return True
+    name = type(module).__name__
+    return name.endswith(("Loss", "Criterion")) and "With" not in name  # ModelWithLoss is a model
+
+
+def split_call(name: str) -> tuple[str, int | None]:
+    """`"block#1"` is the second call of `block`."""
+    match = re.fullmatch(r"(.*)#(\d+)", name)
+    return (match[1], int(match[2])) if match else (name, None)
+
+
+def row_name(key: CallKey, calls: Container[CallKey]) -> str:
+    name = key[0] or "model"
+    return f"{name}#{key[1]}" if (key[0], 1) in calls or name == OUTPUT else name
+
+
+def matches(pattern: str, name: str) -> bool:
+    """`*` stops at a dot and `**` does not.
+
+    >>> matches("blocks.*", "blocks.1"), matches("blocks.*", "blocks.1.conv")
+    (True, False)
+    """
+    wildcards = {"**": ".*", "*": "[^.]*"}
+    parts = re.split(r"(\*\*|\*)", clean_name(pattern))
+    return bool(re.fullmatch("".join(wildcards.get(p) or re.escape(p) for p in parts), name))
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The modules to watch. Each key is a module's name and a call's number, or None for all."""
+
+    modules: dict[str, nn.Module]
+    layers: tuple[tuple[str, int | None], ...] | None
+    output: tuple[str, int | None] | None
+
+    def includes(self, name: str, occurrence: int) -> bool:
+        return any(key in (self.layers or ()) for key in ((name, None), (name, occurrence)))
+
+    def never_ran(self, calls: Iterable[CallKey]) -> list[str]:
+        ran = {key for name, occurrence in calls for key in ((name, occurrence), (name, None))}
+        missing = [key for key in self.layers or () if key not in ran]
+        return [repr(name if call is None else f"{name}#{call}") for name, call in missing]
+
+
+def select(model: nn.Module, options: Options, *, check_size: bool = True) -> Selection:
+    """Resolve the options' names against `model`, or raise a ValueError that lists choices."""
+    everything = modules_by_name(model)
+    parts = parts_of_the_network(everything)
+    layers = output = None
+    if options.layers is not None:
+        found = (_resolve(pattern, everything, parts, "layers") for pattern in options.layers)
+        layers = tuple(dict.fromkeys(key for keys in found for key in keys))
+    if options.output is not None:
+        outputs = _resolve(options.output, everything, parts, "output") or [(OUTPUT, None)]
+        if len(outputs) > 1 or outputs[0][0] not in everything:
+            raise ValueError(f"expected `output` to name one module, received {options.output!r}")
+        output = outputs[0]
+    for pattern in options.reduce if isinstance(options.reduce, Mapping) else ():
+        _resolve(pattern, everything, parts, "reduce")
+    if check_size:
+        options.check_size(AUTOMATIC_ROWS if layers is None else len(layers) + 1)
+
+    # A module with two names goes by the one that the user wrote.
+    chosen = [name for name, _ in (*(layers or ()), *([output] if output else ()))]
+    names = {id(module): name for name, module in parts.items()}
+    names.update({id(everything[name]): name for name in reversed(chosen)})
+    if layers is not None:
+        layers = tuple(dict.fromkeys((names[id(everything[n])], call) for n, call in layers))
+    if output is not None:
+        output = (names[id(everything[output[0]])], output[1])
+    return Selection({name: everything[name] for name in names.values()}, layers, output)
+
+
+def _resolve(
+    pattern: LayerPattern,
+    everything: Mapping[str, nn.Module],
+    parts: Mapping[str, nn.Module],
+    option: str,
+) -> list[tuple[str, int | None]]:
+    if isinstance(pattern, type):
+        found = [name for name, module in parts.items() if name and isinstance(module, pattern)]
+        if not found:
+            classes = sorted({type(module).__name__ for name, module in parts.items() if name})
+            raise ValueError(
+                f"`{option}`: the model has no {pattern.__name__}. It has {_listing(classes)}."
+            )
+        return [(name, None) for name in found]
+    name, call = (pattern, None) if pattern in everything else split_call(pattern)
+    name = clean_name(name)
+    if name in everything:
+        if isinstance(everything[name], _CONTAINERS):
+            raise ValueError(
+                f"`{option}`: {name!r} is a container, which never runs. Write '{name}.*'."
+            )
+        return [(name, call)]
+    if name == OUTPUT:  # that row is always there
+        return []
+    found = [candidate for candidate in parts if candidate and matches(name, candidate)]
+    if not found:
+        known = [candidate for candidate in parts if candidate]
+        close = [candidate for candidate in known if candidate.endswith("." + name)][:5]
+        close = close or difflib.get_close_matches(name, known, n=5, cutoff=0.5)
+        hint = f" The nearest names are {_listing(close)}." if close else ""
+        raise ValueError(
+            f"`{option}`: no module matches {pattern!r}.{hint} The model has {_listing(known)}."
+        )
+    return [(candidate, call) for candidate in found]
+
+
+def _listing(names: Iterable[str], most: int = 30) -> str:
+    items = [repr(name) for name in names]
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return (", ".join(items[:most]) or "no submodules") + more

@@ -1,0 +1,34 @@
+"""What to capture in every batch of a run. It is made once, from the first batch."""
+
+from dataclasses import dataclass
+
+from lightning_gendim.capture.labels import Task
+from lightning_gendim.capture.layouts import BatchSize
+from lightning_gendim.capture.naming import CallKey
+from lightning_gendim.capture.reducing import Layout
+from lightning_gendim.capture.replay import Replay
+
+
+@dataclass(frozen=True)
+class RowPlan:
+    name: str
+    key: CallKey
+    layout: Layout | None
+    """None if the row cannot be captured; `problem` then says why."""
+    problem: str = ""
+    aliases_output: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: tuple[RowPlan, ...]
+    """In execution order, the output last."""
+    task: Task
+    batch_size: BatchSize
+    sequence_first: bool
+    replay: Replay
+    problems: tuple[str, ...] = ()
+
+    @property
+    def output(self) -> RowPlan:
+        return self.rows[-1]

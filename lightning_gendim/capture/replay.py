@@ -1,0 +1,79 @@
+"""Calls the model on other batches in the way that the validation step called it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gendim.capture.naming import ROOT
+from lightning_gendim.capture.structures import Path, at, children
+from lightning_gendim.lipschitz.graph import lineage
+from lightning_gendim.lipschitz.operations import CASTS, RESHAPES
+from lightning_gendim.lipschitz.recorder import Recorder
+
+
+def default_forward(module: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return module(**batch)
+    return module(batch[0] if isinstance(batch, list | tuple) else batch)
+
+
+@dataclass(frozen=True)
+class _FromBatch:
+    """An argument that is a tensor of the batch, at most reshaped and cast."""
+
+    path: Path
+    dtype: torch.dtype
+    sample_shape: tuple[int, ...] | None
+
+    def read(self, batch: Any) -> Tensor:
+        tensor: Tensor = at(batch, self.path).to(self.dtype)
+        return tensor if self.sample_shape is None else tensor.reshape(-1, *self.sample_shape)
+
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def describe_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any], recorder: Recorder
+) -> Arguments | None:
+    """The call's arguments in terms of the batch, or None if the step computed one of them."""
+
+    def describe(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            if children(value) or not isinstance(value, bool | int | float | str | None):
+                raise LookupError
+            return value
+        node = recorder.node_of(value)
+        if node is None:
+            raise LookupError
+        *_, origin = lineage(node, lambda step: step.op in RESHAPES | CASTS)
+        if origin.source is None or math.prod(origin.shape) != math.prod(node.shape):
+            raise LookupError
+        same_shape = origin.shape == node.shape
+        return _FromBatch(origin.source, node.dtype, None if same_shape else node.shape[1:])
+
+    try:
+        return tuple(map(describe, args)), {key: describe(item) for key, item in kwargs.items()}
+    except LookupError:
+        return None
+
+
+@dataclass(frozen=True)
+class Replay:
+    module: str = ROOT
+    arguments: Arguments | None = None
+
+    def run(self, modules: Mapping[str, nn.Module], batch: Any) -> None:
+        if self.arguments is None:
+            default_forward(modules[self.module], batch)
+            return
+
+        def read(value: Any) -> Any:
+            return value.read(batch) if isinstance(value, _FromBatch) else value
+
+        args, kwargs = self.arguments
+        modules[self.module](*map(read, args), **{key: read(item) for key, item in kwargs.items()})

@@ -1,0 +1,87 @@
+"""A uniform sample of bounded size: the samples whose positions have the smallest hashes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from lightning_gendim.diagnostics import UnmeasurableError
+
+Indices = npt.NDArray[np.int64]
+
+
+def _mix(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
+    """SplitMix64."""
+    values = (values + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def position_keys(positions: Indices, seed: int) -> Indices:
+    salt = _mix(np.array([seed % 2**64], dtype=np.uint64))
+    return (_mix(positions.astype(np.uint64) + salt) >> np.uint64(1)).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """Where a rank's samples stand in the whole pass, as a DistributedSampler deals them."""
+
+    rank: int = 0
+    ranks: int = 1
+    total: int | None = None
+    """Positions from here on are the sampler's padding."""
+
+    def positions(self, first: int, count: int) -> Indices:
+        positions = np.arange(first, first + count, dtype=np.int64) * self.ranks + self.rank
+        return positions if self.total is None else positions[positions < self.total]
+
+
+class Admission:
+    """Which samples of one batch are kept, and in which slots. Decided on the host."""
+
+    def __init__(self, rows: Indices, slots: Indices, batch_size: int) -> None:
+        self.count = len(rows)
+        self.batch_size = batch_size
+        self._host = torch.from_numpy(np.stack([rows, slots]))
+        self._on_device: dict[torch.device, Tensor] = {}
+
+    def on(self, device: torch.device) -> Tensor:
+        if device not in self._on_device:
+            self._on_device[device] = self._host.to(device, non_blocking=device.type == "cuda")
+        return self._on_device[device]
+
+    def pick(self, values: Tensor) -> Tensor:
+        """A copy of the kept samples' values, which a later in-place operation cannot reach."""
+        return values.index_select(0, self.on(values.device)[0])
+
+
+class Reservoir:
+    def __init__(self, capacity: int, seed: int) -> None:
+        self.keys: Indices = np.empty(0, dtype=np.int64)
+        self.columns: dict[object, Tensor] = {}
+        self._capacity, self._seed = capacity, seed
+
+    def admit(self, positions: Indices, batch_size: int) -> Admission:
+        held, new = len(self.keys), position_keys(positions, self._seed)
+        keys = np.concatenate([self.keys, new])
+        if len(keys) <= self._capacity:
+            self.keys = keys
+            return Admission(np.arange(len(new)), np.arange(held, len(keys)), batch_size)
+        stays = np.zeros(len(keys), dtype=bool)
+        stays[np.argpartition(keys, self._capacity - 1)[: self._capacity]] = True
+        rows = np.flatnonzero(stays[held:])
+        slots = np.concatenate([np.flatnonzero(~stays[:held]), np.arange(held, self._capacity)])
+        self.keys = keys[: self._capacity]
+        self.keys[slots] = new[rows]
+        return Admission(rows, slots, batch_size)
+
+    def write(self, column: object, admission: Admission, values: Tensor) -> None:
+        if column not in self.columns:
+            self.columns[column] = values.new_empty(self._capacity, *values.shape[1:])
+        stored = self.columns[column]
+        if stored.shape[1:] != values.shape[1:]:
+            raise UnmeasurableError("its size differs between batches")
+        stored.index_copy_(0, admission.on(stored.device)[1], values.to(stored))

@@ -1,0 +1,77 @@
+"""Tensors inside batches and module outputs: tuples, dicts, dataclasses and their nestings."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+Path = tuple[Any, ...]
+_MAX_DEPTH = 4
+_PREFERRED_KEYS = ("logits", "prediction", "predictions", "preds", "out", "last_hidden_state")
+
+
+def children(value: Any, *, any_object: bool = False) -> list[tuple[Any, Any]]:
+    if isinstance(value, Tensor | PackedSequence | str | bytes | nn.Module):
+        return []
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    if callable(getattr(value, "items", None)):
+        return list(value.items())
+    if dataclasses.is_dataclass(value):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return list(getattr(value, "__dict__", {}).items()) if any_object else []
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    """Each tensor and its path. A packed sequence counts as its data."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, PackedSequence):
+        yield path, value.data
+    elif len(path) < _MAX_DEPTH:
+        for key, child in children(value, any_object=not path):
+            yield from leaves(child, (*path, key))
+
+
+def candidate_tensors(output: Any) -> list[tuple[Path, Tensor]]:
+    """The tensors that could be a module's result, likeliest first."""
+    found = [
+        (path, tensor)
+        for path, tensor in leaves(output)
+        if tensor.ndim and (tensor.is_floating_point() or tensor.is_complex())
+    ]
+    return sorted(found, key=lambda item: not (item[0] and item[0][0] in _PREFERRED_KEYS))
+
+
+def at(value: Any, path: Path) -> Any:
+    for key in path:
+        is_attribute = isinstance(key, str) and not callable(getattr(value, "items", None))
+        value = getattr(value, key) if is_attribute else value[key]
+    return value
+
+
+def map_tensors(value: Any, function: Callable[[Path, Tensor], Tensor], path: Path = ()) -> Any:
+    """A copy of the structure with `function` applied to each tensor."""
+    if isinstance(value, Tensor):
+        return function(path, value)
+    if isinstance(value, PackedSequence):
+        return value._replace(data=function(path, value.data))
+    if not any(True for _ in leaves(value, path)):
+        return value
+    mapped = {
+        key: map_tensors(child, function, (*path, key))
+        for key, child in children(value, any_object=not path)
+    }
+    if isinstance(value, list | tuple):
+        is_named = hasattr(value, "_fields")
+        return type(value)(*mapped.values()) if is_named else type(value)(mapped.values())
+    result = copy.copy(value)
+    for key, child in mapped.items():
+        if callable(getattr(result, "items", None)):
+            result[key] = child
+        else:
+            object.__setattr__(result, key, child)
+    return result

@@ -1,0 +1,91 @@
+"""Ties module calls to the recorded graph, for the first batch of a pass."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from lightning_gendim.capture.hooks import Call, Observer, Watch
+from lightning_gendim.capture.naming import CallKey
+from lightning_gendim.capture.structures import Path, candidate_tensors, leaves
+from lightning_gendim.lipschitz.graph import ATTENTION, Node
+from lightning_gendim.lipschitz.recorder import Recorder
+
+# Recording would switch off their fused kernels and so change the user's results. Attention has
+# no finite constant anyway, so each becomes one opaque step.
+UNRECORDED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(
+        "FSDP" in type(module).__name__ or type(module).__name__ == "FullyShardedDataParallel"
+        for module in model.modules()
+    )
+
+
+@dataclass
+class TracedCall:
+    call: Call
+    inputs: list[Node]
+    first_node: int
+    main_path: Path = ()
+    outputs: dict[Path, Node] = field(default_factory=dict)
+
+
+class Tracer(Observer):
+    def __init__(self, model: nn.Module, batch: Any) -> None:
+        self.recorder = Recorder(model, copy_weights=is_sharded(model))
+        self.graph = self.recorder.graph
+        self.calls: dict[CallKey, TracedCall] = {}
+        self._unrecorded: Call | None = None
+        self._latest: list[Node] = []
+        for path, tensor in leaves(batch):
+            if self.recorder.node_of(tensor) is None:
+                self.recorder.add_input(tensor, path)
+
+    def node(self, key: CallKey, path: Path) -> Node | None:
+        if self.recorder.failure or key not in self.calls:
+            return None
+        return self.calls[key].outputs.get(path)
+
+    def main_node(self, key: CallKey) -> Node | None:
+        """The node of the tensor that is likeliest to be the call's result."""
+        return self.node(key, self.calls[key].main_path)
+
+    def record_during(self, watch: Watch) -> None:
+        self.recorder.start()
+        watch.cleanup.callback(self.recorder.stop)
+
+    def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        recorder = self.recorder
+        tensors = [tensor for _, tensor in leaves((args, kwargs))]
+        # The step made the model's input itself, from raw text for example.
+        if not recorder.has_features and any(True for _ in call.module.parameters(recurse=False)):
+            for tensor in tensors:
+                if recorder.node_of(tensor) is None and not isinstance(tensor, nn.Parameter):
+                    recorder.add_input(tensor, None)
+        inputs = [node for node in map(recorder.node_of, tensors) if node is not None]
+        self.calls[call.key] = TracedCall(call, inputs, len(self.graph.nodes))
+        if self._unrecorded is None and isinstance(call.module, UNRECORDED):
+            recorder.stop()
+            self._unrecorded, self._latest = call, inputs
+
+    def exit(self, call: Call, output: Any) -> None:
+        recorder, traced, region = self.recorder, self.calls[call.key], self._unrecorded
+        if call is region:
+            self._unrecorded = None
+            recorder.start()
+        elif region and not (
+            call.parent is region and isinstance(region.module, nn.TransformerEncoder)
+        ):
+            return
+        traced.main_path = next((path for path, _ in candidate_tensors(output)), ())
+        for path, tensor in leaves(output):
+            node = recorder.node_of(tensor)
+            if node is None and region:
+                node = recorder.add_opaque(ATTENTION, tensor, self._latest)
+                self._latest = self._latest if call is region else [node]
+            elif node is None and traced.inputs and not recorder.is_constant(tensor):
+                node = recorder.add_opaque(type(call.module).__name__, tensor, traced.inputs)
+            if node is not None:
+                traced.outputs[path] = node

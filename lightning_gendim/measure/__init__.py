@@ -1,0 +1,1 @@
+"""Kept samples to the terms of each row."""

@@ -1,0 +1,102 @@
+"""Measurements within each class."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_gendim.capture.samples import LABELLED, LABELS, LOSSES, Samples
+from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim.geometry.cloud import Cloud, make_cloud
+from lightning_gendim.geometry.dimension import estimate_dimension
+from lightning_gendim.geometry.distances import cross_distances
+from lightning_gendim.geometry.transport import Ticket, TransportQueue
+from lightning_gendim.measure.splits import halves, mean_transport
+from lightning_gendim.options import MIN_SAMPLES, Options
+from lightning_gendim.report import ClassResult
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The kept samples of each class, in their random order, and each class's mean loss."""
+
+    members: dict[int, Tensor]
+    losses: dict[int, float]
+
+    @property
+    def too_small(self) -> int:
+        return sum(len(members) < MIN_SAMPLES for members in self.members.values())
+
+
+def class_indices(samples: Samples) -> Tensor:
+    """Each kept sample's class, or -1 where it has no label."""
+    if not samples.has_labels or samples.loss == "mse":
+        raise UnmeasurableError("it needs class labels")
+    labels = samples[LABELS]
+    if labels.ndim == 2:
+        is_binary = labels.shape[1] == 1
+        if not (is_binary or samples.loss == "cross_entropy"):
+            raise UnmeasurableError("a multi-label sample has no single class")
+        if not ((labels == 0) | (labels == 1)).all():
+            raise UnmeasurableError("soft labels have no single class")
+        labels = labels[:, 0].long() if is_binary else labels.argmax(dim=1)
+    return torch.where(samples[LABELLED], labels, -1)
+
+
+def classes_of(samples: Samples) -> Classes:
+    indices, losses = class_indices(samples).cpu(), samples[LOSSES].cpu()
+    labels, counts = indices.unique(return_counts=True)
+    groups = zip(labels.tolist(), indices.argsort(stable=True).split(counts.tolist()), strict=True)
+    members = {label: group for label, group in groups if label >= 0}
+    return Classes(
+        members, {label: float(losses[group].mean()) for label, group in members.items()}
+    )
+
+
+@dataclass(frozen=True)
+class PendingClass:
+    label: int
+    n: int
+    dimension: float | None
+    radius: float
+    loss: float
+    tickets: list[Ticket]
+
+    def result(self) -> ClassResult:
+        wasserstein = mean_transport(self.tickets).value if self.tickets else None
+        loss = self.loss if math.isfinite(self.loss) else None
+        return ClassResult(self.label, self.n, self.dimension, wasserstein, self.radius, loss)
+
+
+def measure_classes(
+    cloud: Cloud,
+    rounding: float,
+    classes: Classes,
+    reference: tuple[Tensor, Classes] | None,
+    options: Options,
+    queue: TransportQueue,
+) -> list[PendingClass]:
+    """Hardest first, without the classes that have too few samples."""
+    pending = []
+    for label in sorted(classes.members, key=lambda label: -classes.losses[label]):
+        members = classes.members[label]
+        if len(members) < MIN_SAMPLES:
+            continue
+        points, distances = cloud.points[members], cloud.distances[members[:, None], members]
+        try:
+            own = make_cloud(points, options.neighbors, rounding, distances)
+            dimension = estimate_dimension(own, options.dimension)
+        except UnmeasurableError:
+            dimension = None
+        if reference is None:
+            costs = list(halves(distances, options.splits, options.seed))
+        else:
+            theirs = reference[1].members.get(label, members[:0])
+            m = min(len(members), len(theirs))
+            costs = [cross_distances(points[:m], reference[0][theirs[:m]])] if m else []
+        radius = math.sqrt(float(distances.square().mean()) / 2)  # RMS distance to the centroid
+        tickets = [queue.add(cost, small=True) for cost in costs]
+        loss = classes.losses[label]
+        pending.append(PendingClass(label, len(members), dimension, radius, loss, tickets))
+    return pending

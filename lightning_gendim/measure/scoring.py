@@ -1,0 +1,63 @@
+"""Chooses the formula and the row for `gap_score`, and feeds it the kept samples."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_gendim.bound import gap_score
+from lightning_gendim.capture.naming import OUTPUT
+from lightning_gendim.capture.samples import Samples
+from lightning_gendim.capture.sketch import SKETCH_WIDTH
+from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim.geometry.cloud import Cloud
+from lightning_gendim.measure.classes import class_indices
+from lightning_gendim.options import Options
+
+
+@dataclass(frozen=True)
+class Scorer:
+    row: str
+    formula: str
+    held: Samples
+    train: Samples | None
+    training_size: int
+
+    @classmethod
+    def choose(
+        cls,
+        hidden_rows: list[str],
+        held: Samples,
+        train: Samples | None,
+        training_size: int | None,
+        options: Options,
+    ) -> "Scorer":
+        width = held.rows[OUTPUT].width
+        losses = (held.loss, options.loss)
+        is_classifier = "cross_entropy" in losses or (
+            "binary_cross_entropy" in losses and width == 1
+        )
+        if not is_classifier or width > SKETCH_WIDTH:
+            raise UnmeasurableError(f"it is for classifiers of up to {SKETCH_WIDTH} classes")
+        rows = hidden_rows or [OUTPUT]
+        if train is not None and train.has_labels:
+            return cls(rows[-1], gap_score.WITH_TRAINING_DATA, held, train, 0)
+        if not training_size:
+            raise UnmeasurableError("the training set's size is unknown; pass `train_data`")
+        return cls(rows[0], gap_score.WITHOUT_TRAINING_DATA, held, None, training_size)
+
+    def score(self, cloud: Cloud, to_train: Tensor | None) -> float:
+        held = gap_score.log_probabilities(self.held[OUTPUT])
+        if cloud.collapsed:
+            raise UnmeasurableError("the layer has collapsed")
+        if self.train is None:
+            nearest = torch.searchsorted(cloud.distinct, cloud.neighbor_indices[:, 0].contiguous())
+            return gap_score.neighbor_divergence(held[cloud.distinct], nearest, self.training_size)
+        if to_train is None:
+            raise UnmeasurableError("the layer was not measured on the training subset")
+        labels = class_indices(self.train).to(held.device)
+        known = labels >= 0
+        train, labels = gap_score.log_probabilities(self.train[OUTPUT])[known], labels[known]
+        nearest = to_train[:, known].argmin(dim=1)
+        borrowed = gap_score.neighbor_loss_gap(held, train, labels, nearest)
+        return borrowed + gap_score.margin_shift(held, train, labels)
