@@ -1,0 +1,52 @@
+"""Live generalization monitoring for PyTorch Lightning.
+
+The public names are those below, `lightning_gendim.functional` and `lightning_gendim.metrics`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_gendim import functional, metrics
+    from lightning_gendim.bound.theorem import LossConstants
+    from lightning_gendim.callback import GeneralizationMonitor
+    from lightning_gendim.diagnostics import GeneralizationWarning
+    from lightning_gendim.loading import load_history
+    from lightning_gendim.report import ClassResult, LayerResult, Report
+    from lightning_gendim.standalone import analyze
+
+__all__ = [
+    "ClassResult",
+    "GeneralizationMonitor",
+    "GeneralizationWarning",
+    "LayerResult",
+    "LossConstants",
+    "Report",
+    "analyze",
+    "functional",
+    "load_history",
+    "metrics",
+]
+
+# Imported on first use, so that reading a stored report does not wait for torch.
+_HOMES = {
+    "ClassResult": "report",
+    "GeneralizationMonitor": "callback",
+    "GeneralizationWarning": "diagnostics",
+    "LayerResult": "report",
+    "LossConstants": "bound.theorem",
+    "Report": "report",
+    "analyze": "standalone",
+    "load_history": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,186 @@
+"""Lightning's hooks, and nothing else."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+
+from lightning_gendim.bound.losses import LossName
+from lightning_gendim.bound.theorem import LossConstants
+from lightning_gendim.geometry.dimension import DimensionMethod
+from lightning_gendim.geometry.transport import TransportMethod
+from lightning_gendim.options import LipschitzMethod, Options, Reducer
+from lightning_gendim.report import Report
+from lightning_gendim.trainer.history import History
+from lightning_gendim.trainer.session import Session
+
+
+class GeneralizationMonitor(Callback):
+    """Measures each chosen layer's generalization bound at every validation, and logs it.
+
+    Bad options raise before training starts. After that, a fault becomes one
+    `GeneralizationWarning`, and the run goes on as it would without the monitor.
+
+    Args:
+        layers: Module names, globs (`*` stops at a dot, `**` does not) or module classes. By
+            default, up to seven cuts spread over the depth. The output is always the last row.
+        output: The module whose result is the prediction. By default it is found from the step.
+        targets: An index, key or function that takes the labels from a batch.
+        loss: The loss that the bound is about, "none" for no labels, or a `LossConstants`.
+        loss_clip: Where `certified_loss` clips. By default log(10 C) for C classes.
+        max_samples: How many held-out samples are kept, at most 16,384.
+        reduce: How an activation becomes a vector: for all hidden layers, or a dict by layer.
+            A function gets the module's result and returns one vector a sample.
+        dimension: "mle", "mom", "tle", "twonn", or a scikit-dimension estimator instance.
+        neighbors: K of the neighbour search.
+        transport: "auto" is Sinkhorn on a GPU and the exact solver on a CPU.
+        splits: How many fixed random splits W1 is averaged over. Use 8 to compare models.
+        lipschitz: "spectral" is an upper bound; "empirical" and "jacobian" are estimates.
+        delta: The probability with which the bound, or a certificate, may fail.
+        rate_epsilon: The epsilon in the rate n^(-1 / (dimension + epsilon)).
+        bayes_lipschitz_ratio: The Bayes predictor's assumed constant, over the tail's.
+        per_class: Whether to measure each class too.
+        train_data: A loader, a function that returns one, or "trainer". Gives the real gap.
+        reference_data: A second held-out loader, or a function, to measure W1 against.
+        forward_fn: `forward_fn(module, batch)` runs the model on those two loaders.
+        every_n_validations: Measure every n-th validation, starting with the first.
+        seed: Fixes the kept samples, the splits and the sketch.
+        prefix: The start of every logged key.
+
+    Example:
+        >>> monitor = GeneralizationMonitor(layers=["encoder.layers.*", nn.ReLU])
+        >>> monitor.report is None
+        True
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[str | type[nn.Module]] | str | None = None,
+        *,
+        output: str | None = None,
+        targets: int | str | Callable[[Any], Any] | None = None,
+        loss: LossName | LossConstants = "auto",
+        loss_clip: float | None = None,
+        max_samples: int = 2048,
+        reduce: Reducer | Mapping[str, Reducer] = "auto",
+        dimension: DimensionMethod | Any = "mle",
+        neighbors: int = 20,
+        transport: TransportMethod = "auto",
+        splits: int = 1,
+        lipschitz: LipschitzMethod = "auto",
+        delta: float = 0.05,
+        rate_epsilon: float = 0.0,
+        bayes_lipschitz_ratio: float = 0.0,
+        per_class: bool = False,
+        train_data: Literal["trainer"] | Callable[[], Any] | Iterable[Any] | None = None,
+        reference_data: Callable[[], Any] | Iterable[Any] | None = None,
+        forward_fn: Callable[[Any, Any], Any] | None = None,
+        every_n_validations: int = 1,
+        seed: int = 0,
+        prefix: str = "gendim",
+    ) -> None:
+        given = {k: v for k, v in locals().items() if k in Options.__dataclass_fields__}
+        _accept_pytorch_lightning()
+        self._options = Options(**given)
+        self._history = History()
+        self._stage = "fit"
+        self._session: Session | None = None
+
+    @property
+    def report(self) -> Report | None:
+        """The first loader's latest report."""
+        return next((r for r in reversed(self._history.reports) if r.dataloader_idx == 0), None)
+
+    @property
+    def history(self) -> list[Report]:
+        """Every report, of every stage and loader, oldest first."""
+        return list(self._history.reports)
+
+    @property
+    def state_key(self) -> str:
+        return f"GeneralizationMonitor{{'prefix': {self._options.prefix!r}}}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._history.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._history.load_state_dict(state_dict, resuming=self._stage == "fit")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_session": None}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stage, self._session = str(getattr(stage, "value", stage)), None
+        self._history.catch_up()
+
+    def _started(self, trainer: Trainer, module: LightningModule) -> Session:
+        # Not in `setup`: the module may build its layers only in `configure_model`.
+        if self._session is None:
+            self._session = Session(trainer, module, self._options, self._history, self._stage)
+        return self._session
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started(trainer, pl_module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started(trainer, pl_module).start_training()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started(trainer, pl_module).start_evaluation()
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._started(trainer, pl_module).start_batch(batch, batch_idx, dataloader_idx)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Tensor | Mapping[str, Any] | None,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._started(trainer, pl_module).end_batch(batch, dataloader_idx)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started(trainer, pl_module).end_epoch()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started(trainer, pl_module).end_evaluation()
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+    on_test_end = on_validation_end
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.abandon()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.finish()
+
+
+def _accept_pytorch_lightning() -> None:
+    """`pytorch_lightning` has its own Callback class. Importing it for everyone would be slow."""
+    other = getattr(sys.modules.get("pytorch_lightning"), "Callback", None)
+    if other is not None and not issubclass(GeneralizationMonitor, other):
+        GeneralizationMonitor.__bases__ += (other,)
+
+
+_accept_pytorch_lightning()

@@ -1,0 +1,1 @@
+"""Reports to scalars, tables, figures and the TensorBoard layout."""

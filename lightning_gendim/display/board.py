@@ -1,0 +1,72 @@
+"""What goes to TensorBoard beside the scalars: layout, table, histograms and figures."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_gendim.display import layout
+from lightning_gendim.display.scalars import Keys
+from lightning_gendim.display.tables import as_markdown
+from lightning_gendim.report import Report
+
+# A drawing waits until it and the run's last one fit into this share of the monitor's time.
+_FIGURE_SHARE = 0.09
+_ASSUMED_DRAWING_SECONDS = 0.4
+
+
+class Board:
+    def __init__(self, writers: Sequence[Any], prefix: str) -> None:
+        self.drawing_seconds = 0.0
+        self._writers, self._prefix = writers, prefix
+        self._layout: layout.Layout = {}
+        self._undrawn: dict[Keys, int] = {}
+        self._last_drawing_seconds = _ASSUMED_DRAWING_SECONDS
+
+    def show(self, report: Report, step: int) -> None:
+        key = Keys.of(report, self._prefix)
+        self._undrawn[key] = step
+        for writer in self._writers:
+            writer.add_text(key("report"), as_markdown(report), step)
+            for row in report.layers:
+                for field in ("dimension", "wasserstein", "radius", "loss"):
+                    values = [getattr(result, field) for result in row.classes or ()]
+                    values = [value for value in values if value is not None]
+                    if values and (field != "loss" or row is report.layers[-1]):
+                        writer.add_histogram(
+                            key(f"class_{field}", row.name), np.array(values), step
+                        )
+        extended = {**self._layout, **layout.layout_for(report, self._prefix)}
+        if extended != self._layout:
+            self._layout = extended
+            self.publish_layout()
+
+    def publish_layout(self) -> None:
+        for writer in self._writers if self._layout else ():
+            layout.publish(writer, self._layout)
+
+    def can_afford_figures(self, monitor_seconds: float) -> bool:
+        return (
+            self.drawing_seconds + 2 * self._last_drawing_seconds <= _FIGURE_SHARE * monitor_seconds
+        )
+
+    def draw(self, history: Sequence[Report]) -> None:
+        """Draw each loader's latest report, at its own step, unless that has been done."""
+        undrawn, self._undrawn = self._undrawn, {}
+        if not (undrawn and self._writers):
+            return
+        started = time.perf_counter()
+        from lightning_gendim.display import plots
+
+        for key, step in undrawn.items():
+            reports = [report for report in history if Keys.of(report, self._prefix) == key]
+            figures = {"depth": plots.depth_figure(reports[-1])}
+            if len(reports) > 1:
+                figures["history"] = plots.history_figure(reports)
+            for name, figure in figures.items():
+                image = plots.pixels(figure)
+                for writer in self._writers:
+                    writer.add_image(key(name), image, step, dataformats="HWC")
+        self._last_drawing_seconds = time.perf_counter() - started
+        self.drawing_seconds += self._last_drawing_seconds

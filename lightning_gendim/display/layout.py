@@ -1,0 +1,91 @@
+"""TensorBoard's Custom Scalars layout, merged into any layout that the run already has."""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_gendim.display.scalars import Keys, scalars
+from lightning_gendim.report import Report
+
+Layout = dict[str, dict[str, tuple[str, list[str]]]]
+_TAG = b"custom_scalars__config__"
+_OVERLAYS = {
+    "log10_bound": "Bound (log10)",
+    "dimension": "Intrinsic dimension",
+    "wasserstein": "W1",
+    "log10_lipschitz": "Lipschitz constant (log10)",
+    "label_noise": "Label noise",
+    "train_shift_by_class": "Train shift by class",
+    "train_shift": "Train shift",
+}
+_MODEL_CHARTS = {
+    "Error and its certificate": ("error", "certified_error"),
+    "Loss": ("train_loss", "held_out_loss", "certified_loss"),
+    "Gap": ("gap",),
+    "Gap score": ("gap_score",),
+}
+
+
+def layout_for(report: Report, prefix: str) -> Layout:
+    key, logged = Keys.of(report, prefix), scalars(report, prefix)
+
+    def charts(tags_by_title: dict[str, list[str]]) -> dict[str, tuple[str, list[str]]]:
+        # Tags are regular expressions that are anchored at the start only.
+        return {
+            title: ("Multiline", [re.escape(tag) + "$" for tag in tags])
+            for title, tags in tags_by_title.items()
+            if any(tag in logged for tag in tags)
+        }
+
+    by_layer = {
+        t: [key(field, row.name) for row in report.layers] for field, t in _OVERLAYS.items()
+    }
+    whole = {title: list(map(key, fields)) for title, fields in _MODEL_CHARTS.items()}
+    name = key.prefix + key.suffix
+    layout = {f"{name}: layers": charts(by_layer), f"{name}: model": charts(whole)}
+    return {title: category for title, category in layout.items() if category}
+
+
+def publish(writer: Any, layout: Layout) -> None:
+    """TensorBoard serves only a run's last layout, so the new one must contain the old."""
+    writer.flush()
+    existing = _last_layout(writer.get_logdir())
+    if {**existing, **layout} != existing:
+        writer.add_custom_scalars({**existing, **layout})
+
+
+def _last_layout(folder: str) -> Layout:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.plugins.custom_scalar.layout_pb2 import Layout as LayoutMessage
+
+    message = LayoutMessage()
+    for record in _records_with_a_layout(folder):
+        for value in Event.FromString(record).summary.value:
+            if value.tag == _TAG.decode():
+                message.ParseFromString(value.tensor.string_val[0])
+    return {
+        category.title: {chart.title: _chart(chart) for chart in category.chart}
+        for category in message.category
+    }
+
+
+def _chart(chart: Any) -> tuple[str, list[str]]:
+    if chart.WhichOneof("content") == "margin":
+        series = chart.margin.series[0]
+        return "Margin", [series.value, series.lower, series.upper]
+    return "Multiline", list(chart.multiline.tag)
+
+
+def _records_with_a_layout(folder: str) -> Iterator[bytes]:
+    """TensorBoard's own reader checksums every record in Python, which takes minutes."""
+    from fsspec.core import url_to_fs
+
+    filesystem, root = url_to_fs(str(folder))
+    for path in sorted(name for name in filesystem.ls(root, detail=False) if "tfevents" in name):
+        with filesystem.open(path, "rb") as file:
+            while len(header := file.read(12)) == 12:  # a length and its checksum
+                (length,) = struct.unpack_from("<Q", header)
+                record = file.read(length + 4)[:-4]
+                if len(record) == length and _TAG in record[:128]:
+                    yield record

@@ -1,0 +1,134 @@
+"""The three measurements as plain functions."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_gendim.capture.hooks import Watch, needing_a_wrapper
+from lightning_gendim.capture.naming import OUTPUT, ROOT, row_name, select
+from lightning_gendim.capture.tracing import Tracer
+from lightning_gendim.geometry.cloud import make_cloud
+from lightning_gendim.geometry.dimension import DimensionEstimator, estimate_dimension
+from lightning_gendim.geometry.distances import cross_distances
+from lightning_gendim.geometry.transport import Transport, TransportMethod, TransportQueue
+from lightning_gendim.isolation import evaluation_mode, private_randomness
+from lightning_gendim.lipschitz.norms import NormCache
+from lightning_gendim.lipschitz.suffix import SuffixProducts
+from lightning_gendim.options import LayerPattern, Options, check_choice, check_dimension
+from lightning_gendim.precision import at_least_float32, rounding_of
+
+__all__ = ["Transport", "dimension_sweep", "intrinsic_dimension", "suffix_lipschitz", "wasserstein"]
+
+
+def intrinsic_dimension(
+    x: Any, method: str | DimensionEstimator = "mle", neighbors: int = 20
+) -> float:
+    """Estimate the intrinsic dimension of the distinct rows of `x`, of shape (n, ...).
+
+    For "mle" it is (K - 1) / mean_i sum_j log(r_iK / r_ij), with r the distances to the K
+    nearest neighbours. All methods read low at high dimension. Equal rows give 0.
+
+    >>> points = torch.rand(1000, 2, generator=torch.Generator().manual_seed(0))
+    >>> round(intrinsic_dimension(points @ torch.ones(2, 5).triu()))
+    2
+    """
+    check_dimension(method, neighbors, "method")
+    points, rounding = _as_points(x, "x")
+    return estimate_dimension(make_cloud(points, neighbors, rounding), method)
+
+
+def dimension_sweep(
+    x: Any, neighbors: Iterable[int], methods: Iterable[str] = ("mle",)
+) -> dict[str, dict[int, float]]:
+    """`intrinsic_dimension` for each method and each K, from one search: `result[method][K]`."""
+    counts, names = list(neighbors), [methods] if isinstance(methods, str) else list(methods)
+    if not counts:
+        raise ValueError("expected `neighbors` to hold at least one count")
+    for name in names:
+        for count in counts:
+            check_dimension(name, count, "methods")
+    points, rounding = _as_points(x, "x")
+    cloud = make_cloud(points, max(counts), rounding)
+    return {name: {k: estimate_dimension(cloud, name, k) for k in counts} for name in names}
+
+
+def wasserstein(x: Any, y: Any, method: TransportMethod = "auto") -> Transport:
+    """W1 between the rows of `x` (n, ...) and of `y` (m, ...), with uniform weights.
+
+    It is the least sum_ij P_ij ‖x_i − y_j‖₂ over plans P, with no entropy term. The exact value
+    lies between `.lower` and `.upper`, and `.value` is `.upper`.
+
+    >>> wasserstein([[0.0], [1.0]], [[0.5], [3.0]]).value
+    1.25
+    """
+    check_choice("method", method, get_args(TransportMethod))
+    (first, _), (second, _) = _as_points(x, "x"), _as_points(y, "y")
+    if first.shape[1] != second.shape[1]:
+        raise ValueError(
+            f"expected rows of equal size, received {first.shape[1]} and {second.shape[1]}"
+        )
+    return TransportQueue(method).add(cross_distances(first, second.to(first.device))).result()
+
+
+def suffix_lipschitz(
+    model: nn.Module, example_input: Any, layers: Sequence[LayerPattern]
+) -> dict[str, float]:
+    """An upper bound on the Lipschitz constant from each layer to the model's output.
+
+    It covers the operations that run, in eval mode, on `example_input` (a tensor, a tuple of
+    arguments or a dict of keywords) at that size. It is `inf` where there is no finite bound.
+
+    >>> model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
+    >>> _ = model[2].weight.data.copy_(torch.tensor([[3.0, 0.0], [0.0, 1.0]]))
+    >>> suffix_lipschitz(model, torch.zeros(1, 2), ["1"])
+    {'1': 3.0}
+    """
+    options = Options(layers)
+    if options.layers is None:
+        raise ValueError("expected `layers` to name modules, received None")
+    selection = select(model, options, check_size=False)
+    tracer = _trace(model, example_input, selection.modules)
+    output = tracer.main_node((ROOT, 0))
+    if output is None:
+        raise ValueError("the model returned no floating-point tensor that depends on its input")
+    if missing := selection.never_ran(tracer.calls):
+        raise ValueError(f"{', '.join(missing)} did not run on `example_input`")
+    products = SuffixProducts(tracer.graph, output, NormCache())
+    values = {
+        row_name(key, tracer.calls): products.of(tracer.main_node(key)).value
+        for key in tracer.calls
+        if selection.includes(*key)
+    }
+    found = {name: math.inf if value is None else value for name, value in values.items()}
+    return found | ({OUTPUT: 1.0} if OUTPUT in options.layers else {})
+
+
+def _trace(model: nn.Module, example: Any, modules: Mapping[str, nn.Module]) -> Tracer:
+    args = () if isinstance(example, Mapping) else example if type(example) is tuple else (example,)
+    kwargs = example if isinstance(example, Mapping) else {}
+    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    tracer = Tracer(model, example)
+    with evaluation_mode(model), private_randomness(0, device), torch.no_grad():
+        watch = Watch(modules, needing_a_wrapper(modules), [tracer], tracer.recorder.deaf)
+        with watch.cleanup:
+            tracer.record_during(watch)
+            model(*args, **kwargs)
+    if failure := watch.failure or tracer.recorder.failure:
+        raise failure
+    return tracer
+
+
+def _as_points(values: Any, name: str) -> tuple[Tensor, float]:
+    """(n, width) rows, and the rounding of the dtype that they came in."""
+    points = values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    if points.ndim == 0 or points.numel() == 0 or points.is_complex():
+        shape = tuple(points.shape)
+        raise ValueError(f"expected `{name}` to be real, of shape (n, ...), received {shape}")
+    if not points.isfinite().all():
+        raise ValueError(f"expected `{name}` to be finite, but it holds NaN or inf")
+    dtype = at_least_float32(points.dtype) if points.is_floating_point() else torch.float64
+    return points.reshape(len(points), -1).to(dtype), rounding_of(points.dtype)

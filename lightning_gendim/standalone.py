@@ -1,0 +1,75 @@
+"""The same measurements without a Trainer."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gendim.analysis import Analysis, Pass
+from lightning_gendim.capture.host import Host
+from lightning_gendim.capture.replay import default_forward
+from lightning_gendim.capture.structures import Path, map_tensors
+from lightning_gendim.diagnostics import Warner
+from lightning_gendim.isolation import evaluation_mode, private_randomness
+from lightning_gendim.measure.assembly import Occasion
+from lightning_gendim.options import LayerPattern, Options
+from lightning_gendim.report import Report
+
+
+def analyze(
+    model: nn.Module,
+    dataloader: Iterable[Any],
+    layers: Sequence[LayerPattern] | None = None,
+    *,
+    progress: bool = True,
+    **options: Any,
+) -> Report:
+    """Measure any module on held-out data. The options are those of `GeneralizationMonitor`.
+
+    The model runs in eval mode on its own device, through `forward_fn(model, batch)`; by default
+    `model(batch[0])`, `model(**batch)` or `model(batch)`. Each module's mode and the random
+    state are restored. Raises a ValueError if no report can be made.
+
+    >>> model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
+    >>> batches = [(torch.randn(100, 8), torch.randint(3, (100,)))]
+    >>> [row.name for row in analyze(model, batches, progress=False).layers]
+    ['1', 'output']
+    """
+    from tqdm.auto import tqdm
+
+    if unknown := options.keys() - Options.__dataclass_fields__.keys():
+        raise TypeError(
+            f"unknown options {sorted(unknown)}; valid are {list(Options.__dataclass_fields__)}"
+        )
+    checked = Options(layers, **options)
+    if isinstance(checked.train_data, str):
+        raise ValueError("train_data='trainer' needs a Trainer; pass the training loader")
+    host = _host_of(model)
+    forward = checked.forward_fn or default_forward
+    size = getattr(dataloader, "batch_size", None)
+    measurement = Pass(Analysis(model, checked, Warner()), host, batch_size=size)
+    with evaluation_mode(model), private_randomness(checked.seed, host.device), torch.no_grad():
+        try:
+            for raw in tqdm(dataloader, desc="Analyzing", disable=not progress, leave=False):
+                batch = host.prepare_batch(raw)
+                measurement.before_batch(batch)
+                forward(model, batch)
+                measurement.after_batch(batch)
+                if measurement.failure:
+                    break
+        finally:
+            measurement.abandon()
+        return measurement.finish(Occasion("analyze"))
+
+
+def _host_of(model: nn.Module) -> Host:
+    tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
+    device = tensors[0].device if tensors else torch.device("cpu")
+    dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+
+    def move(_: Path, tensor: Tensor) -> Tensor:
+        cast = tensor.is_floating_point() and len(dtypes) == 1
+        return tensor.to(device, next(iter(dtypes)) if cast else tensor.dtype)
+
+    return Host(device, lambda batch: map_tensors(batch, move))

@@ -1,0 +1,90 @@
+"""What the pipeline needs to know about a Trainer, of either of Lightning's two packages."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_gendim.capture.host import Host
+from lightning_gendim.capture.ranks import Ranks
+from lightning_gendim.capture.sampling import Numbering
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+
+def ranks_of(trainer: "Trainer") -> Ranks:
+    if trainer.world_size > 1 and dist.is_available() and dist.is_initialized():
+        return Ranks(dist.get_rank(), dist.get_world_size())
+    return Ranks()
+
+
+def host_of(trainer: "Trainer", module: "LightningModule", ranks: Ranks) -> Host:
+    def prepare_batch(batch: Any) -> Any:
+        batch = trainer.precision_plugin.convert_input(batch)
+        for owner in filter(None, (module, getattr(trainer, "datamodule", None))):
+            batch = owner.on_before_batch_transfer(batch, 0)
+        return trainer.strategy.batch_to_device(batch)
+
+    loader = trainer.train_dataloader
+    return Host(
+        trainer.strategy.root_device,
+        prepare_batch,
+        trainer.precision_plugin.val_step_context,
+        loader if isinstance(loader, DataLoader) else None,
+        ranks,
+    )
+
+
+def evaluation_loaders(trainer: "Trainer") -> list[Any]:
+    """The loaders of the running stage, in the order of `dataloader_idx`."""
+
+    def flattened(value: Any) -> list[Any]:
+        value = getattr(value, "flattened", value)  # a CombinedLoader
+        items = list(value.values()) if isinstance(value, Mapping) else value
+        if isinstance(items, list | tuple) and any(isinstance(i, DataLoader) for i in items):
+            return [loader for item in items for loader in flattened(item)]
+        return [value]
+
+    return flattened(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
+
+
+def expected_batches(trainer: "Trainer") -> list[float]:
+    return list(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)
+
+
+def numbering_of(loader: Any, ranks: Ranks) -> Numbering:
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    if isinstance(sampler, DistributedSampler):
+        return Numbering(sampler.rank, sampler.num_replicas, len(sampler.dataset))  # type: ignore[arg-type]
+    return Numbering(ranks.rank, ranks.size)
+
+
+def logged_step(trainer: "Trainer") -> int:
+    """The step that Lightning has just written this validation's metrics at.
+
+    It differs from `global_step`, and no public attribute holds it.
+    """
+    if "step" in trainer.callback_metrics:
+        return int(trainer.callback_metrics["step"])
+    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
+
+
+def tensorboard_writers(trainer: "Trainer") -> list[Any]:
+    return [
+        logger.experiment  # type: ignore[attr-defined]
+        for logger in trainer.loggers
+        if any(kind.__name__ == "TensorBoardLogger" for kind in type(logger).__mro__)
+    ]
+
+
+def log_folders(trainer: "Trainer") -> list[str]:
+    """Not `trainer.log_dir`, which waits for every rank."""
+    folders = [str(logger.log_dir) for logger in trainer.loggers if logger.log_dir]
+    if folders or trainer.logger is None or getattr(trainer, "fast_dev_run", False):
+        return list(dict.fromkeys(folders))
+    logger = trainer.logger  # a hosted one: use the folder that checkpoints go to
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return [os.path.join(logger.save_dir or trainer.default_root_dir, str(logger.name), version)]

@@ -1,0 +1,102 @@
+"""A monitor's reports, and how they survive checkpoints and spawned processes."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import tempfile
+import uuid
+import weakref
+from pathlib import Path
+from typing import Any
+
+from lightning_gendim import storage
+from lightning_gendim.report import Report
+
+
+class History:
+    def __init__(self) -> None:
+        self.validations = 0
+        """Of the current fit, measured or not: the t in δ / (t (t + 1))."""
+        self._reports: list[Report] = []
+        self._run_start = 0
+        self._encoded: list[str] = []
+        self._owner = os.getpid()
+        self._mailbox = Path(tempfile.gettempdir(), f"lightning_gendim-{uuid.uuid4().hex}.json")
+        weakref.finalize(self, _discard, self._mailbox, self._owner)
+
+    @property
+    def reports(self) -> list[Report]:
+        self._collect_from_worker()
+        return self._reports
+
+    @property
+    def of_this_run(self) -> list[Report]:
+        return self.reports[self._run_start :]
+
+    def start_fit(self) -> None:
+        """A fit from step 0 is a new run: its files leave out the reports of an earlier fit."""
+        if self.validations:
+            self._run_start, self._encoded, self.validations = len(self.reports), [], 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return storage.encode_state(self.of_this_run, self.validations)
+
+    def load_state_dict(self, state: dict[str, Any], resuming: bool) -> None:
+        """Only a resumed fit goes back in time; testing an earlier checkpoint does not."""
+        try:
+            reports = storage.decode(state)
+        except storage.FormatError as error:
+            message = f"cannot read the checkpoint's GeneralizationMonitor state: {error}"
+            raise storage.FormatError(message) from error
+        if resuming or not self.reports:
+            self._reports, self._run_start, self._encoded = reports, 0, []
+        # Validations after the checkpoint have been looked at, so their share of δ stays spent.
+        self.validations = max(self.validations, int(state["validations"]))
+
+    def as_json(self, recent: int) -> str:
+        """Only the `recent` latest reports keep their results by class."""
+        reports = self.of_this_run
+        older = max(len(reports) - recent, 0)
+        for report in reports[len(self._encoded) : older]:
+            self._encoded.append(storage.report_json(storage.without_classes(report)))
+        return storage.history_json(
+            [*self._encoded[:older], *map(storage.report_json, reports[older:])]
+        )
+
+    def send_to_parent(self) -> None:
+        """Lightning returns no callback state from the processes that it spawns or forks."""
+        parent = multiprocessing.parent_process()
+        if parent is None or parent.pid != self._owner:
+            return
+        letter = {
+            "history": json.loads(
+                storage.history_json(list(map(storage.report_json, self._reports)))
+            ),
+            "validations": self.validations,
+            "run_start": self._run_start,
+        }
+        storage.write_atomically(str(self._mailbox), json.dumps(letter))
+
+    def _collect_from_worker(self) -> None:
+        if os.getpid() != self._owner or not self._mailbox.exists():
+            return
+        letter = json.loads(self._mailbox.read_bytes())
+        self._mailbox.unlink()
+        self._adopt(letter)
+
+    def _adopt(self, letter: dict[str, Any]) -> None:
+        self._reports, self._encoded = storage.decode(letter["history"]), []
+        self.validations, self._run_start = letter["validations"], letter["run_start"]
+
+    def catch_up(self) -> None:
+        """A new worker starts from the parent's memory, which may predate the last worker."""
+        if os.getpid() != self._owner and self._mailbox.exists():
+            self._adopt(json.loads(self._mailbox.read_bytes()))
+        self._collect_from_worker()
+
+
+def _discard(mailbox: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            mailbox.unlink()
