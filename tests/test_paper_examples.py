@@ -296,7 +296,7 @@ def test_the_cifar_figures_share_one_cache(run, cifar, tmp_path, monkeypatch):
     arguments = [*cifar, "--epochs", 20]
     fig3 = run("fig3_classes", *arguments)["summary"]["cifar10"]
     with monkeypatch.context() as patch:
-        patch.setattr("resnets.fit", lambda *_, **__: pytest.fail("trained again"))
+        patch.setattr("resnets._extract", lambda *_: pytest.fail("the backbone ran again"))
         sweep = run("fig6_9_estimators", *arguments)["summary"]["cifar10"]
         [layers] = run("fig10_layers", *arguments)["summary"].values()
 
@@ -313,16 +313,16 @@ def test_the_cifar_figures_share_one_cache(run, cifar, tmp_path, monkeypatch):
     assert len(list((tmp_path / "out" / "cache").iterdir())) == 2
 
 
-def test_full_trains_the_backbone_and_fig10_reloads_it(run, cifar, tmp_path):
+def test_full_trains_the_backbone_and_holds_out_100_more_a_class(run, cifar, tmp_path):
     arguments = [*cifar, "--datasets", "cifar100", "--full", "--epochs", 2]
     [layers] = run("fig10_layers", *arguments, "--blocks", 1)["summary"].values()
     assert list(layers) == ["3", "sigmoid", "logits"]
     [path] = (tmp_path / "out" / "cache").iterdir()
     stored = torch.load(path, weights_only=True)
-    assert stored["labels"].bincount().tolist() == [12 + 100] * 4
+    assert stored["held"][1].bincount().tolist() == [12 + 100] * 4
     fresh = importlib.import_module("resnets").Backbone(str(cifar[1]), 32)
     name, weight = next(fresh.named_parameters())
-    assert not torch.equal(stored["backbone_state"][name].cpu(), weight)
+    assert not torch.equal(stored["backbone"][name].cpu(), weight)
 
 
 def test_a_model_that_cannot_be_had_is_skipped(run, cifar, resnet, tmp_path, capsys):

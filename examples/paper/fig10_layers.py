@@ -1,6 +1,6 @@
 """Figure 10: the correlations over classes of dimension, W1 and the gap, layer by layer.
 
-It uses the classifiers of fig3_classes.py, and trains them if they are not in OUT/cache.
+It shares the classifiers of fig3_classes.py, and their features in OUT/cache.
 """
 
 from argparse import Namespace

@@ -15,6 +15,7 @@ from lightning_gendim.functional import intrinsic_dimension
 from pretrained import short_name
 from resnets import (
     DEFAULT_MODELS,
+    FINAL_LAYERS,
     LARGE_K,
     PAPER_MODELS,
     TITLES,
@@ -26,7 +27,6 @@ from resnets import (
     measure_classes,
 )
 
-LAYERS = ("output", "sigmoid")
 QUANTITIES = ("wasserstein", "dimension", "dimension_large_k", "radius")
 
 
@@ -42,7 +42,12 @@ def validation_minus_test(classifier: Classifier, seed: int) -> list[float]:
 def measure_model(classifier: Classifier, dataset: str, seed: int) -> Results:
     features, labels = classifier.features, classifier.labels
     correct = classifier.embeddings["output"].argmax(dim=1) == labels
-    result = {"accuracy": float(correct.float().mean()), "gap": classifier.gaps}
+    result = {
+        "accuracy": float(correct.float().mean()),
+        "train_loss": float(classifier.train_loss.mean()),
+        "gap": classifier.gaps,
+        "paper_gap": validation_minus_test(classifier, seed),
+    }
     rows = measure_classes(classifier.head, features, labels, ["sigmoid"], seed=seed)
     for layer, classes in rows.items():
         points = classifier.embeddings[layer]
@@ -89,7 +94,6 @@ def measure(args: Namespace) -> Results:
         trained = classifiers(dataset, args, skipped)
         classes[dataset] = {
             name: measure_model(classifier, dataset, args.seed)
-            | {"paper_gap": validation_minus_test(classifier, args.seed)}
             for name, classifier in trained.items()
         }
         paper_gaps = [
@@ -97,7 +101,7 @@ def measure(args: Namespace) -> Results:
             for split in range(SPLITS)
         ]
         models = list(classes[dataset].values())
-        summary[dataset] = {layer: correlations(models, layer, paper_gaps) for layer in LAYERS}
+        summary[dataset] = {row: correlations(models, row, paper_gaps) for row in FINAL_LAYERS}
     return {"summary": summary, "skipped": skipped, "classes": classes}
 
 
@@ -117,7 +121,9 @@ def draw(results: Results) -> Figure:
                 x, y = x + model["output"][key], y + model[gap]
             ylabel = "test − train loss" if gap == "gap" else "validation − test loss"
             axis.set(xlabel=label, ylabel=ylabel)
-            axis.set_title(f"{TITLES[dataset]}: r = {pearson(x, y):.2f}")
+            each = ", ".join(f"{pearson(m['output'][key], m[gap]):.2f}" for m in models.values())
+            title = f"{TITLES[dataset]}: r = {pearson(x, y):.2f}\nby model: {each}"
+            axis.set_title(title, size=10)
     rows[0, 0].legend(frameon=False, fontsize=9)
     return figure
 

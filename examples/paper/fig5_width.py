@@ -63,7 +63,7 @@ def draw(results: Results) -> Figure:
         axis.plot(list(means), column(means.values(), key), "o-", label="mean")
         axis.set(xlabel="width of layer 3", ylabel=title)
         axis.invert_xaxis()
-    axes[0].legend(frameon=False, fontsize=9)
+    axes[0].legend(frameon=False, fontsize=9, loc="lower left")
     return figure
 
 

@@ -1,4 +1,4 @@
-"""The CIFAR classifiers of Figures 3 and 6 to 10: trained once, and kept in OUT/cache."""
+"""The CIFAR classifiers of Figures 3 and 6 to 10. Their features are kept in OUT/cache."""
 
 import functools
 import hashlib
@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from pretrained import TIMM, for_each_model, load_timm, loading, require
 
 DEFAULT_MODELS = ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"]
 PAPER_MODELS = [f"timm/resnet{depth}.tv_in1k" for depth in (18, 34, 50, 101, 152)]
+FINAL_LAYERS = ("output", "sigmoid")
 TITLES = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100"}
 # The paper's samples a class, in each of its validation and test sets, and its large K.
 CLASS_SIZE = {"cifar10": 500, "cifar100": 100}
@@ -127,49 +129,58 @@ def split(dataset: str, args: Namespace) -> tuple[Tensor, Tensor, Tensor, Tensor
     return x_train[train], y_train[train], x_held[held], y_held[held]
 
 
-def make_head(features: int, classes: int) -> nn.Sequential:
+def make_head(features: Tensor, labels: Tensor, seed: int) -> nn.Sequential:
+    torch.manual_seed(seed)
+    width, classes = features.shape[1], int(labels.max()) + 1
     return nn.Sequential(
         OrderedDict(
-            project=nn.Linear(features, 128), sigmoid=nn.Sigmoid(), classify=nn.Linear(128, classes)
+            project=nn.Linear(width, 128), sigmoid=nn.Sigmoid(), classify=nn.Linear(128, classes)
         )
     )
 
 
-def _train(dataset: str, name: str, args: Namespace) -> dict[str, Any]:
-    backbone = Backbone(name, args.pixels)
+def _fit(model: nn.Module, x: Tensor, y: Tensor, args: Namespace) -> None:
+    recipe = {"learning_rate": 1e-4, "flip": True} if args.full else {"learning_rate": 1e-3}
+    recipe |= {"batch_size": 256, "weight_decay": 1e-3, "cosine": True}
+    fit(model, x, y, epochs=args.epochs, title="Training", **recipe)
+
+
+def _extract(dataset: str, name: str, args: Namespace) -> dict[str, Any]:
+    """The slow part: the backbone's features, after fine-tuning if --full."""
+    backbone, stored = Backbone(name, args.pixels), {}
     x_train, y_train, x_held, y_held = split(dataset, args)
-    torch.manual_seed(args.seed)
-    head = make_head(predict(backbone, x_train[:1]).shape[1], int(y_held.max()) + 1)
-    title = f"{name} on {dataset}"
-    train = functools.partial(
-        fit, epochs=args.epochs, title=title, batch_size=256, weight_decay=1e-3, cosine=True
-    )
     if args.full:
-        train(nn.Sequential(backbone, head), x_train, y_train, learning_rate=1e-4, flip=True)
-    train_features = predict(backbone, x_train, f"{title}, training images")
-    if not args.full:
-        train(head, train_features, y_train, learning_rate=1e-3)
-    return {
-        "head": head.state_dict(),
-        "backbone_state": backbone.state_dict() if args.full else None,
-        "features": predict(backbone, x_held, f"{title}, held-out images"),
-        "labels": y_held,
-        "train_loss": class_means(losses(head, train_features, y_train), y_train),
+        head = make_head(predict(backbone, x_train[:1]), y_train, args.seed)
+        _fit(nn.Sequential(backbone, head), x_train, y_train, args)
+        stored = {"backbone": backbone.state_dict(), "head": head.state_dict()}
+    return stored | {
+        "train": (predict(backbone, x_train, f"{name}, {dataset} training set"), y_train),
+        "held": (predict(backbone, x_held, f"{name}, {dataset} held-out set"), y_held),
     }
 
 
+def cache_path(dataset: str, name: str, args: Namespace) -> Path:
+    tuning = args.epochs if args.full else "frozen"
+    recipe = (name, args.data.resolve(), args.seed, args.train_size, args.pixels, tuning)
+    key = hashlib.sha256(" ".join(map(str, recipe)).encode()).hexdigest()[:16]
+    return args.out / "cache" / f"{dataset}-{key}.pt"
+
+
 def _classifier(dataset: str, name: str, args: Namespace) -> Classifier:
-    recipe = (name, args.data.resolve(), args.seed, args.full, args.epochs, args.train_size)
-    key = hashlib.sha256(" ".join(map(str, (*recipe, args.pixels))).encode()).hexdigest()[:16]
-    path = args.out / "cache" / f"{dataset}-{key}.pt"
+    path = cache_path(dataset, name, args)
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        torch.save(_train(dataset, name, args), path.with_suffix(".part"))
+        torch.save(_extract(dataset, name, args), path.with_suffix(".part"))
         path.with_suffix(".part").replace(path)
     stored = torch.load(path, map_location="cpu", weights_only=True)
-    head = make_head(stored["features"].shape[1], len(stored["train_loss"]))
-    head.load_state_dict(stored.pop("head"))
-    return Classifier(head, **stored)
+    features, labels = stored["train"]
+    head = make_head(features, labels, args.seed)
+    if args.full:
+        head.load_state_dict(stored["head"])
+    else:
+        _fit(head, features, labels, args)
+    train_loss = class_means(losses(head, features, labels), labels)
+    return Classifier(head, stored.get("backbone"), *stored["held"], train_loss)
 
 
 def classifiers(dataset: str, args: Namespace, skipped: dict[str, str]) -> dict[str, Classifier]:
