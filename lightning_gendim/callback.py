@@ -136,9 +136,9 @@ class GeneralizationMonitor(Callback):
         pl_module: LightningModule,
         batch: Any,
         batch_idx: int,
-        dataloader_idx: int = 0,
+        dataloader_idx: int | None = None,
     ) -> None:
-        self._started(trainer, pl_module).start_batch(batch, batch_idx, dataloader_idx)
+        self._started(trainer, pl_module).start_batch(batch, dataloader_idx)
 
     def on_validation_batch_end(
         self,
@@ -147,7 +147,7 @@ class GeneralizationMonitor(Callback):
         outputs: Tensor | Mapping[str, Any] | None,
         batch: Any,
         batch_idx: int,
-        dataloader_idx: int = 0,
+        dataloader_idx: int | None = None,
     ) -> None:
         self._started(trainer, pl_module).end_batch(batch, dataloader_idx)
 

@@ -51,11 +51,19 @@ def choose_layers(
                 continue
             values, is_block = origin_of(node, SAME_VALUES), traced.call in blocks
             same_depth = (chosen.get((depth[node], flag)) for flag in (True, False))
-            if is_block or not any(other and other[0] is values for other in same_depth):
+            twin = next((other[1] for other in same_depth if other and other[0] is values), None)
+            if is_block or twin is None or _is_better_name(traced.call, twin, blocks):
                 chosen[depth[node], is_block] = (values, traced.call)
         if chosen:
             return _prefer_blocks(chosen)
     return []
+
+
+def _is_better_name(outer: Call, inner: Call, blocks: set[Call]) -> bool:
+    """`embeddings` says more than `embeddings.dropout`, but `net` less than `net.3`."""
+    wraps_blocks = any(outer in block.enclosing() for block in blocks)
+    is_own_unit = not (wraps_blocks or isinstance(outer.module, nn.Sequential))
+    return is_own_unit and outer in inner.enclosing()
 
 
 def _prefer_blocks(chosen: Mapping[tuple[int, bool], tuple[Node, Call]]) -> list[Call]:

@@ -180,9 +180,12 @@ def needing_a_wrapper(modules: Mapping[str, nn.Module]) -> frozenset[str]:
     )
 
 
+def parameter_names(module: nn.Module) -> tuple[str, ...]:
+    """Of the module's `forward`. TorchScript has no Python signature, and so none."""
+    forward = inspect.getattr_static(type(module), "forward")
+    return _names_after_self(forward) if inspect.isfunction(forward) else ()
+
+
 @functools.lru_cache(maxsize=512)
-def parameter_names(kind: Any) -> tuple[str, ...]:
-    try:
-        return tuple(inspect.signature(kind.forward).parameters)[1:]
-    except (TypeError, ValueError, AttributeError):  # TorchScript has no Python signature
-        return ()
+def _names_after_self(method: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(method).parameters)[1:]

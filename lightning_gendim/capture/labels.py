@@ -41,7 +41,7 @@ def fetch_labels(batch: Any, targets: Path | Targets) -> Tensor:
         labels = targets(batch)
     else:
         labels = at(batch, targets if isinstance(targets, tuple) else (targets,))
-    return torch.as_tensor(labels).detach()
+    return labels.detach() if isinstance(labels, Tensor) else torch.as_tensor(labels, device="cpu")
 
 
 def per_sample_axes(shape: tuple[int, ...]) -> int:

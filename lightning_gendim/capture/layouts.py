@@ -46,6 +46,8 @@ class BatchSize:
     def find(cls, batch: Any, sequence_first: bool, announced: int | None) -> "BatchSize":
         """`announced` is the loader's batch size, if it has one."""
         tensors = [(path, tensor) for path, tensor in leaves(batch) if tensor.ndim]
+        if batch is None:
+            raise UnmeasurableError("a step that takes `dataloader_iter` hides its batches")
         if not tensors:  # raw text, say
             columns = [key for key, item in children(batch) if isinstance(item, list | tuple)]
             return cls(tuple(columns[:1]))

@@ -24,7 +24,7 @@ _MARKS_TOKENS = {
 def may_reveal_padding(module: nn.Module) -> bool:
     if isinstance(module, nn.Embedding):
         return module.padding_idx is not None
-    names = parameter_names(type(module))
+    names = parameter_names(module)
     return isinstance(module, nn.RNNBase) or not _MARKS_TOKENS.keys().isdisjoint(names)
 
 
@@ -63,7 +63,7 @@ class MaskFinder(Observer):
 
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         module = call.module
-        named = dict(zip(parameter_names(type(module)), args, strict=False)) | kwargs
+        named = dict(zip(parameter_names(module), args, strict=False)) | kwargs
         for name, value in named.items():
             self._offer(name, value, call)
         first = named.get("input")

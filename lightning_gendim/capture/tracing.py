@@ -82,7 +82,9 @@ class Tracer(Observer):
         traced.main_path = next((path for path, _ in candidate_tensors(output)), ())
         for path, tensor in leaves(output):
             node = recorder.node_of(tensor)
-            if node is None and region:
+            if node is None and call is region and getattr(call.module, "norm", True) is None:
+                node = recorder.bind(tensor, self._latest[0])  # the last layer's result, padded
+            elif node is None and region:
                 node = recorder.add_opaque(ATTENTION, tensor, self._latest)
                 self._latest = self._latest if call is region else [node]
             elif node is None and traced.inputs and not recorder.is_constant(tensor):

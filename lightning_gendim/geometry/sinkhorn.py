@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 TOLERANCE = 0.02
-MAX_STEPS = 3000
+MAX_STEPS = 4000
 STEPS_PER_CHECK = 100
 _ANNEALING_STEPS = 10
-_OVER_RELAXATION = 1.8
+# Stronger once a problem has proved slow, as those on a line do.
+_OVER_RELAXATION, _LATE_OVER_RELAXATION, _LATE_STEP = 1.8, 1.96, 400
 # Keeps float32 kernels, scalings and their products clear of overflow and of slow denormals.
 _SMALLEST_EXPONENT = -55.0
 _LARGEST_SCALING = 1e10
@@ -32,9 +33,10 @@ def sinkhorn_brackets(costs: Tensor, max_steps: int = MAX_STEPS) -> tuple[Tensor
     # Repeated points and tight clusters have no nearest-neighbour cost to speak of.
     temperature = torch.maximum(nearest_cost / 2, 0.02 * upper[active])[:, None, None]
     f, g = _annealed_potentials(costs, temperature)
-    for _ in range(0, max_steps, STEPS_PER_CHECK):
+    for step in range(0, max_steps, STEPS_PER_CHECK):
         kernel = gibbs_kernel(costs, f, g, temperature)
-        u, v = balance(kernel, STEPS_PER_CHECK, _OVER_RELAXATION)
+        relaxation = _OVER_RELAXATION if step < _LATE_STEP else _LATE_OVER_RELAXATION
+        u, v = balance(kernel, STEPS_PER_CHECK, relaxation)
         f, g = f + temperature * u.double().log(), g + temperature * v.double().log()
         plan_cost, repair_cost = _feasible_plan_cost(kernel.double().mul_(u).mul_(v), costs)
         dual = _feasible_dual_value(costs, g)

@@ -1,5 +1,6 @@
 """Spectral norms of weights, and a cache that spares frozen ones."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Hashable
@@ -22,7 +23,7 @@ def matrix_norm(matrices: Tensor) -> float:
     total = 0.0
     for block in matrices.split(_LARGEST_EXACT_SIDE, dim=-2):
         parts = map(to_float64, block.split(_LARGEST_EXACT_SIDE, dim=-1))
-        gram = sum((part @ part.mT for part in parts), start=torch.tensor(0.0))
+        gram = functools.reduce(torch.add, (part @ part.mT for part in parts))
         if not gram.isfinite().all():
             return math.inf
         total += max(float(torch.linalg.eigvalsh(gram)[..., -1].max()), 0.0)
@@ -50,5 +51,5 @@ def _checksum(weight: Tensor) -> bytes:
     """Exact row and column sums of the bits: only these leave the device."""
     word = torch.int32 if weight.element_size() >= 4 else torch.int16
     bits = weight.detach().contiguous().view(-1).view(word).view(len(weight), -1)
-    sums = torch.cat([bits.sum(dim=axis, dtype=torch.int32) for axis in (0, 1)])
+    sums = torch.cat([bits.sum(dim=axis) for axis in (0, 1)])
     return hashlib.blake2b(sums.cpu().numpy().tobytes(), digest_size=16).digest()

@@ -82,11 +82,11 @@ class Recorder(TorchFunctionMode):
         is_mask = any("mask" in str(key).lower() for key in source or ())
         is_image = tensor.dtype == torch.uint8 and tensor.ndim >= 3
         features = (tensor.is_floating_point() or is_image) and not is_mask
-        self._bind(tensor, self._new_node(INPUT, tensor, (), features)).source = source
+        self.bind(tensor, self._new_node(INPUT, tensor, (), features)).source = source
 
     def add_opaque(self, op: str, tensor: Tensor, parents: Sequence[Node]) -> Node:
         """Stand in for operations that ran unrecorded."""
-        return self._bind(tensor, self._new_node(op, tensor, tuple(parents), True))
+        return self.bind(tensor, self._new_node(op, tensor, tuple(parents), True))
 
     def __torch_function__(
         self,
@@ -133,7 +133,7 @@ class Recorder(TorchFunctionMode):
             node.args, node.kwargs = described_args, described_kwargs
             if op not in RETURNS_INPUT_UNCHANGED and any(output is tensor for tensor in inputs):
                 self._mark_other_views(output, node)
-            self._bind(output, node)
+            self.bind(output, node)
 
     def _origin(self, tensor: Tensor) -> Node | None:
         """The tensor's node, or None for a constant."""
@@ -143,7 +143,7 @@ class Recorder(TorchFunctionMode):
             if id(tensor) in self._held and self._held[id(tensor)]() is tensor:
                 self._origins[tensor] = _CONSTANT
             else:
-                self._bind(tensor, self._new_node(UNTRACED, tensor, (), False))
+                self.bind(tensor, self._new_node(UNTRACED, tensor, (), False))
         return self.node_of(tensor)
 
     def _tensors_of_the_model(self) -> dict[int, weakref.ref[Tensor]]:
@@ -185,7 +185,7 @@ class Recorder(TorchFunctionMode):
         self.has_features |= features
         return node
 
-    def _bind(self, tensor: Tensor, node: Node) -> Node:
+    def bind(self, tensor: Tensor, node: Node) -> Node:
         self._origins[tensor] = node
         if address := _storage_address(tensor):
             self._views[address].append(weakref.ref(tensor))
@@ -200,7 +200,7 @@ class Recorder(TorchFunctionMode):
                 before = self.node_of(view)
                 parents = (write,) if before is None else (before, write)
                 features = any(parent.carries_features for parent in parents)
-                self._bind(view, self._new_node("a write through a view", view, parents, features))
+                self.bind(view, self._new_node("a write through a view", view, parents, features))
 
 
 def _storage_address(tensor: Tensor) -> int:

@@ -3,6 +3,7 @@
 Only construction may raise. Every later fault becomes a warning.
 """
 
+import math
 import os
 import time
 from collections import Counter
@@ -14,7 +15,7 @@ from lightning_gendim import storage
 from lightning_gendim.analysis import Analysis, Pass
 from lightning_gendim.capture.hooks import close_all_watches
 from lightning_gendim.capture.ranks import Ranks
-from lightning_gendim.diagnostics import Warner
+from lightning_gendim.diagnostics import UnmeasurableError, Warner
 from lightning_gendim.display.board import Board
 from lightning_gendim.display.scalars import scalars
 from lightning_gendim.measure.assembly import Occasion
@@ -98,21 +99,22 @@ class Session:
                 passes[index].note(note, warn=True)
         return passes
 
-    def start_batch(self, batch: Any, batch_idx: int, index: int) -> None:
-        if index in self._passes:
-            with self._guard("start capturing"):
-                if self._batches[index] == 0 and batch_idx > 0:
-                    self._passes[index].note(
-                        f"this validation was cut short: it resumed at batch {batch_idx}"
-                    )
-                self._batches[index] += 1
-                self._passes[index].before_batch(batch)
+    def start_batch(self, batch: Any, index: int | None) -> None:
+        with self._guard("start capturing"):
+            if index is None and len(self._passes) > 1:
+                self._passes = {}
+                raise UnmeasurableError(
+                    "the loaders are combined into one batch; use the 'sequential' mode"
+                )
+            if measurement := self._passes.get(index or 0):
+                self._batches[index or 0] += 1
+                measurement.before_batch(batch)
 
-    def end_batch(self, batch: Any, index: int) -> None:
+    def end_batch(self, batch: Any, index: int | None) -> None:
         with self._guard("finish capturing"):
             close_all_watches()
-            if index in self._passes:
-                self._passes[index].after_batch(batch)
+            if measurement := self._passes.get(index or 0):
+                measurement.after_batch(batch)
 
     def end_epoch(self) -> None:
         """Measure and log; `log` is not allowed any later."""
@@ -123,6 +125,9 @@ class Session:
                 self._stage, index, trainer.current_epoch, trainer.global_step, validation
             )
             with self._guard(f"measure loader {index}"):
+                seen, expected = self._batches[index], facts.expected_batches(trainer)[index]
+                if seen < expected < math.inf:
+                    passes[index].note(f"this pass was cut short: {seen} of {expected} batches")
                 self._fresh.append(passes.pop(index).finish(occasion))
         self._history.reports.extend(self._fresh)
         if self._fresh:
