@@ -1,0 +1,111 @@
+"""How the monitor's time and peak memory grow. Each case runs in a fresh process.
+
+python -m benchmarks.scaling [--device cuda]
+"""
+
+import argparse
+import logging
+import multiprocessing
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from benchmarks import models
+from lightning_gendim import GeneralizationMonitor, analyze
+
+
+@dataclass(frozen=True)
+class Case:
+    max_samples: int = 2048
+    width: int = 256
+    rows: int = 4
+    validation_size: int = 8192
+    resnet50: bool = False
+
+
+BASE = Case()
+CASES = {
+    "base: 2048 samples, width 256, 4 rows, 8192 seen": BASE,
+    **{f"max_samples {n}": replace(BASE, max_samples=n) for n in (512, 1024, 4096, 8192)},
+    **{f"width {n}": replace(BASE, width=n) for n in (4096, 65_536)},
+    **{f"{n} rows": replace(BASE, rows=n) for n in (8, 16)},
+    "ten times the validation set": replace(BASE, validation_size=81_920),
+    "ResNet-50 at 224 px, 8 rows": Case(rows=8, validation_size=2048, resnet50=True),
+}
+
+
+class RandomBatches(IterableDataset):
+    def __init__(self, count: int, shape: tuple[int, ...]) -> None:
+        self.count, self.shape = count, shape
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for _ in range(self.count // self.shape[0]):
+            yield torch.randn(self.shape), torch.randint(10, self.shape[:1])
+
+
+def validate(case: Case, device: str, monitored: bool) -> tuple[float, int]:
+    """Seconds, and the peak of memory above what the process held before."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning\\.")
+    torch.manual_seed(0)
+    if case.resnet50:
+        net, layers, shape = models.resnet(50), None, (16, 3, 224, 224)
+    else:
+        net = models.mlp(32, *[case.width, 32] * (case.rows - 1), 10)
+        layers, shape = [f"net.{4 * row + 1}" for row in range(case.rows - 1)], (128, 32)
+    analyze(nn.Linear(2, 2), [(torch.randn(9, 2), torch.zeros(9))], progress=False)  # imports
+    monitors = [GeneralizationMonitor(layers, max_samples=case.max_samples)] * monitored
+    trainer = models.quiet_trainer(*monitors, accelerator=device)
+    data = DataLoader(RandomBatches(case.validation_size, shape), batch_size=None)
+
+    process, done = psutil.Process(), threading.Event()
+    resident = [process.memory_info().rss]
+
+    def watch_memory() -> None:
+        while not done.wait(0.005):
+            resident.append(process.memory_info().rss)
+
+    threading.Thread(target=watch_memory, daemon=True).start()
+    started = time.perf_counter()
+    trainer.validate(models.Classifier(net), data, verbose=False)
+    seconds = time.perf_counter() - started
+    done.set()
+    for monitor in monitors:
+        assert sum(row.wasserstein is not None for row in monitor.report.layers) == case.rows
+    on_gpu = device == "cuda"
+    return seconds, torch.cuda.max_memory_allocated() if on_gpu else max(resident) - resident[0]
+
+
+def in_fresh_process(case: Case, device: str, monitored: bool) -> tuple[float, int]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(validate, case, device, monitored).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", default="", help="run the cases whose name holds this text")
+    arguments = parser.parse_args()
+    print("\n| Case | Added time | A row | Added peak memory |\n|---|---|---|---|")
+    plain: dict[Case, tuple[float, int]] = {}
+    for name, case in CASES.items():
+        if arguments.only in name:
+            unmonitored = replace(case, max_samples=0)
+            if unmonitored not in plain:
+                plain[unmonitored] = in_fresh_process(unmonitored, arguments.device, False)
+            monitored = in_fresh_process(case, arguments.device, True)
+            seconds, size = (a - b for a, b in zip(monitored, plain[unmonitored], strict=True))
+            cells = f"{seconds:.2f} s | {seconds / case.rows:.2f} s | {size / 1e6:,.0f} MB"
+            print(f"| {name} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,196 @@
+"""What the monitor costs, side by side with the alternatives.
+
+python -m benchmarks.speed --data DIR [--device cuda] [--only mlp]
+"""
+
+import argparse
+import copy
+import functools
+import logging
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import lightning as L
+import skdim
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import nn
+from torch.utils.data import DataLoader
+
+from benchmarks import models
+from benchmarks.by_hand import ByHand, geomloss_w1, paper_w1
+from examples.paper.data import load_images
+from lightning_gendim import GeneralizationMonitor, analyze
+from lightning_gendim.functional import intrinsic_dimension, wasserstein
+
+
+def clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
+    seconds = []
+    for _ in range(repeats):
+        started = clock()
+        result = work()
+        seconds.append(clock() - started)
+    return median(seconds), result
+
+
+def show(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def validation_seconds(
+    net: nn.Module, data: DataLoader, device: str, count: int, *callbacks: L.Callback
+) -> list[float]:
+    """Each validation of a fit with TensorBoard on. One training step keeps the weights moving."""
+    starts, ends = [], []
+    before = LambdaCallback(on_validation_start=lambda *_: starts.append(clock()))
+    after = LambdaCallback(on_validation_end=lambda *_: ends.append(clock()))
+    with tempfile.TemporaryDirectory() as folder:
+        models.quiet_trainer(
+            *(before, *callbacks, after),
+            accelerator=device,
+            max_epochs=count,
+            limit_train_batches=1,
+            logger=TensorBoardLogger(folder),
+        ).fit(models.Classifier(copy.deepcopy(net), 1e-6), data, data)
+    return [end - start for start, end in zip(starts, ends, strict=True)]
+
+
+def mlp(data: Path, device: str) -> None:
+    net = models.trained_paper_mlp(data, accelerator=device, limit_val_batches=0)
+    held_out = models.batches(*models.flat_mnist(data)[2:])
+
+    def seconds(count: int, *callbacks: L.Callback) -> float:
+        return median(validation_seconds(net, held_out, device, count, *callbacks)[-count // 2 :])
+
+    plain, monitor = seconds(10), GeneralizationMonitor()
+    ours = seconds(14, monitor) - plain
+    row = monitor.report["output"]
+    for name, w1, count, target in (("by hand", geomloss_w1, 6, 4), ("paper", paper_w1, 1, 50)):
+        rival = ByHand(w1)
+        theirs = seconds(count, rival) - plain
+        exact = wasserstein(*rival.last_row.chunk(2), "exact").value
+        show(
+            f"MLP validation, 6 rows, against {name}",
+            f"+{ours:.2f} s against +{theirs:.2f} s",
+            f"{theirs / ours:.1f}x faster (target {target}x)",
+            f"W1 of the logits over exact: at most {row.wasserstein / row.wasserstein_lower:.3f} "
+            f"against {rival.last_w1 / exact:.2f}",
+        )
+
+
+def _epoch(name: str, net: nn.Module, train: DataLoader, held: DataLoader, device: str) -> None:
+    """Training steps run no monitor code, so only the validations are compared: less noise."""
+    trainer = models.quiet_trainer(accelerator=device, max_epochs=1)
+    epoch, _ = timed(lambda: trainer.fit(models.Classifier(net), train, held))
+    plain = median(validation_seconds(net, held, device, 3))
+    monitor = GeneralizationMonitor()
+    first, *later = (t - plain for t in validation_seconds(net, held, device, 4, monitor))
+    added, target = median(later), "5%" if device == "cpu" else "1%"
+    show(
+        f"{name} epoch, {len(monitor.report.layers)} rows",
+        f"+{added:.2f} s (first: +{first:.2f} s) on {epoch:.1f} s",
+        f"{added / epoch:.1%} longer (first: {first / epoch:.1%}; target {target})",
+        f"{monitor.report.layers[0].lipschitz_method} constants",
+    )
+
+
+def resnet(data: Path, device: str) -> None:
+    x, y, x_test, y_test = load_images("cifar10", data)
+    train, held = models.batches(x[:5000], y[:5000]), models.batches(x_test[:2048], y_test[:2048])
+    _epoch("CIFAR ResNet-18", models.resnet(18, cifar=True), train, held, device)
+
+
+def distilbert(data: Path, device: str) -> None:
+    net, held_out = models.distilbert_on_sst2(data)
+    monitor = GeneralizationMonitor()
+    plain = median(validation_seconds(net, held_out, device, 3))
+    first, *later = (t - plain for t in validation_seconds(net, held_out, device, 4, monitor))
+    show(
+        f"DistilBERT validation on SST-2, {len(monitor.report.layers)} rows",
+        f"+{median(later):.2f} s (first: +{first:.2f} s) on {plain:.1f} s",
+        f"{median(later) / plain:.1%} longer (first: {first / plain:.1%}; target 10%)",
+        f"error {monitor.report.error:.1%}",
+    )
+
+
+def dimension(data: Path, device: str) -> None:
+    x = torch.randn(2048, 16).matmul(torch.randn(16, 512)).tanh()
+    array, on_device = x.numpy(), x.to(device)
+    for name in ("MLE", "MOM", "TLE", "TwoNN"):
+        settings = {} if name == "TwoNN" else {"n_neighbors": 20}
+        fit = functools.partial(getattr(skdim.id, name)().fit, array, **settings)
+        theirs, fitted = timed(fit, 7)
+        ours, value = timed(functools.partial(intrinsic_dimension, on_device, name.lower()), 7)
+        show(
+            f"{name}, 2048 x 512, against scikit-dimension",
+            f"{ours * 1e3:.0f} ms against {theirs * 1e3:.0f} ms",
+            f"{theirs / ours:.1f}x faster (target {3 if name == 'TLE' else 1}x)",
+            f"differs by {abs(value / fitted.dimension_ - 1):.0e}",
+        )
+
+
+def imports(data: Path, device: str) -> None:
+    code = (
+        "import time, lightning; start = time.perf_counter();"
+        "from lightning_gendim import GeneralizationMonitor; print(time.perf_counter() - start)"
+    )
+    seconds = median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+    show("Importing the monitor, after lightning", f"{seconds:.2f} s", "(target 0.2 s)", "")
+
+
+def gpu(data: Path, device: str) -> None:
+    for side in (1024, 4096, 16_384):
+        x, y = torch.randn(2, side, 10, device=device)
+        ours, result = timed(functools.partial(wasserstein, x, y, "sinkhorn"), 3)
+        theirs, exact = timed(functools.partial(wasserstein, x, y, "exact"))
+        bracket = f"{result.lower / exact.value:.3f} to {result.upper / exact.value:.3f} of exact"
+        times = f"{ours:.2f} s against {theirs:.2f} s"
+        show(f"Sinkhorn against exact, {side} a side", times, f"{theirs / ours:.1f}x", bracket)
+    net = models.mlp(*[4096] * 8, 10).to(device)
+    rows = [torch.randn(2048, 4096, device=device)]
+    seconds, _ = timed(lambda: analyze(net, rows, lipschitz="empirical", progress=False), 3)
+    show("8 rows of 2048 x 4096", f"{seconds:.2f} s", "(target 0.3 s)", "")
+    # One random batch, repeated, at a tenth of ImageNet's sizes.
+    batch = torch.randn(128, 3, 224, 224, device=device), torch.randint(1000, (128,), device=device)
+    train = DataLoader([batch] * 1000, batch_size=None)
+    held = DataLoader([(torch.randn_like(batch[0]), batch[1]) for _ in range(39)], batch_size=None)
+    _epoch("ResNet-50", models.resnet(50), train, held, device)
+
+
+def main() -> None:
+    benchmarks = {b.__name__: b for b in (mlp, dimension, imports, distilbert, resnet, gpu)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=Path("data"))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", nargs="+", choices=benchmarks)
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("no CUDA device is available")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning\\.")
+    torch.manual_seed(0)
+    print(f"{arguments.device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    show("Work", "Time", "Ratio", "Accuracy")
+    show(*["---"] * 4)
+    for name in arguments.only or [
+        n for n in benchmarks if n != "gpu" or arguments.device != "cpu"
+    ]:
+        benchmarks[name](arguments.data, arguments.device)
+
+
+if __name__ == "__main__":
+    main()
