@@ -1,0 +1,39 @@
+import logging
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+for name in ("lightning", "lightning.pytorch", "pytorch_lightning"):
+    logging.getLogger(name).setLevel(logging.ERROR)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cuda" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _no_unexpected_monitor_warning(caplog):
+    """The monitor turns its faults into warnings, which would let a broken path pass."""
+    import warnings
+
+    from lightning_gendim import GeneralizationWarning
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", GeneralizationWarning)
+        yield
+    logged = [r for r in caplog.get_records("call") if r.name == "lightning_gendim"]
+    assert not [record.getMessage() for record in logged if record.levelno >= logging.WARNING]

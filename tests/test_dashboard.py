@@ -1,0 +1,184 @@
+import contextlib
+import csv
+import io
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import OrderedDict
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import TensorBoardLogger
+from tensorboard.plugin_util import markdown_to_safe_html
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from torch import nn
+
+from lightning_gendim import GeneralizationMonitor
+from lightning_gendim.display import board, plots, tables
+from tests.helpers import ROOT, Wrapped, analyzed, events, fit, loader, mlp, names
+
+
+def logged_fit(monitor, *callbacks, **settings):
+    logger = TensorBoardLogger("logs")
+    fit(monitor, *callbacks, logger=logger, **{"max_epochs": 3, **settings})
+    return events(logger.log_dir)
+
+
+def served_layout(run):
+    content = run.Tensors("custom_scalars__config__")[-1].tensor_proto.string_val[0]
+    return {
+        c.title: {chart.title: chart for chart in c.chart}
+        for c in Layout.FromString(content).category
+    }
+
+
+def test_every_term_is_in_the_event_file_and_in_the_docs():
+    monitor = GeneralizationMonitor(train_data="trainer")
+    run = logged_fit(monitor)
+    for name in names(monitor.report):
+        for field in (
+            "dimension",
+            "wasserstein",
+            "diameter",
+            "lipschitz",
+            "label_noise",
+            "geometry",
+            "bound",
+            "gap_bound",
+        ):
+            expected = [getattr(report[name], field) for report in monitor.history]
+            assert [e.value for e in run.Scalars(f"gendim_{field}/{name}")] == pytest.approx(
+                expected
+            )
+    assert run.Scalars("gendim/best_layer")[-1].value == names(monitor.report).index(
+        monitor.report.best_layer
+    )
+    assert 10 ** run.Scalars("gendim/log10_min_bound")[-1].value == pytest.approx(
+        monitor.report.min_bound, 1e-5
+    )
+    page = (ROOT / "docs/logging.md").read_text(encoding="utf-8")
+    fields = {
+        re.split("[/]", tag[7:])[0] for tag in run.Tags()["scalars"] if tag.startswith("gendim")
+    }
+    assert [field for field in fields if f"`{field}`" not in page] == []
+
+
+@pytest.mark.parametrize("settings", [{}, {"accumulate_grad_batches": 2, "val_check_interval": 3}])
+def test_curves_tables_and_figures_share_the_users_steps(settings):
+    run = logged_fit(GeneralizationMonitor(), **settings)
+    steps = [event.step for event in run.Scalars("val_loss")]
+    assert [event.step for event in run.Scalars("gendim/error")] == steps
+    assert [event.step for event in run.Tensors("gendim/report/text_summary")] == steps
+    assert run.Images("gendim/depth")[-1].step == run.Images("gendim/history")[-1].step == steps[-1]
+
+
+def test_figures_wait_until_they_are_affordable():
+    dashboard, drawings = board.Board([], "gendim"), 0
+    for validation in range(1, 1001):
+        if dashboard.can_afford_figures(monitor_seconds=0.2 * validation):
+            dashboard.drawing_seconds += 0.4
+            drawings += 1
+        assert dashboard.drawing_seconds < 0.1 * 0.2 * validation
+    assert drawings > 30
+
+
+@pytest.mark.parametrize("moment", ["on_train_start", "on_train_end"])
+def test_the_layout_overlays_the_layers_and_keeps_the_users(moment):
+    own = {"Mine": {"a": ("Multiline", ["val_loss"]), "b": ("Margin", ["x", "low", "high"])}}
+    user = LambdaCallback(**{moment: lambda t, _: t.logger.experiment.add_custom_scalars(own)})
+    run = logged_fit(GeneralizationMonitor(), GeneralizationMonitor(prefix="other"), user)
+    layout = served_layout(run)
+    assert {"Mine", "gendim: layers", "other: layers"} <= set(layout)
+    assert layout["Mine"]["b"].margin.series[0].upper == "high"
+    assert len(layout["gendim: layers"]) == 5
+    for chart in layout["gendim: layers"].values():
+        matched = [
+            t for t in run.Tags()["scalars"] if any(re.match(p, t) for p in chart.multiline.tag)
+        ]
+        assert sorted(tag.split("/")[1] for tag in matched) == ["net.1", "net.3", "output"]
+
+
+def test_a_thousand_classes_make_no_more_curves():
+    labels = torch.cat([torch.arange(1000), torch.arange(30).repeat(10)])
+    data, plain = loader(torch.randn(1300, 8), labels), GeneralizationMonitor()
+    monitor = GeneralizationMonitor(per_class=True, prefix="wide")
+    run = logged_fit(plain, monitor, module=Wrapped(mlp(8, 16, 1000)), val=data, max_epochs=1)
+    tags = run.Tags()["scalars"]
+    assert sum(t.startswith("wide") for t in tags) == sum(t.startswith("gendim") for t in tags)
+    assert run.Histograms("wide_class_dimension/output")[0].histogram_value.num == 30
+    text = run.Tensors("wide/report/text_summary")[0].tensor_proto.string_val[0].decode()
+    assert "hardest 10 of 30" in text
+    assert "fewer than 8 kept samples: 970" in text
+
+
+AWKWARD = ["a|b", "*c*", "<b>d", "=SUM(1)", "__e__", "$f^$"]
+
+
+def test_awkward_layer_names_stay_text():
+    net = nn.Sequential(OrderedDict((name, nn.Linear(8, 8)) for name in [*AWKWARD, "head"]))
+    report = analyzed(net, layers=AWKWARD)
+    for page in (markdown_to_safe_html(tables.as_markdown(report)), report._repr_html_()):
+        rows = ElementTree.fromstring(
+            f"<p>{page.replace('&nbsp;', '').replace('<br>', '')}</p>"
+        ).iter("tr")
+        assert [row[0].text for row in rows] == ["layer", *AWKWARD, "output"]
+    records = csv.DictReader(io.StringIO(tables.as_csv([("run", [report])])))
+    assert [record["name"] for record in records][:4] == ["a|b", "*c*", "<b>d", "'=SUM(1)"]
+    assert plots.pixels(report.plot()).std() > 0
+
+
+def test_the_table_the_frame_and_the_plot():
+    report = analyzed()
+    text = str(report)
+    assert re.search(rf"^output .* {tables.number(report.min_bound)}  best", text, re.M)
+    assert re.search(r"Best layer: output \(3 is [\d.]+% higher\)", text)
+    assert text.isascii()
+    frame = report.to_dataframe()
+    assert frame.loc["3", "bound"] == report["3"].bound
+    assert frame["gap_bound"].isna().all()
+    figure = report.plot()
+    assert list(figure.axes[1].lines[0].get_xdata()) == list(frame["dimension"])
+    assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+@contextlib.contextmanager
+def running_tensorboard(folder):
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", folder, "--load_fast=false"]
+    command += ["--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            addresses = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in server.stderr)
+            yield next(filter(None, addresses))[0]
+        finally:
+            server.kill()
+
+
+@pytest.mark.browser
+def test_a_real_browser_shows_the_dashboard():
+    chromium = (
+        os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    )
+    if chromium is None:
+        pytest.skip("needs Chromium on PATH, or its path in CHROMIUM")
+    from playwright.sync_api import expect, sync_playwright
+
+    logged_fit(GeneralizationMonitor())
+    expect.set_options(timeout=60_000)
+    with running_tensorboard("logs") as address, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        page = browser.new_page(viewport={"width": 1500, "height": 1000})
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+        page.goto(f"{address}/#custom_scalars")
+        chart = page.locator("tf-custom-scalar-multi-line-chart-card", has_text="Bound (log10)")
+        expect(chart.locator(".match-list-entry")).to_have_count(3)
+        page.goto(f"{address}/#text")
+        expect(page.locator("td", has_text="net.3").first).to_be_visible()
+        page.goto(f"{address}/#images")
+        expect(
+            page.locator("tf-image-loader", has_text="gendim/depth").locator("img")
+        ).to_be_visible()
+        browser.close()

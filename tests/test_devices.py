@@ -1,0 +1,172 @@
+"""The GPU path: what a CPU can check of it, and the tests that need a CUDA device."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_gendim import GeneralizationMonitor, precision
+from lightning_gendim.capture.collector import Collector
+from lightning_gendim.capture.naming import select
+from lightning_gendim.capture.tracing import Tracer
+from lightning_gendim.functional import wasserstein
+from lightning_gendim.geometry import sinkhorn, transport
+from lightning_gendim.geometry.distances import cross_distances
+from lightning_gendim.options import Options
+from tests.helpers import (
+    Wrapped,
+    analyzed,
+    assert_same_numbers,
+    blobs,
+    loader,
+    mlp,
+    trainer,
+)
+from tests.networks import Encoder, Recurrent, ResNet, sentences
+
+WAITS_FOR_THE_DEVICE = {
+    "_local_scalar_dense",
+    "nonzero",
+    "equal",
+    "masked_select",
+    "_unique2",
+    "is_nonzero",
+}
+
+
+class Counted(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls[func.overloadpacket.__name__] += 1
+        return func(*args, **kwargs or {})
+
+    @property
+    def waits(self):
+        return sum(self.calls[name] for name in WAITS_FOR_THE_DEVICE)
+
+
+def images():
+    return torch.randn(24, 3, 72, 72), torch.randint(3, (24,))
+
+
+CASES = [
+    (mlp, blobs),
+    (ResNet, images),
+    (lambda: Encoder(False), sentences),
+    (lambda: Recurrent(nn.LSTM, True, False), sentences),
+]
+
+
+@pytest.mark.parametrize(("make_net", "make_data"), CASES)
+@torch.no_grad()
+def test_hooks_never_wait_for_the_device(make_net, make_data):
+    net, batch, options = make_net().eval(), make_data(), Options(max_samples=16)
+    with Counted() as alone:
+        net(batch[0])
+    collector = Collector(select(net, options), options, None)
+    for _ in range(2):  # the batch that makes the plan, and a later one
+        collector.open(batch)
+        with Counted() as watched:
+            net(batch[0])
+        collector.close()
+        assert watched.calls.total() > alone.calls.total()
+        assert watched.waits == alone.waits
+    with Counted() as whole_batch, collector.capturing(batch):
+        net(batch[0])
+    assert whole_batch.waits == alone.waits
+
+
+@pytest.mark.parametrize(("make_net", "make_data"), CASES[:3])
+@torch.no_grad()
+def test_embeddings_stay_on_the_models_device(make_net, make_data):
+    """The meta device holds no values: a read, a copy to the host or a stray CPU tensor fails."""
+    net, batch, options = make_net().eval(), make_data(), Options(max_samples=16)
+    first = Collector(select(net, options), options, None)
+    with first.capturing(batch):
+        net(batch[0])
+    net, batch = net.to("meta"), [tensor.to("meta") for tensor in batch]
+    collector = Collector(select(net, options), options, first.plan)
+    for tracer in (Tracer(net, batch), None):
+        collector.open(batch, tracer)
+        net(batch[0])
+        collector.close()
+    assert collector.reservoir.columns.keys() == first.reservoir.columns.keys()
+    assert {column.device.type for column in collector.reservoir.columns.values()} == {"meta"}
+
+
+@pytest.mark.parametrize("method", ["exact", "sinkhorn"])
+@pytest.mark.parametrize("lipschitz", ["spectral", "empirical", "jacobian"])
+def test_no_tensor_is_made_on_the_default_device(method, lipschitz):
+    net, batches = ResNet(), [(torch.randn(60, 3, 16, 16), torch.randint(3, (60,)))]
+    options = {
+        "transport": method,
+        "lipschitz": lipschitz,
+        "per_class": True,
+        "splits": 2,
+        "train_data": batches,
+    }
+    expected = analyzed(net, batches, **options)
+    with torch.device("meta"):
+        assert analyzed(net, batches, **options) == expected
+
+
+def test_a_device_without_float64_is_never_asked_for_it(monkeypatch):
+    monkeypatch.setattr(precision, "DEVICES_WITHOUT_FLOAT64", {"meta"})
+    with Counted() as counted, pytest.raises(NotImplementedError, match="copy out of meta"):
+        precision.to_float64(torch.empty(3, device="meta"))
+    assert counted.calls["_to_copy"] == 1
+
+
+def test_sinkhorn_runs_batched_and_checks_rarely():
+    costs = torch.stack([cross_distances(*torch.randn(2, 100, 2)) for _ in range(8)])
+    with Counted() as counted:
+        lower, upper = sinkhorn.sinkhorn_brackets(costs)
+    assert (upper <= 1.02 * lower).all()
+    checks = counted.calls["nonzero"] - 1
+    assert counted.calls["bmm"] == checks * (2 * sinkhorn.STEPS_PER_CHECK + 1)
+    with Counted() as one_block:
+        sinkhorn.sinkhorn_brackets(costs, max_steps=1)
+    assert counted.waits - one_block.waits == checks - 1 > 0
+    assert transport.choose_solver("auto", torch.device("cuda")) == "sinkhorn"
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("setting", ["32-true", "16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize(("make_net", "make_data"), CASES)
+def test_cuda_agrees_with_the_cpu(make_net, make_data, setting):
+    net, data = make_net(), loader(*make_data())
+    expected = analyzed(net, data, train_data=data, per_class=True)
+    monitor = GeneralizationMonitor(train_data=data, per_class=True)
+    trainer(monitor, accelerator="cuda", devices=1, precision=setting).validate(Wrapped(net), data)
+    assert_same_numbers(monitor.report, expected, 0.05, ["dimension", "wasserstein", "lipschitz"])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("make_net", "make_data"), CASES[:2])
+@torch.no_grad()
+def test_cuda_hooks_do_not_synchronise(make_net, make_data):
+    net, batch = make_net().cuda().eval(), [tensor.cuda() for tensor in make_data()]
+    collector = Collector(select(net, Options()), Options(), None)
+    for _ in range(2):
+        collector.open(batch)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            net(batch[0])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        collector.close()
+    assert not any(info.problem for info in collector.samples().rows.values())
+
+
+@pytest.mark.cuda
+def test_cuda_sinkhorn_brackets_the_exact_value_with_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    x, y = torch.randn(2, 1024, 10) + 1000
+    result = wasserstein(x.cuda(), y.cuda())
+    assert (result.method, result.converged) == ("sinkhorn", True)
+    assert result.lower <= wasserstein(x, y).value <= result.upper

@@ -1,0 +1,98 @@
+import csv
+import io
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger
+
+from lightning_gendim import GeneralizationMonitor, Report, load_history, storage
+from lightning_gendim.cli import main
+from tests.helpers import analyzed, fit, loader
+
+
+@pytest.fixture
+def report():
+    report = analyzed(per_class=True, train_data=loader())
+    report.save("report.json")
+    return report
+
+
+def test_a_saved_report_loads_whole(report):
+    assert Report.load("report.json") == report
+    assert json.loads(Path("report.json").read_text()) == report.to_dict()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_saved_again(report, encoding):
+    text = Path("report.json").read_text()
+    Path("report.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert Report.load("report.json") == report
+
+
+def test_an_interrupted_write_leaves_the_old_file(report, monkeypatch):
+    monkeypatch.setattr(os, "replace", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        storage.write_atomically("report.json", "new")
+    assert os.listdir() == ["report.json"]
+    assert Report.load("report.json") == report
+
+
+def test_show_reads_folders_files_and_checkpoints(capsys):
+    monitor = GeneralizationMonitor()
+    fit(monitor, logger=CSVLogger("logs"), max_epochs=2).save_checkpoint("run.ckpt")
+    history = "logs/lightning_logs/version_0/gendim_history.json"
+    for source in ("logs", history, "run.ckpt"):
+        assert load_history(source) == monitor.history
+        assert main(["show", source]) == 0
+        assert str(monitor.report) in capsys.readouterr().out
+
+    assert main(["show", "logs", "run.ckpt", "--json", "--plot", "plot.png"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert [entry["run"] for entry in printed] == [history, "run.ckpt"]
+    assert printed[0]["best_layer"] == monitor.report.best_layer
+    assert Path("plot-2.png").read_bytes().startswith(b"\x89PNG")
+
+    assert main(["show", "logs", "--csv", "--all"]) == 0
+    records = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert [float(r["bound"]) for r in records] == [
+        row.bound for r in monitor.history for row in r.layers
+    ]
+
+
+def edited(**changes):
+    return lambda path, text: path.write_text(json.dumps({**json.loads(text), **changes}))
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path, text: None, "No such file"),
+        (lambda path, text: path.mkdir(), r"no *_history.json"),
+        (lambda path, text: path.write_text(""), "neither"),
+        (lambda path, text: path.write_text(text[:500]), "cut off"),
+        (lambda path, text: path.write_text("[1, 2]"), "not written by"),
+        (lambda path, text: path.write_bytes(b"\x89PNG\r\n\xff"), "neither"),
+        (edited(version=2), "newer"),
+        (edited(n="many"), "`n` is 'many'"),
+        (edited(layers=[]), "no layers"),
+        (lambda path, text: path.write_bytes(b"PK\x03\x04 cut"), "cut off"),
+        (lambda path, text: torch.save({"state_dict": {}}, path), "no GeneralizationMonitor"),
+        (lambda path, text: torch.save({"x": np.zeros(1)}, path), "weights_only"),
+    ],
+)
+def test_a_bad_file_gets_one_line_and_a_failing_exit(report, write, message, capsys):
+    write(Path("bad"), Path("report.json").read_text())
+    assert main(["show", "bad", "report.json"]) == 1
+    output = capsys.readouterr()
+    (line,) = output.err.splitlines()
+    assert line.startswith("gendim: bad") and message in line
+    assert "Best layer" in output.out
+
+
+def test_a_plot_that_cannot_be_written(report, capsys):
+    assert main(["show", "report.json", "--plot", "missing/plot.png"]) == 1
+    assert capsys.readouterr().err == "gendim: missing/plot.png: No such file or directory\n"

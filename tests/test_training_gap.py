@@ -1,0 +1,228 @@
+import random
+
+import numpy as np
+import ot
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.spatial.distance import cdist
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
+
+from lightning_gendim import GeneralizationMonitor
+from lightning_gendim.functional import intrinsic_dimension
+from tests.helpers import (
+    Wrapped,
+    all_notes,
+    analyzed,
+    blobs,
+    digit_classifier,
+    digits,
+    fit,
+    loader,
+    mlp,
+    one_warning,
+    train_on,
+    validated,
+)
+
+X, Y = digits()
+TRAIN, HELD = (X[:600], Y[:600]), (X[600:], Y[600:])
+
+
+def loss_of(net, x, y):
+    return F.cross_entropy(net(x), y).item()
+
+
+def w1(a, b):
+    return ot.emd2([], [], cdist(a.detach().double(), b.detach().double()))
+
+
+@pytest.fixture(scope="module")
+def memoriser():
+    generator = torch.Generator().manual_seed(1)
+    noisy = torch.where(
+        torch.rand(len(Y), generator=generator) < 0.4,
+        torch.randint(10, Y.shape, generator=generator),
+        Y,
+    )
+    return train_on(mlp(64, 96, 96, 10), X[:600], noisy[:600], 500), noisy
+
+
+@pytest.mark.parametrize("lipschitz", ["spectral", "empirical", "jacobian"])
+@pytest.mark.parametrize("max_samples", [40, 2048])
+def test_the_gap_is_real_and_under_every_rows_bound(memoriser, lipschitz, max_samples):
+    for net, labels in ((digit_classifier(), Y), memoriser):
+        train, held = (X[:600], labels[:600]), (X[600:], labels[600:])
+        report = analyzed(
+            net,
+            loader(*held),
+            train_data=loader(*train),
+            lipschitz=lipschitz,
+            max_samples=max_samples,
+        )
+        assert all(abs(report.gap) <= row.gap_bound for row in report.layers)
+        if max_samples > 600:
+            assert report.gap == pytest.approx(loss_of(net, *held) - loss_of(net, *train), 1e-4)
+
+
+def test_the_gap_bound_recomputed_with_pot():
+    net = digit_classifier()
+    report = analyzed(net, loader(*HELD), train_data=loader(*TRAIN))
+    transport = shift = 0
+    for c in range(10):
+        held, train = HELD[0][HELD[1] == c], TRAIN[0][TRAIN[1] == c]
+        q, p = len(held) / len(HELD[0]), len(train) / 600
+        transport += q * 2**0.5 * report["3"].lipschitz * w1(net[:4](held), net[:4](train))
+        shift += (q - p) * loss_of(net, train, torch.full((len(train),), c))
+    assert report["3"].gap_bound == pytest.approx(transport + abs(shift), 1e-5)
+
+
+def test_memorisation_shows_in_the_shift_and_the_probe_layer(memoriser):
+    net, noisy = memoriser
+    report = analyzed(net, loader(X[600:], noisy[600:]), train_data=loader(X[:600], noisy[:600]))
+    clean = analyzed(digit_classifier(), loader(*HELD), train_data=loader(*TRAIN))
+    assert [row.train_shift_by_class for row in clean.layers] == pytest.approx([1] * 3, abs=0.1)
+    assert [row.train_shift for row in clean.layers] == pytest.approx([1] * 3, abs=0.1)
+    assert report["output"].train_shift_by_class > 1.05 > report["1"].train_shift_by_class
+    assert report.gap_score > clean.gap_score
+    assert analyzed(net, loader(*HELD)).best_probe_layer == "1"
+
+
+@pytest.mark.parametrize("with_training_data", [True, False])
+def test_the_gap_score_reads_no_held_out_label(with_training_data):
+    def report(labels):
+        monitor = GeneralizationMonitor(train_data="trainer" if with_training_data else None)
+        runner = fit(monitor, module=Wrapped(), val=loader(blobs()[0], labels))
+        assert runner.callback_metrics["gendim/gap_score"] == pytest.approx(
+            monitor.report.gap_score
+        )
+        return monitor.report
+
+    true, shuffled = report(blobs()[1]), report(blobs()[1].flip(0))
+    assert true.error < shuffled.error
+    assert true.gap_score == shuffled.gap_score
+    assert ("training size" in true.gap_score_formula) != with_training_data
+
+
+def test_the_gap_score_recomputed():
+    net = digit_classifier()
+    with torch.no_grad():
+        nearest = cdist(net[:4](HELD[0]), net[:4](TRAIN[0])).argmin(1)
+        held, train = (
+            -np.diff(np.sort(-net(x).numpy())[:, :2]).ravel() * -1 for x in (HELD[0], TRAIN[0])
+        )
+    assert (net(TRAIN[0]).argmax(1) == TRAIN[1]).all()
+    expected = loss_of(net, HELD[0], TRAIN[1][nearest]) - loss_of(net, *TRAIN)
+    expected += (held <= train.min()).mean() * held.mean()
+    report = analyzed(net, loader(*HELD), train_data=loader(*TRAIN))
+    assert report.gap_score == pytest.approx(expected, 1e-4)
+    assert "pass `train_data`" in all_notes(analyzed())
+
+
+def test_reference_data_gives_validation_against_test():
+    net, (x, y), (other, other_y) = mlp(), blobs(), blobs(seed=7)
+    report = analyzed(net, reference_data=lambda: loader(other, other_y), per_class=True)
+    assert report["1"].wasserstein == pytest.approx(w1(net[:2](x), net[:2](other)), 1e-5)
+    assert report.transport_size == 200
+    same = analyzed(net, reference_data=loader(x, y), per_class=True)
+    assert [c.wasserstein for c in same["1"].classes] == [0, 0, 0]
+
+
+def test_results_by_class_come_hardest_first():
+    net, (x, y) = digit_classifier(), HELD
+    keep = (y != 3) | ((y == 3).cumsum(0) <= 5)
+    report = analyzed(net, loader(x[keep], y[keep]), per_class=True)
+    classes = report["1"].classes
+    assert [c.loss for c in classes] == sorted((c.loss for c in classes), reverse=True)
+    assert (len(classes), report.classes_skipped) == (9, 1)
+    for result in classes:
+        own = y == result.label
+        z = net[:2](x[own]).detach()
+        assert result.loss == pytest.approx(loss_of(net, x[own], y[own]), 1e-4)
+        assert result.dimension == pytest.approx(intrinsic_dimension(z), 1e-4)
+        assert result.radius == pytest.approx(
+            (z - z.mean(0)).square().sum(1).mean().sqrt().item(), 1e-4
+        )
+        assert result.wasserstein == pytest.approx(w1(z[0::2], z[1::2]), 0.15)
+
+
+def test_regression_has_a_gap_but_no_classes():
+    data = loader(torch.randn(60, 8), torch.randn(60, 3))
+    report = analyzed(data=data, train_data=data, per_class=True)
+    assert report.gap == pytest.approx(0, abs=1e-9)
+    assert (report["1"].gap_bound, report["1"].classes) == (None, None)
+    assert "needs class labels" in all_notes(report)
+
+
+def test_the_subset_is_fixed_and_respects_a_sampler():
+    net, (x, y) = mlp(), blobs(400, seed=2)
+    part = loader(x, y, sampler=SubsetRandomSampler(range(100, 200)))
+    assert analyzed(net, train_data=part).train_loss == pytest.approx(
+        loss_of(net, x[100:200], y[100:200])
+    )
+    losses = {
+        analyzed(net, train_data=loader(x, y, shuffle=flag), max_samples=50).train_loss
+        for flag in (True, False)
+    }
+    assert len(losses) == 1
+
+
+class Augmented(Dataset):
+    def __init__(self):
+        self.x, self.y = blobs()
+        self.generators = [np.random.default_rng(0), random.Random(0)]
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index] + sum(g.random() for g in self.generators), self.y[index]
+
+
+class Resumable(IterableDataset):
+    def __init__(self):
+        self.x, self.y = blobs(2000)
+        self.position = 0
+
+    def __iter__(self):
+        for _ in range(100):
+            self.position += 1
+            yield self.x[self.position], self.y[self.position]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(Augmented(), 32),
+        lambda: DataLoader(Resumable(), 32),
+        lambda: loader(shuffle=True, generator=torch.Generator().manual_seed(0)),
+        lambda: loader(shuffle=True, num_workers=1, persistent_workers=True),
+    ],
+)
+def test_reading_the_trainers_loader_does_not_change_training(make):
+    def weights(*callbacks):
+        runner = fit(*callbacks, module=Wrapped(), train=make(), max_epochs=2, val_check_interval=2)
+        return runner.lightning_module.state_dict()
+
+    monitor = GeneralizationMonitor(train_data="trainer")
+    torch.testing.assert_close(weights(monitor), weights(), rtol=0, atol=0)
+    assert monitor.report.gap is not None
+
+
+def test_a_step_that_prepares_its_input_needs_forward_fn():
+    def step(module, batch):
+        return F.cross_entropy(module(3 * batch[0]), batch[1])
+
+    with one_warning("another output.*forward_fn"):
+        assert validated(step=step, train_data=loader()).gap is None
+    report = validated(step=step, train_data=loader(), forward_fn=lambda m, b: m(3 * b[0]))
+    assert report.gap == pytest.approx(0, abs=1e-9)
+
+
+def test_a_step_that_only_reshapes_does_not():
+    x, y = blobs()
+    data = loader(y, x.view(-1, 2, 4))
+    step = lambda m, b: F.cross_entropy(m.net(b[1].flatten(1)), b[0])  # noqa: E731
+    report = validated(nn.Sequential(mlp()), data, step, train_data=data)
+    assert report.gap == pytest.approx(0, abs=1e-9)
