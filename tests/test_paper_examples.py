@@ -303,6 +303,8 @@ def test_the_cifar_figures_share_one_cache(run, cifar, tmp_path, monkeypatch):
     # Three routes to one number: `analyze` on features, the sweep, and `analyze` on images.
     r = fig3["output"]["dimension"]["test_minus_train"]
     assert sweep["r_with_gap"]["mle"]["20"] == pytest.approx(r, abs=0.01)
+    large_k = fig3["output"]["dimension_large_k"]["test_minus_train"]
+    assert sweep["r_with_gap"]["mle"]["400"] == pytest.approx(large_k, abs=0.01)
     assert layers["logits"]["dimension_gap"] == pytest.approx(r, abs=0.01)
     assert list(sweep["r_with_gap"]) == ["mle", "tle", "mom"]
     assert sweep["r_with_gap"]["mle"]["400"] != sweep["r_with_gap"]["mle"]["20"]

@@ -50,21 +50,21 @@ def measure_model(classifier: Classifier, dataset: str, seed: int) -> Results:
     }
     rows = measure_classes(classifier.head, features, labels, ["sigmoid"], seed=seed)
     for layer, classes in rows.items():
-        points = classifier.embeddings[layer]
+        samples = [classifier.class_sample(layer, c.label, dataset) for c in classes]
         result[layer] = {
             "wasserstein": [c.wasserstein for c in classes],
             "dimension": [c.dimension for c in classes],
             "dimension_large_k": [
-                intrinsic_dimension(points[labels == c.label], neighbors=LARGE_K[dataset])
-                for c in classes
+                intrinsic_dimension(x, neighbors=LARGE_K[dataset]) for x in samples
             ],
             "radius": [c.radius for c in classes],
         }
     return result
 
 
-def residuals(values: np.ndarray, explanation: np.ndarray) -> np.ndarray:
-    return values - np.polyval(np.polyfit(explanation, values, 1), explanation)
+def partial_r(x: list[float], y: list[float], given: list[float]) -> float:
+    """The correlation that is left once a line in `given` is taken from both."""
+    return pearson(*(side - np.polyval(np.polyfit(given, side, 1), given) for side in (x, y)))
 
 
 def correlations(models: list[Results], layer: str, paper_gaps: list[np.ndarray]) -> Results:
@@ -83,8 +83,9 @@ def correlations(models: list[Results], layer: str, paper_gaps: list[np.ndarray]
             "absolute_validation_minus_test": float(np.mean(absolute)),
         }
         if key != "radius":
-            unexplained = (residuals(side, pooled["radius"]) for side in (values, gap))
-            result[key]["test_minus_train_given_radius"] = pearson(*unexplained)
+            result[key]["test_minus_train_given_radius_by_model"] = [
+                partial_r(m[layer][key], m["gap"], m[layer]["radius"]) for m in models
+            ]
     return result
 
 

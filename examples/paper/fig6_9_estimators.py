@@ -10,11 +10,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from tqdm.auto import tqdm
 
-from common import DEVICE, Results, Script, panels, pearson
+from common import Results, Script, panels, pearson
 from lightning_gendim.functional import dimension_sweep
 from pretrained import short_name
 from resnets import (
-    CLASS_SIZE,
     DEFAULT_MODELS,
     FINAL_LAYERS,
     LARGE_K,
@@ -33,10 +32,8 @@ METHODS = ("mle", "tle", "mom")
 def sweep_classes(classifier: Classifier, dataset: str, layer: str) -> list[Results]:
     sweeps = []
     for label, gap in enumerate(tqdm(classifier.gaps, desc=TITLES[dataset], unit="class")):
-        points = classifier.embeddings[layer][classifier.labels == label][: CLASS_SIZE[dataset]]
-        sweeps.append(
-            dimension_sweep(points.to(DEVICE), NEIGHBORS[dataset], METHODS) | {"gap": gap}
-        )
+        points = classifier.class_sample(layer, label, dataset)
+        sweeps.append(dimension_sweep(points, NEIGHBORS[dataset], METHODS) | {"gap": gap})
     return sweeps
 
 

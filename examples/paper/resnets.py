@@ -99,6 +99,10 @@ class Classifier:
         hidden = predict(self.head[:2], self.features)
         return {"output": predict(self.head[2], hidden), "sigmoid": hidden}
 
+    def class_sample(self, layer: str, label: int, dataset: str) -> Tensor:
+        """As many embeddings of a class as the paper takes: a large K acts by its share of them."""
+        return self.embeddings[layer][self.labels == label][: CLASS_SIZE[dataset]].to(DEVICE)
+
 
 def class_means(values: Tensor, labels: Tensor) -> Tensor:
     return labels.bincount(values.double()) / labels.bincount()
