@@ -86,6 +86,7 @@ class GeneralizationMonitor(Callback):
         self._options = Options(**given)
         self._history = History()
         self._stage = "fit"
+        self._calls = 0
         self._session: Session | None = None
 
     @property
@@ -113,12 +114,15 @@ class GeneralizationMonitor(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stage, self._session = str(getattr(stage, "value", stage)), None
+        self._calls += 1
         self._history.catch_up()
 
     def _started(self, trainer: Trainer, module: LightningModule) -> Session:
         # Not in `setup`: the module may build its layers only in `configure_model`.
         if self._session is None:
-            self._session = Session(trainer, module, self._options, self._history, self._stage)
+            self._session = Session(
+                trainer, module, self._options, self._history, self._stage, self._calls
+            )
         return self._session
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -149,7 +153,7 @@ class GeneralizationMonitor(Callback):
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        self._started(trainer, pl_module).end_batch(batch, dataloader_idx)
+        self._started(trainer, pl_module).end_batch(dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started(trainer, pl_module).end_epoch()

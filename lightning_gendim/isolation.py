@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ def private_randomness(seed: int, device: torch.device) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
+        if accelerator:
+            accelerator.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         yield
     finally:
         random.setstate(python_state)
@@ -46,23 +49,25 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def preserved_state(model: nn.Module) -> Iterator[None]:
-    """Undo what extra forward passes do to buffers and attributes (counters, hidden states)."""
-    namespaces = [
-        (namespace, dict(namespace))
-        for module in model.modules()
-        for namespace in (vars(module), module._buffers)
-    ]
-    buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+    """Undo what extra forward passes do to buffers and attributes (counters, metrics, caches)."""
+    modules = list(model.modules())
+    values = [value for module in modules for value in vars(module).values()]
+    containers: list[Any] = [*map(vars, modules), *(v for v in values if type(v) in (list, dict))]
+    contents = [container.copy() for container in containers]
+    # A look-up rescales the rows of an embedding with `max_norm`.
+    renormed = [m.weight for m in modules if isinstance(m, nn.Embedding) and m.max_norm]
+    tensors = [*model.buffers(), *renormed, *(v for v in values if isinstance(v, torch.Tensor))]
+    saved = [(t, t.detach().clone()) for t in tensors if t.layout == torch.strided]
     try:
         yield
     finally:
-        for namespace, before in namespaces:
-            namespace.clear()
-            namespace.update(before)
-        for buffer, values in buffers:
-            if buffer.layout == torch.strided and not torch.equal(buffer, values):
-                with torch.inference_mode(buffer.is_inference()):
-                    buffer.detach().copy_(values)
+        for container, before in zip(containers, contents, strict=True):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(before)
+        for tensor, before in saved:
+            if not torch.equal(tensor, before):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.detach().copy_(before)
 
 
 @contextmanager

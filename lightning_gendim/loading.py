@@ -21,9 +21,10 @@ class Run:
 
 
 def history_files(path: str | PathLike[str]) -> list[Path]:
-    """The histories in and below a folder, or the file itself."""
+    """The histories in and below a folder, else its checkpoints, or the file itself."""
     path = Path(path)
     files = sorted(path.rglob(f"*{HISTORY_SUFFIX}")) if path.is_dir() else [path]
+    files = files or sorted(path.glob("*.ckpt"))
     if not files:
         raise FormatError(f"{path}: no *{HISTORY_SUFFIX} in this folder or below it")
     return files

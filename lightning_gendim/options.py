@@ -11,9 +11,15 @@ from torch import Tensor, nn
 
 from lightning_gendim.bound.losses import LossName
 from lightning_gendim.bound.theorem import LossConstants
-from lightning_gendim.capture.sketch import SKETCH_WIDTH
 from lightning_gendim.geometry.dimension import ESTIMATORS, DimensionEstimator
 from lightning_gendim.geometry.transport import TransportMethod
+from lightning_gendim.limits import (
+    MAX_EMBEDDING_BYTES,
+    MAX_ROWS,
+    MAX_SAMPLES,
+    MIN_SAMPLES,
+    SKETCH_WIDTH,
+)
 
 LipschitzMethod = Literal["auto", "spectral", "empirical", "jacobian"]
 ReduceName = Literal["auto", "flatten", "mean", "first", "last"]
@@ -22,11 +28,6 @@ LayerPattern = str | type[nn.Module]
 Targets = int | str | Callable[[Any], Any]
 DataSource = Iterable[Any] | Callable[[], Iterable[Any]]
 ForwardFunction = Callable[[Any, Any], Any]
-
-MIN_SAMPLES = 8
-MAX_SAMPLES = 16_384
-MAX_ROWS = 64
-MAX_EMBEDDING_BYTES = 8 * 2**30
 
 
 @dataclass(frozen=True)

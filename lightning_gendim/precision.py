@@ -17,6 +17,11 @@ def to_float64(tensor: Tensor) -> Tensor:
     return tensor.double()
 
 
+def widest_float(tensor: Tensor) -> Tensor:
+    """Float64 if the tensor's device has it, else float32. It stays on that device."""
+    return tensor.float() if tensor.device.type in DEVICES_WITHOUT_FLOAT64 else tensor.double()
+
+
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 

@@ -42,7 +42,7 @@ class LayerResult:
     lipschitz_method: str | None = None
     lipschitz_spectral: float | None = None
     label_noise: float | None = None
-    label_noise_error: float | None = None
+    label_noise_stderr: float | None = None
     geometry: float | None = None
     bound: float | None = None
     gap_bound: float | None = None
@@ -67,7 +67,7 @@ class Report:
     n_kept: int
     transport_size: float
     layers: tuple[LayerResult, ...]
-    n_labelled: float = 0
+    n_labeled: float = 0
     output_module: str = ""
     loss: str = "none"
     loss_constants: LossConstants | None = LABEL_FREE
@@ -107,7 +107,7 @@ class Report:
     def best_probe_layer(self) -> str | None:
         """The deepest row whose label noise is within one standard error of the least."""
         noises = [
-            (row.label_noise, row.label_noise_error or 0.0, row.name)
+            (row.label_noise, row.label_noise_stderr or 0.0, row.name)
             for row in self.layers
             if row.label_noise is not None and not row.collapsed
         ]
@@ -130,7 +130,7 @@ class Report:
             raise ValueError(f"expected `n` to be an integer >= 2, received {n!r}")
         if n == self.n:
             return self
-        growth, labelled = int(n) / self.n, self.n_labelled * int(n) / self.n
+        growth, labelled = int(n) / self.n, self.n_labeled * int(n) / self.n
         certified = None
         if self.error is not None:
             certified = clopper_pearson(self.error * labelled, labelled, self.certificate_delta)
@@ -140,7 +140,7 @@ class Report:
         resized = replace(
             self,
             n=int(n),
-            n_labelled=labelled,
+            n_labeled=labelled,
             transport_size=self.transport_size * growth,
             layers=tuple(self._forecast_row(row, growth) for row in self.layers),
             certified_error=certified,
@@ -159,7 +159,7 @@ class Report:
     def _theorem(self) -> Theorem:
         return Theorem(
             self.n,
-            self.n_labelled,
+            self.n_labeled,
             self.transport_size,
             len(self.layers),
             self.delta,

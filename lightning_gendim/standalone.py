@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset, IterableDataset
 
 from lightning_gendim.analysis import Analysis, Pass
 from lightning_gendim.capture.host import Host
+from lightning_gendim.capture.ranks import Ranks
 from lightning_gendim.capture.replay import default_forward
+from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.capture.structures import Path, map_tensors
 from lightning_gendim.diagnostics import Warner
 from lightning_gendim.isolation import evaluation_mode, private_randomness
 from lightning_gendim.measure.assembly import Occasion
-from lightning_gendim.options import LayerPattern, Options
+from lightning_gendim.options import ForwardFunction, LayerPattern, Options
 from lightning_gendim.report import Report
 
 
@@ -45,22 +48,34 @@ def analyze(
     checked = Options(layers, **options)
     if isinstance(checked.train_data, str):
         raise ValueError("train_data='trainer' needs a Trainer; pass the training loader")
+    if isinstance(dataloader, Dataset) and not isinstance(dataloader, IterableDataset):
+        raise ValueError("expected `dataloader` to give batches, received a Dataset")
     host = _host_of(model)
     forward = checked.forward_fn or default_forward
-    size = getattr(dataloader, "batch_size", None)
-    measurement = Pass(Analysis(model, checked, Warner()), host, batch_size=size)
+    measurement = Pass(Analysis(model, checked, Warner()), Ranks())
+    measurement.start(host, Numbering(), dataloader)
     with evaluation_mode(model), private_randomness(checked.seed, host.device), torch.no_grad():
         try:
             for raw in tqdm(dataloader, desc="Analyzing", disable=not progress, leave=False):
                 batch = host.prepare_batch(raw)
                 measurement.before_batch(batch)
-                forward(model, batch)
-                measurement.after_batch(batch)
+                _run(forward, model, batch)
+                measurement.after_batch()
                 if measurement.failure:
                     break
         finally:
             measurement.abandon()
         return measurement.finish(Occasion("analyze"))
+
+
+def _run(forward: ForwardFunction, model: nn.Module, batch: Any) -> None:
+    try:
+        forward(model, batch)
+    except (TypeError, NotImplementedError) as error:
+        if forward is not default_forward:
+            raise
+        hint = "If the model is not called as `analyze` assumes, pass `forward_fn(model, batch)`."
+        raise TypeError(f"{error}. {hint}") from error
 
 
 def _host_of(model: nn.Module) -> Host:

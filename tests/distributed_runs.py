@@ -14,10 +14,10 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gendim import GeneralizationMonitor
-from lightning_gendim.capture import collector, ranks
+from lightning_gendim.capture import collector, pooling
 from lightning_gendim.measure import rows
 from lightning_gendim.metrics import IntrinsicDimension
-from lightning_gendim.trainer import roll_call
+from lightning_gendim.trainer import facts, roll_call
 from tests.helpers import Wrapped, analyzed, blobs, fit, loader, mlp, trainer
 
 DDP = {"strategy": "ddp", "devices": 2}
@@ -101,9 +101,11 @@ def main():
     results |= {
         "jacobian": validate(odd_loader(), lipschitz="jacobian"),
         "no batches": validate(DataLoader(OnFirstRank(), 20)),
-        "unsplit": validate(loader(), settings={"use_distributed_sampler": False}),
+        "unsplit": validate(loader(), settings={"use_distributed_sampler": False}, max_samples=64),
+        "whole batches": validate(DataLoader(list(loader()), batch_size=None)),
+        "preparing fails": failing_on_second_rank(facts, "numbering_of"),
         "capture fails": failing_on_second_rank(collector.Collector, "_store_hidden"),
-        "sending fails": failing_on_second_rank(ranks.Pool, "_parcel"),
+        "sending fails": failing_on_second_rank(pooling.Pool, "parcel"),
         "measuring fails": failing_on_second_rank(rows.RowMeasurer, "measure"),
         "empty loader": empty_loader_on_second_rank(),
         "metrics": metrics(),

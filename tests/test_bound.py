@@ -183,7 +183,7 @@ def report_of(*rows):
 def test_best_layers_skip_what_they_must_and_prefer_depth():
     report = report_of(
         LayerResult("dead", bound=0.1, label_noise=0.0, collapsed=True),
-        LayerResult("a", bound=2.0, label_noise=0.10, label_noise_error=0.02),
+        LayerResult("a", bound=2.0, label_noise=0.10, label_noise_stderr=0.02),
         LayerResult("b", bound=2.0, label_noise=0.115),
         LayerResult("missing"),
         LayerResult("head", bound=1.0, label_noise=0.2, aliases_output=True),

@@ -69,7 +69,13 @@ def test_an_unsplit_loader_is_counted_once(ranks):
     assert (report.n, report.error) == (200, analyzed().error)
 
 
+def test_a_repeated_batch_of_padding_is_dropped(ranks):
+    report = shared_report(ranks, "whole batches")
+    assert (report.n, report.error) == (200, analyzed().error)
+
+
 def test_a_failure_on_one_rank(ranks):
+    assert shared_report(ranks, "preparing fails").n == 101
     report = shared_report(ranks, "capture fails")
     assert report.n == 101
     assert "rank 1's samples are left out: ZeroDivisionError" in all_notes(report)

@@ -36,7 +36,7 @@ def test_ignored_rows_leave_the_label_terms(ignore_index):
         step=lambda m, b: F.cross_entropy(m(b[0]), b[1], ignore_index=ignore_index),
     )
     labelled = analyzed(data=loader(X[~ignored], Y[~ignored]))
-    assert (report.n, report.n_labelled) == (200, labelled.n)
+    assert (report.n, report.n_labeled) == (200, labelled.n)
     assert report.certified_error == pytest.approx(labelled.certified_error)
     assert report["net.1"].label_noise == pytest.approx(labelled["1"].label_noise)
     assert report["net.1"].geometry == pytest.approx(analyzed()["1"].geometry)

@@ -131,7 +131,7 @@ def test_loaders_combined_into_one_batch_are_refused():
         CombinedLoader([loader(), loader()], "max_size_cycle"),
         GeneralizationMonitor(),
     )
-    with one_warning("'sequential' mode"):
+    with pytest.warns(UserWarning, match="'sequential' mode"):
         trainer(monitor).validate(Wrapped(step=lambda m, b: m(b[0][0]).mean()), combined)
     assert monitor.report is None
 

@@ -48,13 +48,13 @@ class Terms:
 class Theorem:
     """The bound for `n` samples and `rows` candidate layers, with W1 measured at m a side.
 
-    >>> theorem = Theorem(n=400, n_labelled=0, m=100, rows=1, delta=0.05)
+    >>> theorem = Theorem(n=400, n_labeled=0, m=100, rows=1, delta=0.05)
     >>> theorem.rate(wasserstein=3.0, dimension=2.0)
     1.5
     """
 
     n: int
-    n_labelled: float
+    n_labeled: float
     m: float
     rows: int
     delta: float
@@ -76,7 +76,7 @@ class Theorem:
         self, loss: LossConstants, lipschitz: float, rate: float, diameter: float, noise: float
     ) -> Terms:
         slope = loss.prediction_gradient + self.bayes_lipschitz_ratio * loss.label_gradient
-        label_deviation = self.deviation(self.n_labelled or self.n)
+        label_deviation = self.deviation(self.n_labeled or self.n)
         return Terms(
             transport=slope * lipschitz * rate,
             concentration=slope * lipschitz * diameter * self.deviation(self.n),

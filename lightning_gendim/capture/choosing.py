@@ -7,10 +7,14 @@ from torch import nn
 
 from lightning_gendim.capture.hooks import Call
 from lightning_gendim.capture.naming import AUTOMATIC_ROWS
-from lightning_gendim.capture.task_finding import SAME_VALUES, origin_of
 from lightning_gendim.capture.tracing import TracedCall
-from lightning_gendim.lipschitz.graph import ATTENTION, Graph, Node
-from lightning_gendim.lipschitz.operations import FEATURE_MAKERS, TRANSPOSED_CONVOLUTIONS, names
+from lightning_gendim.lipschitz.graph import ATTENTION, Graph, Node, Weight, origin_of
+from lightning_gendim.lipschitz.operations import (
+    FEATURE_MAKERS,
+    SAME_VALUES,
+    TRANSPOSED_CONVOLUTIONS,
+    names,
+)
 from lightning_gendim.lipschitz.rules import RULES
 
 _MIXING = FEATURE_MAKERS | TRANSPOSED_CONVOLUTIONS | names(f"{ATTENTION} matmul addmm einsum")
@@ -33,6 +37,25 @@ def merges_paths(nodes: Sequence[Node]) -> bool:
         node.op == ATTENTION or sum(parent.carries_features for parent in set(node.parents)) > 1
         for node in nodes
     )
+
+
+def is_reordered(node: Node, graph: Graph, output: Node | None, batch_size: int) -> bool:
+    """Whether the samples are permuted before `node`, and again between it and the output."""
+    permutations = [other for other in graph.nodes if _permutes(other, batch_size)]
+    if output is None or len(permutations) < 2:
+        return False
+    tail = graph.descendants(node) & graph.ancestors(output) - {node}
+    return not (graph.ancestors(node).isdisjoint(permutations) or tail.isdisjoint(permutations))
+
+
+def _permutes(node: Node, batch_size: int) -> bool:
+    if node.op not in ("getitem", "index_select") or node.arg(0, "input") not in node.parents:
+        return False
+    index = node.args[1] if node.op == "getitem" else node.arg(2, "index")
+    items = index if isinstance(index, tuple) else (index,)
+    tensors = [item for item in items if isinstance(item, Node | Weight)]
+    same_shape = node.shape == node.parents[0].shape
+    return same_shape and [tuple(item.shape) for item in tensors] == [(batch_size,)]
 
 
 def choose_layers(
@@ -67,12 +90,15 @@ def _is_better_name(outer: Call, inner: Call, blocks: set[Call]) -> bool:
 
 
 def _prefer_blocks(chosen: Mapping[tuple[int, bool], tuple[Node, Call]]) -> list[Call]:
-    """A block's output stands for its depth, except that the last hidden layer always stays."""
+    """Where there are blocks, only their outputs count, with what comes before and after them."""
     ordered = sorted(chosen.items(), key=lambda item: item[1][0].index)
+    depths = [depth for depth, is_block in chosen if is_block]
     kept = [
         call
         for position, ((depth, is_block), (_, call)) in enumerate(ordered)
-        if is_block or (depth, True) not in chosen or position == len(ordered) - 1
+        if is_block
+        or position == len(ordered) - 1
+        or not (depths and min(depths) <= depth <= max(depths))
     ]
     return _spread(kept)
 

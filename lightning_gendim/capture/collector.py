@@ -1,6 +1,6 @@
 """Collects the samples of one pass over a loader, one batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -9,53 +9,33 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_gendim.bound.losses import LOSSES as LOSS_TABLE
+from lightning_gendim.bound.losses import LOSSES
 from lightning_gendim.capture.discovery import Discovery
-from lightning_gendim.capture.hooks import Call, Observer, Watch, needing_a_wrapper
-from lightning_gendim.capture.labels import fetch_labels, read_labels, to_logits
+from lightning_gendim.capture.hooks import Watch, needing_a_wrapper
+from lightning_gendim.capture.labels import fetch_labels, read_labels
 from lightning_gendim.capture.layouts import BatchSize, is_sequence_first
 from lightning_gendim.capture.masks import MaskFinder, may_reveal_padding
 from lightning_gendim.capture.naming import ROOT, CallKey, Selection
 from lightning_gendim.capture.plan import Plan, RowPlan
 from lightning_gendim.capture.reducing import Taken, Taker
-from lightning_gendim.capture.samples import LABELLED, LABELS, LOSSES, RowInfo, Samples, Tally
+from lightning_gendim.capture.samples import (
+    LABELLED,
+    LABELS,
+    SAMPLE_LOSSES,
+    RowInfo,
+    Samples,
+    Tally,
+)
 from lightning_gendim.capture.sampling import Admission, Numbering, Reservoir
 from lightning_gendim.capture.sketch import Sketcher
-from lightning_gendim.capture.structures import leaves, map_tensors
+from lightning_gendim.capture.structures import leaves
+from lightning_gendim.capture.takes import PlannedTakes, TakenOutput, take_output
 from lightning_gendim.capture.tracing import Tracer
 from lightning_gendim.diagnostics import UnmeasurableError, explain
 from lightning_gendim.options import Options
-from lightning_gendim.precision import rounding_of, to_float64
+from lightning_gendim.precision import widest_float
 
 _NO_MASK = "no padding mask was found, so every token counts"
-
-
-class _PlannedTakes(Observer):
-    def __init__(self, plan: Plan, taker: Taker, keeps_any: bool) -> None:
-        self.taken: dict[CallKey, Taken | str] = {}
-        self.outputs: dict[CallKey, Any] = {}
-        self._layouts = {r.key: r.layout for r in plan.rows[:-1] if r.layout and keeps_any}
-        self._output, self._taker = plan.output, taker
-
-    def exit(self, call: Call, output: Any) -> None:
-        layout = self._output.layout
-        if call.key == self._output.key and layout:
-            self.outputs[call.key] = map_tensors(
-                output, lambda path, t: t.detach().clone() if path == layout.path else t
-            )
-        if call.key in self._layouts:
-            try:
-                self.taken[call.key] = self._taker.take(call, output, self._layouts[call.key])
-            except Exception as error:
-                self.taken[call.key] = explain(error)
-
-
-class _CallIndex(Observer):
-    def __init__(self) -> None:
-        self.calls: dict[CallKey, Call] = {}
-
-    def exit(self, call: Call, output: Any) -> None:
-        self.calls[call.key] = call
 
 
 class Collector:
@@ -68,19 +48,22 @@ class Collector:
         plan: Plan | None,
         numbering: Numbering | None = None,
         announced_batch_size: int | None = None,
+        in_step: Callable[[], bool] = lambda: True,
     ) -> None:
         self.plan = plan
         self.n = 0
         self.reservoir = Reservoir(options.max_samples, options.seed)
         self.latest_output: Tensor | None = None
+        self.checksum: Tensor | None = None
+        """Sums over all outputs, the same on ranks that read the same samples."""
         self.latest_positions = np.empty(0, dtype=np.int64)
         self._selection, self._options = selection, options
         self._numbering = numbering or Numbering()
-        self._announced = announced_batch_size
+        self._announced, self._in_step = announced_batch_size, in_step
         self._wrapped = needing_a_wrapper(selection.modules)
         self._sketcher = Sketcher(options.seed)
         self._watched: dict[str, nn.Module] | None = None
-        self._dealt = 0
+        self._dealt = self._batches = 0
         self._rows: dict[str, RowInfo] = {}
         self._tally: Tally | None = None
         self._label_problem = ""
@@ -119,23 +102,24 @@ class Collector:
             else BatchSize.find(batch, is_sequence_first(model), self._announced)
         )
         size = sizing.of(batch)
-        positions = self._numbering.positions(self._dealt, size)
+        positions = self._numbering.positions(self._dealt, size, self._batches)
         admission = self.reservoir.admit(positions, size)
         for _, tensor in leaves(batch):  # so that no hook has to copy from the host
             admission.on(tensor.device)
-        masks, index = MaskFinder(batch, size), _CallIndex()
+        masks = MaskFinder(batch, size)
         taker = Taker(admission, self._sketcher, masks)
-        takes: Discovery | _PlannedTakes
+        takes: Discovery | PlannedTakes
         if plan is None:
             tracer = tracer or Tracer(model, batch)
             takes = Discovery(self._selection, self._options, tracer, taker, size)
         else:
-            takes = _PlannedTakes(plan, taker, admission.count > 0)
+            takes = PlannedTakes(plan, taker, admission.count > 0)
         self._watch = watch = Watch(
             self._modules_to_watch(tracer is not None),
             self._wrapped,
-            [*filter(None, [tracer]), masks, index, takes],
+            [*filter(None, [tracer]), masks, takes],
             tracer.recorder.deaf if tracer else nullcontext,
+            self._in_step,
         )
         if tracer:
             tracer.record_during(watch)
@@ -145,11 +129,16 @@ class Collector:
         if watch.failure:
             raise watch.failure
         self._dealt += size
+        self._batches += 1
+        output: TakenOutput | None
         if isinstance(takes, Discovery):
             self.plan = takes.plan(batch, sizing)
+            output = take_output(self.plan, taker, *takes.returned(self.plan.output.key))
+        else:
+            output = takes.output
         self.latest_positions = positions
         if len(positions):
-            self._store_output(batch, takes.outputs, index, taker, admission)
+            self._store_output(batch, output, taker, admission)
             self._store_hidden(takes.taken, taker, admission)
             self.n += len(positions)
 
@@ -169,33 +158,22 @@ class Collector:
         return modules if tracing else self._watched
 
     def _store_output(
-        self,
-        batch: Any,
-        outputs: dict[CallKey, Any],
-        index: _CallIndex,
-        taker: Taker,
-        admission: Admission,
+        self, batch: Any, output: TakenOutput | None, taker: Taker, admission: Admission
     ) -> None:
-        assert self.plan is not None and self.plan.output.layout is not None
-        row, layout, task = self.plan.output, self.plan.output.layout, self.plan.task
-        if row.key not in outputs:
+        assert self.plan is not None
+        if output is None:
+            name = self.plan.output.key[0]
             raise UnmeasurableError(
-                f"the output module {row.key[0]!r} did not run in every batch; pass `output`"
+                f"the output module {name!r} did not run in every batch; pass `output`"
             )
-        call = index.calls[row.key]
-        tensor, _ = taker.batch_first(outputs[row.key], layout)
-        self.latest_output = tensor
-        rounding = rounding_of(tensor.dtype)
-        if task.link:
-            tensor = to_logits(tensor.reshape(len(tensor), -1), task.link)
-        if layout.pooled and not task.link:
-            taken = taker.take(call, outputs[row.key], layout)
-        else:
-            taken = taker.take_vectors(call, tensor, layout, rounding)
-        self._store_row(row, taken, taker, admission)
-        if task.loss != "none" and not self._label_problem:
+        self.latest_output = output.excerpt
+        values = widest_float(output.excerpt)
+        sums = torch.stack([values.sum(), values.abs().sum(), values.square().sum()])
+        self.checksum = sums if self.checksum is None else self.checksum + sums
+        self._store_row(self.plan.output, output.row, taker, admission)
+        if output.predictions is not None and not self._label_problem:
             try:
-                self._store_labels(batch, to_float64(tensor.reshape(len(tensor), -1)), admission)
+                self._store_labels(batch, widest_float(output.predictions), admission)
             except Exception as error:
                 self._label_problem = explain(error)
 
@@ -204,12 +182,12 @@ class Collector:
         task = self.plan.task
         labels, labelled, invalid = read_labels(fetch_labels(batch, task.targets), task, outputs)
         if self._tally is None:
-            loss = LOSS_TABLE[task.loss]
+            loss = LOSSES[task.loss]
             self._tally = Tally(
                 loss, self._options.loss_clip or loss.default_clip(outputs.shape[1])
             )
         losses = self._tally.add(outputs, labels, labelled, invalid, len(self.latest_positions))
-        for column, values in ((LABELS, labels), (LABELLED, labelled), (LOSSES, losses)):
+        for column, values in ((LABELS, labels), (LABELLED, labelled), (SAMPLE_LOSSES, losses)):
             self.reservoir.write(column, admission, admission.pick(values))
 
     def _store_hidden(

@@ -10,7 +10,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_gendim.capture.choosing import choose_layers, merges_paths, repeated_modules
+from lightning_gendim.capture.choosing import (
+    choose_layers,
+    is_reordered,
+    merges_paths,
+    repeated_modules,
+)
 from lightning_gendim.capture.hooks import Call, Observer
 from lightning_gendim.capture.layouts import (
     BatchSize,
@@ -22,22 +27,22 @@ from lightning_gendim.capture.naming import OUTPUT, ROOT, CallKey, Selection, ro
 from lightning_gendim.capture.plan import Plan, RowPlan
 from lightning_gendim.capture.reducing import Taken, Taker
 from lightning_gendim.capture.replay import Arguments, Replay, describe_arguments
+from lightning_gendim.capture.step_loss import find_losses
 from lightning_gendim.capture.structures import Path, candidate_tensors, map_tensors
-from lightning_gendim.capture.task_finding import (
-    LINKS,
-    SAME_VALUES,
-    Evidence,
-    find_loss,
-    find_task,
-    origin_of,
-)
+from lightning_gendim.capture.task_finding import FirstBatch, find_task
 from lightning_gendim.capture.tracing import Tracer
 from lightning_gendim.diagnostics import UnmeasurableError, explain
-from lightning_gendim.lipschitz.graph import Node
-from lightning_gendim.options import MAX_ROWS, Options
+from lightning_gendim.limits import MAX_ROWS
+from lightning_gendim.lipschitz.graph import Node, origin_of
+from lightning_gendim.lipschitz.operations import LINKS, SAME_VALUES
+from lightning_gendim.options import Options
 
 _SMALL_OUTPUT = 2**20
 _RECENT_OUTPUTS = 16
+_REORDERED = (
+    "the model reorders the batch around it, so its vectors match neither labels nor outputs; "
+    "for packed sequences, use enforce_sorted=False in place of sorting"
+)
 
 
 class Discovery(Observer):
@@ -45,7 +50,7 @@ class Discovery(Observer):
         self, selection: Selection, options: Options, tracer: Tracer, taker: Taker, size: int
     ) -> None:
         self.taken: dict[CallKey, Taken | str] = {}
-        self.outputs: dict[CallKey, Any] = {}
+        self._outputs: dict[CallKey, Any] = {}
         """The results of calls that may turn out to be the prediction."""
         self._selection, self._options = selection, options
         self._tracer, self._taker, self._size = tracer, taker, size
@@ -59,7 +64,7 @@ class Discovery(Observer):
 
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         while self._large:  # the model goes on, so these were not its output
-            del self.outputs[self._large.pop()]
+            del self._outputs[self._large.pop()]
         if call.parent is None:
             self._arguments[call.key] = describe_arguments(args, kwargs, self._tracer.recorder)
 
@@ -89,17 +94,17 @@ class Discovery(Observer):
             return
         limit = _SMALL_OUTPUT * (1 if call.parent else 16)
         if not wanted and min(tensor.numel() for tensor in tensors) > limit:
-            self.outputs[call.key] = output
+            self._outputs[call.key] = output
             self._large.append(call.key)
             return
         # A copy, because the step may go on to change its output in place.
-        self.outputs[call.key] = map_tensors(
+        self._outputs[call.key] = map_tensors(
             output, lambda _, t: t.detach().clone() if wanted or t.numel() <= limit else t
         )
         if call.parent and not wanted:
             self._recent.append(call.key)
             if len(self._recent) > _RECENT_OUTPUTS:
-                del self.outputs[self._recent.popleft()]
+                del self._outputs[self._recent.popleft()]
 
     def _close_block(self, call: Call) -> None:
         """A block is the innermost repeated module that merges paths. No row lies inside one."""
@@ -136,10 +141,10 @@ class Discovery(Observer):
         output = self._output_row(call, path)
         node = self._tracer.node(call.key, path)
         assert output.layout is not None
-        outputs, _ = self._taker.batch_first(self.outputs[call.key], output.layout)
+        outputs, _ = self._taker.batch_first(self._outputs[call.key], output.layout)
         two_views = output.layout.views > 1 or self._called_on_two_views(call, node)
-        evidence = Evidence(batch, outputs, self._tracer.graph, node, two_views)
-        task, problem = find_task(self._options, evidence)
+        first = FirstBatch(batch, outputs, self._tracer.graph, node, two_views)
+        task, problem = find_task(self._options, first)
         # Logits from before the link are exact, where probabilities may have rounded to 0 or 1.
         logits = self._call_that_returned(self._before_link(node)) if task.link and node else None
         if logits and self._selection.output is None and not output.layout.pooled:
@@ -155,9 +160,12 @@ class Discovery(Observer):
             problems=(*problems, *filter(None, [problem])),
         )
 
+    def returned(self, key: CallKey) -> tuple[Call, Any]:
+        return self._tracer.calls[key].call, self._outputs[key]
+
     def _output_row(self, call: Call, path: Path) -> RowPlan:
         reducer = reducer_for_output(self._options)
-        layout = self._layouts.find(call, self.outputs[call.key], reducer, self._views(), path)
+        layout = self._layouts.find(call, self._outputs[call.key], reducer, self._views(), path)
         return RowPlan(OUTPUT, call.key, layout)
 
     def _possible_outputs(self) -> list[tuple[Call, Path, Node | None]]:
@@ -165,8 +173,8 @@ class Discovery(Observer):
         return [
             (call, path, self._tracer.node(call.key, path))
             for call in reversed(self._returned)
-            if call.key in self.outputs
-            for path, tensor in candidate_tensors(self.outputs[call.key])
+            if call.key in self._outputs
+            for path, tensor in candidate_tensors(self._outputs[call.key])
             if self._has_batch_axis(tensor)
         ]
 
@@ -184,7 +192,7 @@ class Discovery(Observer):
                 f"{what} returned a floating-point tensor with an axis of {self._size} samples; "
                 "pass `output`, and `reduce={'output': function}` if it has no such axis"
             )
-        if loss := find_loss(graph):
+        for loss in find_losses(graph)[:1]:
             upstream = graph.ancestors(loss.prediction)
             feeding = [(call, path, node) for call, path, node in possible if node in upstream]
             # The one nearest to the loss; of equals, the outermost, which returned last.
@@ -224,11 +232,20 @@ class Discovery(Observer):
     def _hidden_rows(self, output: Node | None) -> tuple[list[RowPlan], list[str]]:
         calls = [call for call in self._returned if call.key in self.taken]
         problems = []
+        for call in calls if output else ():
+            nodes = self._tracer.calls[call.key].outputs.values()
+            if any(is_reordered(node, self._tracer.graph, output, self._size) for node in nodes):
+                self.taken[call.key] = _REORDERED
         if self._selection.layers is None:
             usable = [
                 self._tracer.calls[c.key] for c in calls if isinstance(self.taken[c.key], Taken)
             ]
             calls = choose_layers(usable, self._blocks, self._tracer.graph, output)
+            reasons = [reason for reason in self.taken.values() if isinstance(reason, str)]
+            if _REORDERED in reasons:
+                problems.append(f"some layers are left out: {_REORDERED}")
+            elif reasons and not calls:
+                problems.append(f"no hidden layer can be measured; of one, {reasons[0]}")
         else:
             if len(calls) >= MAX_ROWS:
                 problems.append(

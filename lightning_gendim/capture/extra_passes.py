@@ -28,6 +28,10 @@ JACOBIAN_SAMPLES = 16
 _NEEDS_FORWARD_FN = "pass `forward_fn(module, batch)` that runs the model as the step does"
 
 
+def _log_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class ExtraPasses:
     selection: Selection
@@ -44,6 +48,8 @@ class ExtraPasses:
             preserved_state(model),
             torch.no_grad(),
         ):
+            if hasattr(model, "log_dict"):  # a `forward` that logs would spoil the user's metrics
+                vars(model).update(log=_log_nothing, log_dict=_log_nothing)
             yield
 
     def _forward(self, batch: Any) -> None:
@@ -55,7 +61,8 @@ class ExtraPasses:
 
     def _collect(self, batches: Iterable[Any], enough: float = float("inf")) -> Collector:
         collector = Collector(self.selection, self.options, self.plan)
-        for batch in batches:
+        for shared in batches:
+            batch = map_tensors(shared, lambda _, tensor: tensor.clone())  # may change in place
             with collector.capturing(batch):
                 self._forward(batch)
             if collector.n >= enough:
@@ -64,7 +71,7 @@ class ExtraPasses:
 
     def check_default_forward(self, batch: Any, expected: Tensor) -> None:
         """A step that prepares its input itself would make the monitor's passes silently wrong."""
-        if self.options.forward_fn is not None or self.plan.replay.arguments is not None:
+        if self.options.forward_fn is not None:
             return
         try:
             with self._isolated():

@@ -67,10 +67,11 @@ class Watch:
         wrapped: frozenset[str],
         observers: Sequence[Observer],
         quiet: Callable[[], AbstractContextManager[None]] = nullcontext,
+        in_step: Callable[[], bool] = lambda: True,
     ) -> None:
         self.failure: Exception | None = None
         self.cleanup = ExitStack()
-        self._observers, self._quiet = observers, quiet
+        self._observers, self._quiet, self._in_step = observers, quiet, in_step
         self._running: list[Call] = []
         self._counts: Counter[str] = Counter()
         self._thread: int | None = threading.get_ident()
@@ -113,7 +114,7 @@ class Watch:
     def enter(
         self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        if self._thread != threading.get_ident():
+        if self._thread != threading.get_ident() or not self._in_step():
             return
         call = Call(name, self._counts[name], module, self._running[-1] if self._running else None)
         self._counts[name] += 1

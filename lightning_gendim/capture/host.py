@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-
-from lightning_gendim.capture.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -17,4 +15,7 @@ class Host:
     """Moves a loader's batch to the model's device and precision."""
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     train_loader: Any = None
-    ranks: Ranks = field(default_factory=Ranks)
+    trained_samples: int | None = None
+    """How many of an unshuffled training loader's samples a limit on batches lets through."""
+    in_step: Callable[[], bool] = lambda: True
+    """False while other callbacks run the model, which must not count as calls of the step."""

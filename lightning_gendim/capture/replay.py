@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_gendim.capture.naming import ROOT
 from lightning_gendim.capture.structures import Path, at, children
-from lightning_gendim.lipschitz.graph import lineage
+from lightning_gendim.lipschitz.graph import origin_of
 from lightning_gendim.lipschitz.operations import CASTS, RESHAPES
 from lightning_gendim.lipschitz.recorder import Recorder
 
@@ -50,7 +50,7 @@ def describe_arguments(
         node = recorder.node_of(value)
         if node is None:
             raise LookupError
-        *_, origin = lineage(node, lambda step: step.op in RESHAPES | CASTS)
+        origin = origin_of(node, RESHAPES | CASTS)
         if origin.source is None or math.prod(origin.shape) != math.prod(node.shape):
             raise LookupError
         same_shape = origin.shape == node.shape

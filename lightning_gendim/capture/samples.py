@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_gendim.bound.losses import Loss
 
-LABELS, LABELLED, LOSSES = ("labels",), ("labelled",), ("losses",)
+LABELS, LABELLED, SAMPLE_LOSSES = ("labels",), ("labelled",), ("losses",)
 """Keys of the columns that are no layer; a tuple cannot be mistaken for a layer's name."""
 
 

@@ -33,8 +33,12 @@ class Numbering:
     ranks: int = 1
     total: int | None = None
     """Positions from here on are the sampler's padding."""
+    total_batches: int | None = None
+    """The same for a sampler that deals whole batches."""
 
-    def positions(self, first: int, count: int) -> Indices:
+    def positions(self, first: int, count: int, batch: int = 0) -> Indices:
+        if self.total_batches is not None and batch * self.ranks + self.rank >= self.total_batches:
+            count = 0
         positions = np.arange(first, first + count, dtype=np.int64) * self.ranks + self.rank
         return positions if self.total is None else positions[positions < self.total]
 
@@ -84,4 +88,4 @@ class Reservoir:
         stored = self.columns[column]
         if stored.shape[1:] != values.shape[1:]:
             raise UnmeasurableError("its size differs between batches")
-        stored.index_copy_(0, admission.on(stored.device)[1], values.to(stored))
+        stored[admission.on(stored.device)[1]] = values.to(stored)

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gendim.limits import SKETCH_WIDTH
 from lightning_gendim.precision import at_least_float32
-
-SKETCH_WIDTH = 4096
 
 
 class Sketcher:

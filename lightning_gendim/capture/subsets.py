@@ -4,7 +4,8 @@ import copy
 import functools
 import random
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,9 @@ from torch.utils.data import (
 from lightning_gendim.capture.sampling import position_keys
 from lightning_gendim.diagnostics import UnmeasurableError
 
-_WHOLE_DATASET = (SequentialSampler, RandomSampler, DistributedSampler, WeightedRandomSampler)
-_SEARCH_DEPTH = 6
+_WHOLE_DATASET = (SequentialSampler, RandomSampler, DistributedSampler)
+_SEARCH_DEPTH = 14
+_MOST_SEARCHED_OBJECTS = 2000
 _LONGEST_SEARCHED_LIST = 64
 
 
@@ -41,32 +43,41 @@ def dataset_indices(loader: Any) -> Sequence[int] | None:
     sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
     if isinstance(sampler, SubsetRandomSampler):
         return sorted(map(int, sampler.indices))
+    if isinstance(sampler, WeightedRandomSampler):
+        return [index for index, weight in enumerate(sampler.weights.tolist()) if weight > 0]
     return range(len(loader.dataset)) if isinstance(sampler, _WHOLE_DATASET) else None
 
 
 def sample_count(loader: Any) -> int | None:
     indices = dataset_indices(loader)
     dataset = getattr(loader, "dataset", None) if indices is None else indices
-    return len(dataset) if isinstance(dataset, Sized) else None
+    try:
+        return len(dataset) if isinstance(dataset, Sized) else None
+    except (TypeError, NotImplementedError):  # a stream that declines to know
+        return None
 
 
 class FixedSubset:
     """The same samples at every validation."""
 
-    def __init__(self, loader: Iterable[Any], count: int, seed: int) -> None:
+    def __init__(
+        self, loader: Iterable[Any], count: int, seed: int, limit: int | None = None
+    ) -> None:
+        """`limit` leaves out all but the loader's first samples."""
         if isinstance(loader, Iterator):
             raise UnmeasurableError("reading an iterator would use it up; pass a loader")
         self.source_size = sample_count(loader)
         self.is_stream = False
         """Whether only the first samples can be taken, and not a draw from all."""
-        self._dataset = getattr(loader, "dataset", None)
+        self._readers = [getattr(loader, name, None) for name in ("dataset", "collate_fn")]
         indices = dataset_indices(loader)
         if isinstance(loader, DataLoader) and indices is not None:
+            indices = indices[:limit]
             keys = position_keys(np.arange(len(indices)), seed)
             chosen = [indices[i] for i in np.sort(np.argsort(keys)[:count]).tolist()]
             size = getattr(loader.batch_sampler, "batch_size", 1)
             batches = [chosen[start : start + size] for start in range(0, len(chosen), size)]
-            loader = DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn)
+            loader = _loader_like(loader, loader.dataset, batch_sampler=batches)
         elif not isinstance(loader, Sequence):
             self.is_stream = True
             loader = _private_copy(loader)
@@ -74,22 +85,29 @@ class FixedSubset:
 
     @contextmanager
     def reading(self) -> Iterator[Iterable[Any]]:
-        with _restored_generators(self._dataset):
+        with _restored_generators(self._readers):
             yield _private_copy(self._loader) if self.is_stream else self._loader
 
 
+def _loader_like(source: DataLoader[Any], dataset: Any, **sampling: Any) -> DataLoader[Any]:
+    """With workers if the source has them: a file that the data set opens in the main process
+    would be shared by the training workers that are forked later."""
+    names = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
+    return DataLoader(dataset, **sampling, **{name: getattr(source, name) for name in names})
+
+
 def _private_copy(loader: Any) -> Any:
-    """A loader with its own position and sampler state, and no workers. The data is shared."""
+    """A loader with its own position and sampler state. The data is shared."""
     if not isinstance(loader, DataLoader):
         return _copy_but_share_data(loader)
-    dataset, collate = loader.dataset, loader.collate_fn
+    dataset = loader.dataset
     if isinstance(dataset, IterableDataset):
-        return DataLoader(_copy_but_share_data(dataset), loader.batch_size, collate_fn=collate)
+        return _loader_like(loader, _copy_but_share_data(dataset), batch_size=loader.batch_size)
     if loader.batch_sampler is None:
         sampler = _copy_but_share_data(loader.sampler)
-        return DataLoader(dataset, None, sampler=sampler, collate_fn=collate)
+        return _loader_like(loader, dataset, batch_size=None, sampler=sampler)
     batches = _copy_but_share_data(loader.batch_sampler)
-    return DataLoader(dataset, batch_sampler=batches, collate_fn=collate)
+    return _loader_like(loader, dataset, batch_sampler=batches)
 
 
 def _copy_but_share_data(value: Any) -> Any:
@@ -106,7 +124,7 @@ def _is_data(value: Any) -> bool:
 def _reachable(root: Any) -> list[Any]:
     found, level = {id(root): root}, [root]
     for _ in range(_SEARCH_DEPTH):
-        parts = [part for value in level for part in _parts(value)]
+        parts = [part for value in level[:_MOST_SEARCHED_OBJECTS] for part in _parts(value)]
         level = list({id(part): part for part in parts if id(part) not in found}.values())
         found.update((id(part), part) for part in level)
     return list(found.values())
@@ -118,15 +136,32 @@ def _parts(value: Any) -> Iterable[Any]:
         return items if len(value) <= _LONGEST_SEARCHED_LIST else ()
     if isinstance(value, type | type(np) | Tensor):
         return ()
-    own = list(getattr(value, "__dict__", {}).values())
-    return [*own, *value.children()] if isinstance(value, nn.Module) else own
+    if isinstance(value, FunctionType):
+        return _used_by(value)
+    if isinstance(value, MethodType | functools.partial):
+        return [
+            getattr(value, name, None)
+            for name in ("__self__", "__func__", "func", "args", "keywords")
+        ]
+    methods = [vars(type(value)).get(name) for name in ("__getitem__", "__call__", "forward")]
+    children = value.children() if isinstance(value, nn.Module) else ()
+    return [*getattr(value, "__dict__", {}).values(), *methods, *children]
+
+
+def _used_by(function: FunctionType) -> list[Any]:
+    """A function's closure, and the globals that it names."""
+    used = [function.__globals__.get(name) for name in function.__code__.co_names]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not yet assigned
+            used.append(cell.cell_contents)
+    return used
 
 
 @contextmanager
-def _restored_generators(dataset: Any) -> Iterator[None]:
+def _restored_generators(readers: list[Any]) -> Iterator[None]:
     """Augmentations may own generators; drawing from them would change what training sees."""
     saved: list[tuple[Any, Any]] = []
-    for part in _reachable(dataset):
+    for part in _reachable(readers):
         if isinstance(part, np.random.Generator):
             bits = part.bit_generator
             saved.append((functools.partial(setattr, bits, "state"), bits.state))

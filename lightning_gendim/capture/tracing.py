@@ -17,6 +17,9 @@ UNRECORDED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAtt
 
 
 def is_sharded(model: nn.Module) -> bool:
+    parameters = model.parameters()
+    if any(type(p).__name__ == "DTensor" or hasattr(p, "ds_id") for p in parameters):  # or ZeRO-3
+        return True
     return any(
         "FSDP" in type(module).__name__ or type(module).__name__ == "FullyShardedDataParallel"
         for module in model.modules()

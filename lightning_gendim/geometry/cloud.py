@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_gendim.geometry.distances import nearest, row_blocks, self_distances
-from lightning_gendim.precision import rounding_of
+from lightning_gendim.precision import rounding_of, to_float64
 
 _SAME_POINT = 1e-3  # of the median distance to the K-th neighbour
 
@@ -47,7 +47,7 @@ def make_cloud(
         distances = self_distances(points)
     if rounding is None:
         rounding = rounding_of(points.dtype)
-    resolution = rounding * _norms(points).to(distances)
+    resolution = rounding * to_float64(_norms(points))
     n = len(points)
     distinct = torch.arange(n, device=distances.device)
     # Repeats shrink the median that defines them, so search again until none is left.

@@ -20,10 +20,13 @@ _WAITING_BYTES_ELSEWHERE = 2**28
 class Transport:
     """`lower <= exact W1 <= upper`, and `value == upper`: too small a W1 makes a bound false."""
 
-    value: float
     lower: float
     upper: float
     method: str
+
+    @property
+    def value(self) -> float:
+        return self.upper
 
     @property
     def converged(self) -> bool:
@@ -85,7 +88,7 @@ class TransportQueue:
 
 
 def _solve_exact(costs: list[Tensor]) -> list[Transport]:
-    return [Transport(value, value, value, "exact") for value in exact_costs(costs)]
+    return [Transport(value, value, "exact") for value in exact_costs(costs)]
 
 
 def _solve_sinkhorn(costs: list[Tensor]) -> list[Transport]:
@@ -93,4 +96,4 @@ def _solve_sinkhorn(costs: list[Tensor]) -> list[Transport]:
     batches = [[cost] for cost in costs] if costs[0].device.type == "cpu" else [costs]
     with torch.no_grad():
         brackets = [torch.stack(sinkhorn_brackets(torch.stack(batch)), dim=1) for batch in batches]
-    return [Transport(high, low, high, "sinkhorn") for low, high in torch.cat(brackets).tolist()]
+    return [Transport(low, high, "sinkhorn") for low, high in torch.cat(brackets).tolist()]

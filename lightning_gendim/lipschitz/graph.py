@@ -85,3 +85,9 @@ def lineage(node: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
     while node.parents and passes(node):
         node = node.parents[0]
         yield node
+
+
+def origin_of(node: Node, operations: frozenset[str]) -> Node:
+    """Where `node`'s values were before a run of `operations`."""
+    *_, origin = lineage(node, lambda step: step.op in operations)
+    return origin

@@ -23,13 +23,19 @@ TRANSPOSED_CONVOLUTIONS = names("conv_transpose1d conv_transpose2d conv_transpos
 # Their constants are finite, but set by an epsilon, and so large that they say nothing.
 NORMALIZERS = names("layer_norm group_norm rms_norm instance_norm normalize")
 
-RETURNS_INPUT_UNCHANGED = CASTS | RESHAPES | DROPOUTS | names("long int bool")
+LINKS = names("softmax log_softmax sigmoid")
+SAME_VALUES = CASTS | RESHAPES | DROPOUTS
+
+RETURNS_INPUT_UNCHANGED = SAME_VALUES | names("long int bool")
 SECOND_ARGUMENT_IS_A_TEMPLATE = names("to type_as view_as reshape_as expand_as")
-TEMPLATE_ONLY = names(
-    "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full"
-)
+TEMPLATE_ONLY = names("zeros_like ones_like full_like new_zeros new_ones new_full")
+# Custom kernels write their results into these, unseen.
+UNINITIALIZED = names("empty empty_like empty_strided new_empty new_empty_strided")
+WRITES_FIRST_ARGUMENT = names("setitem set")
 RANDOM = names("rand randn randint randperm rand_like randn_like randint_like")
-ESCAPES = names("item tolist numpy array dlpack bool float int index equal allclose is_nonzero")
+ESCAPES = names(
+    "item tolist numpy data_ptr array dlpack bool float int index equal allclose is_nonzero"
+)
 # These turn token ids into features.
 FEATURE_MAKERS = CONVOLUTIONS | names("embedding embedding_bag linear lstm gru rnn_tanh rnn_relu")
 

@@ -1,7 +1,8 @@
 """Records the operations that a real forward pass runs."""
 
+import re
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_gendim.lipschitz.graph import INPUT, UNTRACED, Graph, Node, Weight
+from lightning_gendim.lipschitz.graph import INPUT, UNTRACED, Graph, Node
 from lightning_gendim.lipschitz.operations import (
     ESCAPES,
     FEATURE_MAKERS,
@@ -19,11 +20,13 @@ from lightning_gendim.lipschitz.operations import (
     RETURNS_INPUT_UNCHANGED,
     SECOND_ARGUMENT_IS_A_TEMPLATE,
     TEMPLATE_ONLY,
+    UNINITIALIZED,
+    WRITES_FIRST_ARGUMENT,
     operation_name,
 )
+from lightning_gendim.lipschitz.weights import WeightKeeper, storage_address
 
 _CONSTANT = object()
-_COPIED_WEIGHT_BYTES = 2**29
 
 
 class Recorder(TorchFunctionMode):
@@ -39,8 +42,7 @@ class Recorder(TorchFunctionMode):
         self._copy_weights = copy_weights
         self._origins = WeakIdKeyDictionary()
         self._views: dict[int, list[weakref.ref[Tensor]]] = defaultdict(list)
-        self._owned_weights: deque[tuple[Weight, int]] = deque()
-        self._owned_bytes = 0
+        self.weights = WeightKeeper(copy_all=copy_weights)
         self._listening = True
         self._position: int | None = None
         self._held = self._tensors_of_the_model()
@@ -79,7 +81,7 @@ class Recorder(TorchFunctionMode):
         return self._origins.get(tensor) is _CONSTANT or isinstance(tensor, nn.Parameter)
 
     def add_input(self, tensor: Tensor, source: tuple[Any, ...] | None) -> None:
-        is_mask = any("mask" in str(key).lower() for key in source or ())
+        is_mask = bool(source and re.search(r"(^|_)masks?$", str(source[-1]).lower()))
         is_image = tensor.dtype == torch.uint8 and tensor.ndim >= 3
         features = (tensor.is_floating_point() or is_image) and not is_mask
         self.bind(tensor, self._new_node(INPUT, tensor, (), features)).source = source
@@ -95,20 +97,28 @@ class Recorder(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if args and _writes_in_place(func):
+            self._safely(self.weights.before_write, _tensors_in(args[0]))
         result = func(*args, **(kwargs or {}))
+        self._safely(self._record, func, args, kwargs or {}, result)
+        return result
+
+    def _safely(self, work: Callable[..., None], *args: Any) -> None:
         if self._listening and self.failure is None:
             try:
-                self._record(func, args, kwargs or {}, result)
+                work(*args)
             except Exception as error:
                 self.failure = error
-        return result
 
     def _record(
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> None:
         op = operation_name(func)
-        outputs = [args[0]] if op == "setitem" else _tensors_in(result)
+        outputs = [args[0]] if op in WRITES_FIRST_ARGUMENT else _tensors_in(result)
         if not outputs and op not in ESCAPES:
+            return
+        if op in UNINITIALIZED:
+            self.bind(outputs[0], self._new_node(UNTRACED, outputs[0], (), False))
             return
         if op in TEMPLATE_ONLY or op in RANDOM:
             args, kwargs = (), {}
@@ -156,27 +166,14 @@ class Recorder(TorchFunctionMode):
 
     def _describe(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return self.node_of(value) or self._keep_weight(value)
+            return self.node_of(value) or self.weights.keep(value, self._is_held(value))
         if isinstance(value, list | tuple):
             items = [self._describe(item) for item in value]
             return items if isinstance(value, list) else tuple(items)
         return value
 
-    def _keep_weight(self, tensor: Tensor) -> Weight:
-        if not self._copy_weights and (
-            isinstance(tensor, nn.Parameter) or id(tensor) in self._held
-        ):
-            return Weight(tensor, tensor.shape)
-        # Copies and computed weights cost memory. Tails need the latest, so the oldest go first.
-        weight = Weight(tensor.detach().clone() if self._copy_weights else tensor, tensor.shape)
-        size = tensor.numel() * tensor.element_size()
-        self._owned_weights.append((weight, size))
-        self._owned_bytes += size
-        while self._owned_bytes > _COPIED_WEIGHT_BYTES:
-            oldest, size = self._owned_weights.popleft()
-            oldest.tensor = None
-            self._owned_bytes -= size
-        return weight
+    def _is_held(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or id(tensor) in self._held
 
     def _new_node(self, op: str, tensor: Tensor, parents: tuple[Node, ...], features: bool) -> Node:
         shape = () if tensor.is_nested else tuple(tensor.shape)
@@ -187,27 +184,26 @@ class Recorder(TorchFunctionMode):
 
     def bind(self, tensor: Tensor, node: Node) -> Node:
         self._origins[tensor] = node
-        if address := _storage_address(tensor):
+        if address := storage_address(tensor):
             self._views[address].append(weakref.ref(tensor))
         return node
 
     def _mark_other_views(self, written: Tensor, write: Node) -> None:
         """An in-place operation also changes every tensor that shares the memory."""
-        address = _storage_address(written)
+        address = storage_address(written)
         candidates = [view() for view in self._views.pop(address, [])] + [written._base]
         for view in {id(view): view for view in candidates if view is not None}.values():
-            if view is not written and _storage_address(view) == address:
+            if view is not written and storage_address(view) == address:
                 before = self.node_of(view)
                 parents = (write,) if before is None else (before, write)
                 features = any(parent.carries_features for parent in parents)
                 self.bind(view, self._new_node("a write through a view", view, parents, features))
 
 
-def _storage_address(tensor: Tensor) -> int:
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, NotImplementedError):  # sparse and wrapper tensors have no storage
-        return 0
+def _writes_in_place(func: Callable[..., Any]) -> bool:
+    name: str = getattr(func, "__name__", "")
+    operators = ("__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+    return name in operators or (name.endswith("_") and not name.endswith("__"))
 
 
 def _tensors_in(value: Any) -> list[Tensor]:

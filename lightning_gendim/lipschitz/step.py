@@ -43,7 +43,7 @@ def weight_of(node: Node, value: Any) -> Tensor:
         raise unbounded(node, "has computed or gathered weights that were too large to keep")
     if type(value.tensor).__name__ not in ("Tensor", "Parameter", "Buffer"):
         raise unbounded(node, f"has sharded or quantized weights ({type(value.tensor).__name__})")
-    return value.tensor.detach()
+    return value.tensor
 
 
 def largest_magnitude(node: Node, value: Any) -> Gain:

@@ -10,10 +10,10 @@ from lightning_gendim.bound.theorem import LABEL_FREE, LossConstants
 from lightning_gendim.capture.naming import OUTPUT
 from lightning_gendim.capture.samples import LABELLED, LABELS, Samples
 from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim.limits import MIN_SAMPLES
 from lightning_gendim.measure.classes import classes_of
 from lightning_gendim.measure.draft import Draft
 from lightning_gendim.measure.rows import Evidence
-from lightning_gendim.options import MIN_SAMPLES
 from lightning_gendim.report import LayerResult, Report, with_bounds
 
 
@@ -40,7 +40,7 @@ def summarize_model(evidence: Evidence, occasion: Occasion) -> Draft:
         draft.values.update(loss="custom", loss_constants=custom)
     if not held.has_labels or not held.totals.labelled:
         return draft
-    n = draft.values["n_labelled"] = int(held.totals.labelled)
+    n = draft.values["n_labeled"] = int(held.totals.labelled)
     if n < held.n:
         draft.notes.append(f"samples with an ignored label, left out of label terms: {held.n - n}")
     if LOSSES[held.loss].mistake:

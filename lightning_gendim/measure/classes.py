@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_gendim.capture.samples import LABELLED, LABELS, LOSSES, Samples
+from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES, Samples
 from lightning_gendim.diagnostics import UnmeasurableError
 from lightning_gendim.geometry.cloud import Cloud, make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.geometry.transport import Ticket, TransportQueue
+from lightning_gendim.limits import MIN_SAMPLES
 from lightning_gendim.measure.splits import halves, mean_transport
-from lightning_gendim.options import MIN_SAMPLES, Options
+from lightning_gendim.options import Options
 from lightning_gendim.report import ClassResult
 
 
@@ -45,7 +46,7 @@ def class_indices(samples: Samples) -> Tensor:
 
 
 def classes_of(samples: Samples) -> Classes:
-    indices, losses = class_indices(samples).cpu(), samples[LOSSES].cpu()
+    indices, losses = class_indices(samples).cpu(), samples[SAMPLE_LOSSES].cpu()
     labels, counts = indices.unique(return_counts=True)
     groups = zip(labels.tolist(), indices.argsort(stable=True).split(counts.tolist()), strict=True)
     members = {label: group for label, group in groups if label >= 0}

@@ -9,19 +9,19 @@ from torch import Tensor
 
 from lightning_gendim.capture.naming import OUTPUT
 from lightning_gendim.capture.samples import LABELLED, LABELS, Samples
-from lightning_gendim.capture.sketch import SKETCH_WIDTH
 from lightning_gendim.diagnostics import UnmeasurableError, explain
 from lightning_gendim.geometry.cloud import Cloud, make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.geometry.noise import label_noise
 from lightning_gendim.geometry.transport import Ticket, TransportQueue
+from lightning_gendim.limits import SKETCH_WIDTH
 from lightning_gendim.lipschitz.empirical import empirical_constant
 from lightning_gendim.measure.classes import Classes, classes_of, measure_classes
-from lightning_gendim.measure.constants import Tail
 from lightning_gendim.measure.draft import Draft
 from lightning_gendim.measure.scoring import Scorer
 from lightning_gendim.measure.splits import halves, mean_transport
+from lightning_gendim.measure.tails import Tail
 from lightning_gendim.measure.training_gap import TrainingComparison
 from lightning_gendim.options import Options
 
@@ -113,7 +113,7 @@ class RowMeasurer:
             with draft.attempt("label_noise"):
                 noise, error_of_mean = label_noise(cloud, self._held[LABELS], self._held[LABELLED])
                 draft.set("label_noise", noise)
-                draft.set("label_noise_error", error_of_mean)
+                draft.set("label_noise_stderr", error_of_mean)
         if options.per_class:
             with draft.attempt("classes"):
                 self._classes(draft, cloud, info.rounding)

@@ -8,9 +8,9 @@ from torch import Tensor
 from lightning_gendim.bound import gap_score
 from lightning_gendim.capture.naming import OUTPUT
 from lightning_gendim.capture.samples import Samples
-from lightning_gendim.capture.sketch import SKETCH_WIDTH
 from lightning_gendim.diagnostics import UnmeasurableError
 from lightning_gendim.geometry.cloud import Cloud
+from lightning_gendim.limits import SKETCH_WIDTH
 from lightning_gendim.measure.classes import class_indices
 from lightning_gendim.options import Options
 

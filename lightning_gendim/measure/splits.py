@@ -22,5 +22,5 @@ def halves(distances: Tensor, splits: int, seed: int) -> Iterator[Tensor]:
 
 def mean_transport(tickets: Sequence[Ticket]) -> Transport:
     results = [ticket.result() for ticket in tickets]
-    upper = fmean(result.upper for result in results)
-    return Transport(upper, fmean(result.lower for result in results), upper, results[0].method)
+    lower, upper = fmean(r.lower for r in results), fmean(r.upper for r in results)
+    return Transport(lower, upper, results[0].method)

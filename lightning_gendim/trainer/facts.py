@@ -1,15 +1,16 @@
 """What the pipeline needs to know about a Trainer, of either of Lightning's two packages."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_gendim.capture.host import Host
 from lightning_gendim.capture.ranks import Ranks
 from lightning_gendim.capture.sampling import Numbering
+from lightning_gendim.capture.subsets import dataset_indices
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -21,12 +22,17 @@ def ranks_of(trainer: "Trainer") -> Ranks:
     return Ranks()
 
 
-def host_of(trainer: "Trainer", module: "LightningModule", ranks: Ranks) -> Host:
+def host_of(trainer: "Trainer", module: "LightningModule") -> Host:
     def prepare_batch(batch: Any) -> Any:
         batch = trainer.precision_plugin.convert_input(batch)
-        for owner in filter(None, (module, getattr(trainer, "datamodule", None))):
-            batch = owner.on_before_batch_transfer(batch, 0)
-        return trainer.strategy.batch_to_device(batch)
+        hook = getattr(getattr(trainer, "datamodule", None), "on_before_batch_transfer", None)
+        if hook is None or hook.__qualname__.startswith("DataHooks."):  # not overridden
+            hook = module.on_before_batch_transfer
+        return trainer.strategy.batch_to_device(hook(batch, 0))
+
+    def in_step() -> bool:
+        running = getattr(module, "_current_fx_name", None) or ""  # no public name holds this
+        return not running.endswith(("_batch_start", "_batch_end"))
 
     loader = trainer.train_dataloader
     return Host(
@@ -34,8 +40,20 @@ def host_of(trainer: "Trainer", module: "LightningModule", ranks: Ranks) -> Host
         prepare_batch,
         trainer.precision_plugin.val_step_context,
         loader if isinstance(loader, DataLoader) else None,
-        ranks,
+        _trained_samples(trainer),
+        in_step,
     )
+
+
+def _trained_samples(trainer: "Trainer") -> int | None:
+    loader = trainer.train_dataloader
+    if not isinstance(loader, DataLoader) or not loader.batch_size or not dataset_indices(loader):
+        return None
+    sampler = loader.sampler
+    in_order = isinstance(sampler, SequentialSampler) or not getattr(sampler, "shuffle", True)
+    if not in_order or trainer.num_training_batches >= len(loader):
+        return None
+    return int(trainer.num_training_batches) * loader.batch_size * trainer.world_size
 
 
 def evaluation_loaders(trainer: "Trainer") -> list[Any]:
@@ -56,10 +74,12 @@ def expected_batches(trainer: "Trainer") -> list[float]:
 
 
 def numbering_of(loader: Any, ranks: Ranks) -> Numbering:
-    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    if isinstance(sampler, DistributedSampler):
-        return Numbering(sampler.rank, sampler.num_replicas, len(sampler.dataset))  # type: ignore[arg-type]
-    return Numbering(ranks.rank, ranks.size)
+    batcher = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader if batcher is None else batcher, "sampler", None)
+    if not (isinstance(sampler, DistributedSampler) and isinstance(sampler.dataset, Sized)):
+        return Numbering(ranks.rank, ranks.size)
+    unit = "total_batches" if batcher is None else "total"
+    return Numbering(sampler.rank, sampler.num_replicas, **{unit: len(sampler.dataset)})
 
 
 def logged_step(trainer: "Trainer") -> int:

@@ -36,9 +36,10 @@ class Session:
         options: Options,
         history: History,
         stage: str,
+        call_number: int,
     ) -> None:
         self._trainer, self._module, self._stage = trainer, module, stage
-        self._options, self._history = options, history
+        self._options, self._history, self._call_number = options, history, call_number
         self._warner = Warner()
         self._warner.silent = not trainer.is_global_zero
         self._analysis = Analysis(module, options, self._warner)
@@ -46,6 +47,7 @@ class Session:
         self._board: Board | None = None
         self._passes: dict[int, Pass] = {}
         self._batches: Counter[int] = Counter()
+        self._expected: list[float] = []
         self._fresh: list[Report] = []
         self._validations = 0
         self._seconds = 0.0
@@ -77,44 +79,49 @@ class Session:
         due = (self._history.validations - 1) % self._options.every_n_validations == 0
         if due or self._validations == 1:
             with self._guard("prepare the measurement"):
-                self._passes = self._make_passes()
+                self._take_the_roll()
+            with self._guard("prepare the measurement"):
+                self._expected = facts.expected_batches(self._trainer)
+                self._passes = {i: self._make_pass(i) for i in range(len(self._expected))}
 
-    def _make_passes(self) -> dict[int, Pass]:
+    def _take_the_roll(self) -> None:
         trainer, ranks = self._trainer, self._ranks
         if ranks.size > 1 and roll_call.may_have_absent_ranks(trainer, self._module):
-            occasion = (
-                f"{self._options.prefix}/{self._stage}/{trainer.global_step}/{self._validations}"
-            )
+            occasion = f"{self._options.prefix}/{self._call_number}/{self._validations}"
             if not roll_call.everyone_is_present(ranks, occasion):
                 self._ranks = Ranks()
-        host = facts.host_of(trainer, self._module, self._ranks)
-        loaders, passes = facts.evaluation_loaders(trainer), {}
-        for index in range(len(facts.expected_batches(trainer))):
+
+    def _make_pass(self, index: int) -> Pass:
+        """Never raises: a rank without its pass would leave the others waiting."""
+        trainer = self._trainer
+        measurement = Pass(self._analysis, self._ranks, index)
+        with measurement.capturing():
+            loaders = facts.evaluation_loaders(trainer)
             loader = loaders[index] if index < len(loaders) else None
-            numbering = facts.numbering_of(loader, ranks)
-            size = getattr(loader, "batch_size", None)
-            passes[index] = Pass(self._analysis, host, index, numbering, size)
+            numbering = facts.numbering_of(loader, self._ranks)
+            measurement.start(facts.host_of(trainer, self._module), numbering, loader)
             if self._ranks.size < trainer.world_size:
                 note = "not every rank takes part, so this is one rank's share of the samples"
-                passes[index].note(note, warn=True)
-        return passes
+                measurement.note(note, warn=True)
+        return measurement
 
     def start_batch(self, batch: Any, index: int | None) -> None:
         with self._guard("start capturing"):
             if index is None and len(self._passes) > 1:
-                self._passes = {}
-                raise UnmeasurableError(
-                    "the loaders are combined into one batch; use the 'sequential' mode"
-                )
+                for combined in self._passes.values():
+                    combined.failure = UnmeasurableError(
+                        "the loaders are combined into one batch; use the 'sequential' mode"
+                    )
             if measurement := self._passes.get(index or 0):
                 self._batches[index or 0] += 1
                 measurement.before_batch(batch)
 
-    def end_batch(self, batch: Any, index: int | None) -> None:
+    def end_batch(self, index: int | None) -> None:
         with self._guard("finish capturing"):
             close_all_watches()
+        with self._guard("finish capturing"):
             if measurement := self._passes.get(index or 0):
-                measurement.after_batch(batch)
+                measurement.after_batch()
 
     def end_epoch(self) -> None:
         """Measure and log; `log` is not allowed any later."""
@@ -125,7 +132,7 @@ class Session:
                 self._stage, index, trainer.current_epoch, trainer.global_step, validation
             )
             with self._guard(f"measure loader {index}"):
-                seen, expected = self._batches[index], facts.expected_batches(trainer)[index]
+                seen, expected = self._batches[index], self._expected[index]
                 if seen < expected < math.inf:
                     passes[index].note(f"this pass was cut short: {seen} of {expected} batches")
                 self._fresh.append(passes.pop(index).finish(occasion))

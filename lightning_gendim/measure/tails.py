@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from lightning_gendim.capture.naming import OUTPUT
 from lightning_gendim.capture.plan import Plan
-from lightning_gendim.capture.task_finding import LINKS, SAME_VALUES, origin_of
 from lightning_gendim.capture.tracing import Tracer
 from lightning_gendim.diagnostics import explain
-from lightning_gendim.lipschitz.graph import Node
+from lightning_gendim.lipschitz.graph import Node, origin_of
 from lightning_gendim.lipschitz.norms import NormCache
+from lightning_gendim.lipschitz.operations import LINKS, SAME_VALUES
 from lightning_gendim.lipschitz.suffix import NO_ATTENTION_CONSTANT, Spectral, SuffixProducts
 
 
@@ -41,7 +41,8 @@ def find_tails(plan: Plan, tracer: Tracer, cache: NormCache) -> dict[str, Tail]:
         node = tracer.node(row.key, row.layout.path) if row.layout else None
         if products is None:
             failure = tracer.recorder.failure
-            detail = f" ({explain(failure)})" if failure else ""
+            by_hand = f" (its {plan.task.link} is written by hand)" if plan.task.link else ""
+            detail = f" ({explain(failure)})" if failure else by_hand
             spectral = Spectral(None, f"the forward pass could not be followed{detail}")
         elif products.attention_after(node):
             spectral = Spectral(None, NO_ATTENTION_CONSTANT)
@@ -58,7 +59,10 @@ def _logits_node(plan: Plan, tracer: Tracer) -> Node | None:
     node = tracer.node(plan.output.key, plan.output.layout.path) if plan.output.layout else None
     if node is None or plan.task.link is None:
         return node
-    last = origin_of(node, SAME_VALUES)
+    # Clamping a sigmoid clamps its logit, which stretches nothing.
+    last = origin_of(
+        node, SAME_VALUES | ({"clamp", "clip"} if plan.task.link == "sigmoid" else set())
+    )
     if last.op in LINKS:
         return last.parents[0]
     # Centring cannot stretch logits, but the logarithm of a hand-written softmax has no rule.
