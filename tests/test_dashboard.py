@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import dataclasses
 import io
 import os
 import re
@@ -121,11 +122,13 @@ AWKWARD = ["a|b", "*c*", "<b>d", "=SUM(1)", "__e__", "$f^$"]
 def test_awkward_layer_names_stay_text():
     net = nn.Sequential(OrderedDict((name, nn.Linear(8, 8)) for name in [*AWKWARD, "head"]))
     report = analyzed(net, layers=AWKWARD)
-    for page in (markdown_to_safe_html(tables.as_markdown(report)), report._repr_html_()):
-        rows = ElementTree.fromstring(
-            f"<p>{page.replace('&nbsp;', '').replace('<br>', '')}</p>"
-        ).iter("tr")
-        assert [row[0].text for row in rows] == ["layer", *AWKWARD, "output"]
+    rows = ElementTree.fromstring(report._repr_html_()).iter("tr")
+    assert [row[0].text for row in rows] == ["layer", *AWKWARD, "output"]
+    noted = dataclasses.replace(report, notes=(" ".join(AWKWARD),))
+    served = markdown_to_safe_html(tables.as_markdown(noted)).replace("<br>", "")
+    page = ElementTree.fromstring(f"<div>{served}</div>")
+    assert [line.split()[0] for line in page.find("pre/code").text.splitlines()][1:-1] == AWKWARD
+    assert " ".join(AWKWARD) in [item.text for item in page.iter("li")]
     records = csv.DictReader(io.StringIO(tables.as_csv([("run", [report])])))
     assert [record["name"] for record in records][:4] == ["a|b", "*c*", "<b>d", "'=SUM(1)"]
     assert plots.pixels(report.plot()).std() > 0
@@ -176,7 +179,7 @@ def test_a_real_browser_shows_the_dashboard():
         chart = page.locator("tf-custom-scalar-multi-line-chart-card", has_text="Bound (log10)")
         expect(chart.locator(".match-list-entry")).to_have_count(3)
         page.goto(f"{address}/#text")
-        expect(page.locator("td", has_text="net.3").first).to_be_visible()
+        expect(page.locator("pre", has_text="net.3").first).to_be_visible()
         page.goto(f"{address}/#images")
         expect(
             page.locator("tf-image-loader", has_text="gendim/depth").locator("img")

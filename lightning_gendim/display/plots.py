@@ -34,6 +34,13 @@ _HEAT_MAPS = {
     "label_noise": "Label noise",
     "train_shift_by_class": "Train shift by class",
 }
+# Scaled to the data alone, sampling noise would look like a trend.
+_ALWAYS_IN_RANGE = {
+    "dimension": (0.0,),
+    "wasserstein": (0.0,),
+    "label_noise": (0.0,),
+    "train_shift_by_class": (0.95, 1.2),
+}
 _LONGEST_NAME = 26
 
 
@@ -108,6 +115,8 @@ def depth_figure(report: Report) -> Figure:
             )
         if field == "train_shift_by_class":
             axes.axvline(1, color="grey", linewidth=0.8, linestyle="--")
+        axes.update_datalim([(x, 0) for x in _ALWAYS_IN_RANGE.get(field, ())])
+        axes.autoscale_view(scaley=False)
         if field == "label_noise" and report.best_probe_layer is not None:
             position = names.index(report.best_probe_layer)
             axes.plot(values[position], position, "*", color="#d55e00", markersize=14)
@@ -168,6 +177,8 @@ def history_figure(reports: Sequence[Report]) -> Figure:
     colours = colormaps["viridis"].with_extremes(bad="#dddddd")
     for axes, (field, values) in zip(panels, maps.items(), strict=False):
         image = axes.imshow(values, colours, aspect="auto", interpolation="nearest")
+        shown = [np.nanmin(values), np.nanmax(values), *_ALWAYS_IN_RANGE.get(field, ())]
+        image.set_clim(min(shown), max(shown))
         figure.colorbar(image, ax=axes, ticks=MaxNLocator(4), pad=0.02).ax.tick_params(labelsize=9)
         axes.set_xticks(ticks, [str(times[tick]) for tick in ticks])
         axes.set_title(_HEAT_MAPS[field], fontsize=10)

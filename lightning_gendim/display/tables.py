@@ -170,9 +170,8 @@ def _literal(text: str) -> str:
 
 
 def _markdown_table(cells: Cells) -> str:
-    rule = [":--", *["--:"] * (len(cells[0]) - 2), ":--"]
-    header, *body = ([_literal(cell) or "&nbsp;" for cell in row] for row in cells)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
+    """A code block: in a real table TensorBoard breaks numbers across lines."""
+    return "\n".join(f"    {line}" for line in _aligned(cells))
 
 
 def as_markdown(report: Report) -> str:

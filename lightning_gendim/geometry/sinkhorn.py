@@ -17,6 +17,8 @@ _OVER_RELAXATION, _LATE_OVER_RELAXATION, _LATE_STEP = 1.8, 1.96, 400
 _SMALLEST_EXPONENT = -55.0
 _LARGEST_SCALING = 1e10
 _ROUNDING_MARGIN = 1e-11
+# Of the mean cost. Equal clouds have a cost of 0, which no relative bracket can reach.
+_NEGLIGIBLE = 1e-6
 
 
 def sinkhorn_brackets(costs: Tensor, max_steps: int = MAX_STEPS) -> tuple[Tensor, Tensor]:
@@ -25,6 +27,7 @@ def sinkhorn_brackets(costs: Tensor, max_steps: int = MAX_STEPS) -> tuple[Tensor
     Each problem has its own regularization and stops on its own, whatever else is in the batch.
     """
     lower, upper = costs.new_zeros(len(costs)), costs.mean(dim=(1, 2))
+    negligible = _NEGLIGIBLE * upper
     active = torch.nonzero(upper > 0)[:, 0]
     if len(active) == 0:
         return lower, upper
@@ -46,7 +49,8 @@ def sinkhorn_brackets(costs: Tensor, max_steps: int = MAX_STEPS) -> tuple[Tensor
         repair_share = repair_cost / (plan_cost + repair_cost - dual)
         cooling = torch.where(repair_share < 0.5, torch.where(repair_share < 0.01, 0.3, 0.6), 1.0)
         temperature = temperature * cooling[:, None, None]
-        still_open = torch.nonzero(upper[active] > (1 + TOLERANCE) * lower[active])[:, 0]
+        enough = torch.maximum((1 + TOLERANCE) * lower, negligible)
+        still_open = torch.nonzero((upper > enough)[active])[:, 0]
         if len(still_open) == 0:
             break
         if len(still_open) < len(active):

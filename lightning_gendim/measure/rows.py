@@ -229,6 +229,6 @@ def _record_transport(draft: Draft, tickets: list[Ticket]) -> None:
     draft.set("wasserstein_lower", transport.lower)
     if not transport.converged:
         draft.notes.append(
-            f"Sinkhorn stopped at its step limit: W1 is between {transport.lower:.3g} "
+            f"Sinkhorn did not close its bracket: W1 is between {transport.lower:.3g} "
             f"and {transport.upper:.3g}"
         )
