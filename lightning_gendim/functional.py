@@ -128,7 +128,7 @@ def _as_points(values: Any, name: str) -> tuple[Tensor, float]:
     if points.ndim == 0 or points.numel() == 0 or points.is_complex():
         shape = tuple(points.shape)
         raise ValueError(f"expected `{name}` to be real, of shape (n, ...), received {shape}")
-    if not points.isfinite().all():
+    if points.is_floating_point() and not torch.stack(points.aminmax()).isfinite().all():
         raise ValueError(f"expected `{name}` to be finite, but it holds NaN or inf")
     dtype = at_least_float32(points.dtype) if points.is_floating_point() else torch.float64
     return points.reshape(len(points), -1).to(dtype), rounding_of(points.dtype)

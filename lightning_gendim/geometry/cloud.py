@@ -64,9 +64,10 @@ def make_cloud(
 
 
 def _norms(points: Tensor) -> Tensor:
-    peak = points.abs().amax().clamp(min=torch.finfo(points.dtype).tiny)
-    parts = [(points[part] / peak).norm(dim=1) for part in row_blocks(*points.shape)]
-    return torch.cat(parts) * peak
+    norms: Tensor = torch.linalg.vector_norm(points, dim=1)
+    if not norms.isfinite().all():  # the squares overflow float32
+        norms = torch.linalg.vector_norm(to_float64(points), dim=1)
+    return norms
 
 
 def _repeats_an_earlier_point(

@@ -20,21 +20,21 @@ def row_blocks(rows: int, columns: int) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def self_distances(points: Tensor) -> Tensor:
+def self_distances(points: Tensor, out: Tensor | None = None) -> Tensor:
     """The (n, n) distances between the rows of `points`, from half of the Gram matrix."""
     x = to_float64(points)
     x = x - x.mean(dim=0) if x.data_ptr() == points.data_ptr() else x.sub_(x.mean(dim=0))
     n = len(x)
     norms = torch.linalg.vector_norm(x, dim=1).square()
-    distances = x.new_empty(n, n)
+    distances = x.new_empty(n, n) if out is None else out
     step = _GRAM_BLOCK_ROWS if x.device.type == "cpu" else 8 * _GRAM_BLOCK_ROWS
     for start in range(0, n, step):
         stop = min(start + step, n)
-        squared = _squared_distances(x[start:stop], x[start:], norms[start:stop], norms[start:])
+        squared = distances[start:stop, start:]
+        _squared_distances(x[start:stop], x[start:], norms[start:stop], norms[start:], squared)
         squared.fill_diagonal_(torch.inf)
         _recompute_close_pairs(squared, x[start:stop], x[start:], norms[start:stop])
         block = squared.fill_diagonal_(0).sqrt_()
-        distances[start:stop, start:] = block
         distances[stop:, start:stop] = block[:, stop - start :].T
     return distances
 
@@ -45,13 +45,14 @@ def cross_distances(first: Tensor, second: Tensor) -> Tensor:
     centre = x.mean(dim=0)
     x, y = x - centre, y - centre
     x_norms, y_norms = (torch.linalg.vector_norm(z, dim=1).square() for z in (x, y))
-    squared = _squared_distances(x, y, x_norms, y_norms)
+    squared = x.new_empty(len(x), len(y))
+    _squared_distances(x, y, x_norms, y_norms, squared)
     _recompute_close_pairs(squared, x, y, x_norms)
     return squared.sqrt_()
 
 
-def _squared_distances(x: Tensor, y: Tensor, x_norms: Tensor, y_norms: Tensor) -> Tensor:
-    return torch.addmm(y_norms, x, y.T, alpha=-2).add_(x_norms[:, None]).clamp_(min=0)
+def _squared_distances(x: Tensor, y: Tensor, x_norms: Tensor, y_norms: Tensor, out: Tensor) -> None:
+    torch.add(x_norms[:, None], y_norms, out=out).addmm_(x, y.T, alpha=-2).clamp_(min=0)
 
 
 def _recompute_close_pairs(squared: Tensor, x: Tensor, y: Tensor, x_norms: Tensor) -> None:

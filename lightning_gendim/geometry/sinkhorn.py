@@ -37,9 +37,9 @@ def sinkhorn_brackets(costs: Tensor, max_steps: int = MAX_STEPS) -> tuple[Tensor
     temperature = torch.maximum(nearest_cost / 2, 0.02 * upper[active])[:, None, None]
     f, g = _annealed_potentials(costs, temperature)
     for step in range(0, max_steps, STEPS_PER_CHECK):
-        kernel = gibbs_kernel(costs, f, g, temperature)
+        kernel = _gibbs_kernel(costs, f, g, temperature)
         relaxation = _OVER_RELAXATION if step < _LATE_STEP else _LATE_OVER_RELAXATION
-        u, v = balance(kernel, STEPS_PER_CHECK, relaxation)
+        u, v = _balance(kernel, STEPS_PER_CHECK, relaxation)
         f, g = f + temperature * u.double().log(), g + temperature * v.double().log()
         plan_cost, repair_cost = _feasible_plan_cost(kernel.double().mul_(u).mul_(v), costs)
         dual = _feasible_dual_value(costs, g)
@@ -73,12 +73,12 @@ def _annealed_potentials(costs: Tensor, temperature: Tensor) -> tuple[Tensor, Te
     return f * temperature, g * temperature
 
 
-def gibbs_kernel(costs: Tensor, f: Tensor, g: Tensor, temperature: Tensor) -> Tensor:
+def _gibbs_kernel(costs: Tensor, f: Tensor, g: Tensor, temperature: Tensor) -> Tensor:
     exponent = (f - costs).add_(g).div_(temperature).float()
     return exponent.clamp_(_SMALLEST_EXPONENT, 30).exp_()
 
 
-def balance(kernel: Tensor, steps: int, relaxation: float) -> tuple[Tensor, Tensor]:
+def _balance(kernel: Tensor, steps: int, relaxation: float) -> tuple[Tensor, Tensor]:
     """u (b, n, 1) and v (b, 1, m) that give `u * kernel * v` rows and columns of mean 1."""
     batch, n, m = kernel.shape
     u, v = kernel.new_ones(batch, 1, n), kernel.new_ones(batch, 1, m)

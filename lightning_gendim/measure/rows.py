@@ -66,6 +66,7 @@ class RowMeasurer:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence, self._options, self._held = evidence, evidence.options, evidence.held
         self._queue = TransportQueue(evidence.options.transport)
+        self._distances: Tensor | None = None  # each row overwrites the last: fresh pages are slow
 
     def measure(self, names: Sequence[str]) -> dict[str, Draft]:
         drafts = {name: Draft(name) for name in names}
@@ -95,7 +96,9 @@ class RowMeasurer:
     def _measure(self, draft: Draft) -> None:
         info, options = self._held.rows[draft.name], self._options
         try:
-            cloud = make_cloud(vectors_of(self._held, draft.name), options.neighbors, info.rounding)
+            vectors = vectors_of(self._held, draft.name)
+            self._distances = self_distances(vectors, out=self._distances)
+            cloud = make_cloud(vectors, options.neighbors, info.rounding, self._distances)
         except Exception as error:
             draft.fail(explain(error))
             return
