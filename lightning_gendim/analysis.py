@@ -82,7 +82,6 @@ class Pass:
 
     def start(self, host: Host, numbering: Numbering, loader: Any) -> None:
         self._host = host
-        self._is_split = bool(numbering.total or numbering.total_batches)
         self._collector = Collector(
             self._analysis.selection,
             self._options,
@@ -186,9 +185,7 @@ class Pass:
 
     def _result(self) -> RankResult:
         collector, samples = self._collector, self._collector.samples()
-        checksum = None
-        if collector.checksum is not None and not self._is_split:
-            checksum = tuple(collector.checksum.tolist())
+        checksum = None if collector.checksum is None else tuple(collector.checksum.tolist())
         share = Share(replace(samples, columns={}), collector.reservoir.keys, checksum)
         extra = self._extra.get("train_data"), self._extra.get("reference_data")
         return RankResult(samples, share, self._findings, *extra)

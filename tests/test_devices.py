@@ -95,7 +95,8 @@ def test_embeddings_stay_on_the_models_device(make_net, make_data):
         collector.open(batch, tracer)
         net(batch[0])
         collector.close()
-    assert collector.reservoir.columns.keys() == first.reservoir.columns.keys()
+    collector._labels.flush()
+    assert first.samples().columns.keys() == collector.reservoir.columns.keys()
     assert {column.device.type for column in collector.reservoir.columns.values()} == {"meta"}
 
 

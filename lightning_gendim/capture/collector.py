@@ -9,22 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_gendim.bound.losses import LOSSES
 from lightning_gendim.capture.discovery import Discovery
 from lightning_gendim.capture.hooks import Watch, needing_a_wrapper
-from lightning_gendim.capture.labels import fetch_labels, read_labels
+from lightning_gendim.capture.label_store import LabelStore
+from lightning_gendim.capture.labels import fetch_labels
 from lightning_gendim.capture.layouts import BatchSize, is_sequence_first
 from lightning_gendim.capture.masks import MaskFinder, may_reveal_padding
 from lightning_gendim.capture.naming import ROOT, CallKey, Selection
 from lightning_gendim.capture.plan import Plan, RowPlan
 from lightning_gendim.capture.reducing import Taken, Taker
 from lightning_gendim.capture.samples import (
-    LABELLED,
-    LABELS,
-    SAMPLE_LOSSES,
     RowInfo,
     Samples,
-    Tally,
 )
 from lightning_gendim.capture.sampling import Admission, Numbering, Reservoir
 from lightning_gendim.capture.sketch import Sketcher
@@ -65,7 +61,7 @@ class Collector:
         self._watched: dict[str, nn.Module] | None = None
         self._dealt = self._batches = 0
         self._rows: dict[str, RowInfo] = {}
-        self._tally: Tally | None = None
+        self._labels: LabelStore | None = None
         self._label_problem = ""
         self._open: Iterator[None] | None = None
         self._watch: Watch | None = None
@@ -167,28 +163,26 @@ class Collector:
                 f"the output module {name!r} did not run in every batch; pass `output`"
             )
         self.latest_output = output.excerpt
-        values = widest_float(output.excerpt)
-        sums = torch.stack([values.sum(), values.abs().sum(), values.square().sum()])
-        self.checksum = sums if self.checksum is None else self.checksum + sums
+        if self._numbering.may_repeat:
+            values = widest_float(output.excerpt)
+            sums = torch.stack([values.sum(), values.abs().sum(), values.square().sum()])
+            self.checksum = sums if self.checksum is None else self.checksum + sums
         self._store_row(self.plan.output, output.row, taker, admission)
         if output.predictions is not None and not self._label_problem:
-            try:
-                self._store_labels(batch, widest_float(output.predictions), admission)
-            except Exception as error:
-                self._label_problem = explain(error)
+            task, predictions = self.plan.task, output.predictions
+            with self._reading_labels():
+                if self._labels is None:
+                    clip = self._options.loss_clip
+                    self._labels = LabelStore(task, predictions.shape[1], clip, self.reservoir)
+                labels = fetch_labels(batch, task.targets)
+                self._labels.add(predictions, labels, admission, len(self.latest_positions))
 
-    def _store_labels(self, batch: Any, outputs: Tensor, admission: Admission) -> None:
-        assert self.plan is not None
-        task = self.plan.task
-        labels, labelled, invalid = read_labels(fetch_labels(batch, task.targets), task, outputs)
-        if self._tally is None:
-            loss = LOSSES[task.loss]
-            self._tally = Tally(
-                loss, self._options.loss_clip or loss.default_clip(outputs.shape[1])
-            )
-        losses = self._tally.add(outputs, labels, labelled, invalid, len(self.latest_positions))
-        for column, values in ((LABELS, labels), (LABELLED, labelled), (SAMPLE_LOSSES, losses)):
-            self.reservoir.write(column, admission, admission.pick(values))
+    @contextmanager
+    def _reading_labels(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._label_problem = explain(error)
 
     def _store_hidden(
         self, taken: dict[CallKey, Taken | str], taker: Taker, admission: Admission
@@ -226,8 +220,11 @@ class Collector:
         order = torch.from_numpy(np.argsort(self.reservoir.keys))
         rows = {row.name: self._rows.get(row.name, RowInfo()) for row in self.plan.rows}
         samples = Samples(self.n, order, self.reservoir.columns, rows, self.plan.task.loss)
-        if self._tally is not None:
-            samples = replace(samples, totals=self._tally.totals(), loss_clip=self._tally.clip)
+        if self._labels is not None:
+            with self._reading_labels():
+                self._labels.flush()
+            tally = self._labels.tally
+            samples = replace(samples, totals=tally.totals(), loss_clip=tally.clip)
         samples.label_problem = self._label_problem
         if samples.totals.invalid:
             samples.label_problem = (

@@ -42,10 +42,8 @@ class Tally:
         self._loss = loss
         self._running: Tensor | None = None
 
-    def add(
-        self, outputs: Tensor, labels: Tensor, labelled: Tensor, invalid: Tensor, count: int
-    ) -> Tensor:
-        """Count the first `count` samples, and return every sample's loss."""
+    def add(self, outputs: Tensor, labels: Tensor, labelled: Tensor, invalid: Tensor) -> Tensor:
+        """Count the samples, and return every sample's loss."""
         loss = self._loss
         values = loss.value(outputs, labels)
         clipped = values.clamp(max=self.clip or 0)
@@ -53,9 +51,7 @@ class Tally:
         wrong = wrong | outputs.isnan().any(dim=1)
         gradients = loss.prediction_gradient(outputs, labels), loss.label_gradient(outputs, labels)
         columns = (labelled, invalid, wrong, values, clipped, clipped.square(), *gradients)
-        table = torch.where(labelled, torch.stack([c.to(values.dtype) for c in columns]), 0)[
-            :, :count
-        ]
+        table = torch.where(labelled, torch.stack([c.to(values.dtype) for c in columns]), 0)
         if self._running is not None:
             table = torch.cat([table, self._running[:, None]], dim=1)
         self._running = torch.cat([table[:_SUMS].sum(dim=1), table[_SUMS:].amax(dim=1)])

@@ -36,6 +36,11 @@ class Numbering:
     total_batches: int | None = None
     """The same for a sampler that deals whole batches."""
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether other ranks may read the same samples, with no sampler known to split them."""
+        return self.ranks > 1 and self.total is None and self.total_batches is None
+
     def positions(self, first: int, count: int, batch: int = 0) -> Indices:
         if self.total_batches is not None and batch * self.ranks + self.rank >= self.total_batches:
             count = 0
@@ -47,7 +52,7 @@ class Admission:
     """Which samples of one batch are kept, and in which slots. Decided on the host."""
 
     def __init__(self, rows: Indices, slots: Indices, batch_size: int) -> None:
-        self.count = len(rows)
+        self.rows, self.slots, self.count = rows, slots, len(rows)
         self.batch_size = batch_size
         self._host = torch.from_numpy(np.stack([rows, slots]))
         self._on_device: dict[torch.device, Tensor] = {}

@@ -52,10 +52,12 @@ def convolution_norm(
     """The FFT bound if it fits `budget`, else the reshaped norm times sqrt(window overlap)."""
     kernels = weight.detach().reshape(groups, len(weight) // groups, weight.shape[1], -1)
     overlap = math.prod(axis.overlap for axis in axes)
-    cheap = math.sqrt(overlap) * matrix_norm(kernels.flatten(2))
-    if overlap == 1 or not 0 < cheap < math.inf or _fft_cost(kernels, axes) > budget:
-        return cheap
-    return cheap * min(1.0, _fft_bound(to_float64(kernels) / cheap, axes))
+    if overlap == 1 or _fft_cost(kernels, axes) > budget:
+        return math.sqrt(overlap) * matrix_norm(kernels.flatten(2))
+    unit = float(kernels.abs().max())
+    if not 0 < unit < math.inf:
+        return unit
+    return unit * _fft_bound(to_float64(kernels) / unit, axes)
 
 
 def _fft_cost(kernels: Tensor, axes: tuple[Axis, ...]) -> float:
