@@ -61,7 +61,8 @@ def validate(case: Case, device: str, monitored: bool) -> tuple[float, int]:
     else:
         net = models.mlp(32, *[case.width, 32] * (case.rows - 1), 10)
         layers, shape = [f"net.{4 * row + 1}" for row in range(case.rows - 1)], (128, 32)
-    analyze(nn.Linear(2, 2), [(torch.randn(9, 2), torch.zeros(9))], progress=False)  # imports
+    warm_up = [(torch.randn(9, 2), torch.zeros(9))]  # pays for imports and first kernels
+    analyze(nn.Linear(2, 2).to(device), warm_up, progress=False)
     monitors = [GeneralizationMonitor(layers, max_samples=case.max_samples)] if monitored else []
     trainer = models.quiet_trainer(*monitors, accelerator=device)
     data = DataLoader(RandomBatches(case.validation_size, shape), batch_size=None)

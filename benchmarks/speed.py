@@ -14,7 +14,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import lightning as L
@@ -22,6 +22,7 @@ import skdim
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
+from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -29,6 +30,7 @@ from benchmarks import models
 from benchmarks.by_hand import ByHand, geomloss_w1, paper_w1
 from examples.paper.data import load_images
 from lightning_gendim import GeneralizationMonitor, analyze
+from lightning_gendim.display import plots
 from lightning_gendim.functional import intrinsic_dimension, wasserstein
 
 
@@ -69,6 +71,14 @@ def validation_seconds(
     return [end - start for start, end in zip(starts, ends, strict=True)]
 
 
+def _w1_over_plain_solver(net: nn.Module, x: torch.Tensor, device: str) -> float:
+    with torch.no_grad():
+        first, second = net(x).double().chunk(2)
+    cost = torch.cdist(first, second).numpy()
+    exact = cost[linear_sum_assignment(cost)].mean()
+    return wasserstein(first.to(device), second.to(device)).value / exact
+
+
 def mlp(data: Path, device: str) -> None:
     net = models.trained_paper_mlp(data, accelerator=device, limit_val_batches=0)
     held_out = models.batches(*models.flat_mnist(data)[2:])
@@ -78,7 +88,7 @@ def mlp(data: Path, device: str) -> None:
 
     plain, monitor = seconds(10), GeneralizationMonitor()
     ours = seconds(14, monitor) - plain
-    row = monitor.report["output"]
+    accuracy = _w1_over_plain_solver(net, held_out.dataset.tensors[0][:2048], device)
     for name, w1, count, target in (("by hand", geomloss_w1, 6, 4), ("paper", paper_w1, 1, 50)):
         rival = ByHand(w1)
         theirs = seconds(count, rival) - plain
@@ -87,19 +97,31 @@ def mlp(data: Path, device: str) -> None:
             f"MLP validation, 6 rows, against {name}",
             f"+{ours:.2f} s against +{theirs:.2f} s",
             f"{theirs / ours:.1f}x faster (target {target}x)",
-            f"W1 of the logits over exact: at most {row.wasserstein / row.wasserstein_lower:.3f} "
-            f"against {rival.last_w1 / exact:.2f}",
+            f"W1 of the logits over exact: {accuracy:.4f} against {rival.last_w1 / exact:.2f}",
         )
+
+
+def figures(data: Path, device: str) -> None:
+    batch = torch.randn(256, 8), torch.randint(10, (256,))
+    report = analyze(models.mlp(8, *[32] * 7, 10), [batch], progress=False)
+
+    def drawing() -> None:
+        plots.pixels(report.plot())
+        plots.pixels(plots.history_figure([report] * 9))
+
+    show("Both figures: rationed, and once at the end", f"{timed(drawing, 3)[0]:.2f} s", "", "")
 
 
 def _epoch(name: str, net: nn.Module, train: DataLoader, held: DataLoader, device: str) -> None:
     """Training steps run no monitor code, so only the validations are compared: less noise."""
+    warm_up = models.quiet_trainer(accelerator=device, max_steps=2, limit_val_batches=0)
+    warm_up.fit(models.Classifier(net), train)
     trainer = models.quiet_trainer(accelerator=device, max_epochs=1)
     epoch, _ = timed(lambda: trainer.fit(models.Classifier(net), train, held))
     plain = median(validation_seconds(net, held, device, 3))
     monitor = GeneralizationMonitor()
     first, *later = (t - plain for t in validation_seconds(net, held, device, 4, monitor))
-    added, target = median(later), "5%" if device == "cpu" else "1%"
+    added, target = fmean(later), "5%" if device == "cpu" else "1%"
     show(
         f"{name} epoch, {len(monitor.report.layers)} rows",
         f"+{added:.2f} s (first: +{first:.2f} s) on {epoch:.1f} s",
@@ -121,8 +143,8 @@ def distilbert(data: Path, device: str) -> None:
     first, *later = (t - plain for t in validation_seconds(net, held_out, device, 4, monitor))
     show(
         f"DistilBERT validation on SST-2, {len(monitor.report.layers)} rows",
-        f"+{median(later):.2f} s (first: +{first:.2f} s) on {plain:.1f} s",
-        f"{median(later) / plain:.1%} longer (first: {first / plain:.1%}; target 10%)",
+        f"{fmean(later):+.2f} s (first: {first:+.2f} s) on {plain:.1f} s",
+        f"{fmean(later) / plain:.1%} longer (first: {first / plain:.1%}; target 10%)",
         f"error {monitor.report.error:.1%}",
     )
 
@@ -172,7 +194,9 @@ def gpu(data: Path, device: str) -> None:
 
 
 def main() -> None:
-    benchmarks = {b.__name__: b for b in (mlp, dimension, imports, distilbert, resnet, gpu)}
+    benchmarks = {
+        b.__name__: b for b in (mlp, figures, dimension, imports, distilbert, resnet, gpu)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data"))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -180,6 +204,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("no CUDA device is available")
+    if "gpu" in (arguments.only or ()) and arguments.device != "cuda":
+        parser.error("--only gpu needs --device cuda")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning\\.")
     torch.manual_seed(0)

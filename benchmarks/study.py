@@ -33,6 +33,7 @@ def measure(member: Member) -> dict[str, Record]:
     # Training inputs without labels give the formula that knows only the training size.
     unlabelled = DataLoader(TensorDataset(x), 1000)
     sized = analyze(model, held, [report.layers[0].name], train_data=unlabelled, progress=False)
+    assert sized.gap_score_formula != report.gap_score_formula
     output, hidden = report["output"], report.layers[-2]
     scores = {
         "baseline: 1 / training size": 1 / size,
@@ -82,6 +83,7 @@ def table(records: list[dict[str, Record]], draws: int = 1000) -> str:
     resamples = np.random.default_rng(0).choice(everyone, (draws, len(records)))
 
     def statistics(score: np.ndarray, i: np.ndarray) -> list[float]:
+        i = i[np.isfinite(score[i])]  # the baseline is compared on the same models
         overall, tidy = tau(score[i], gap[i]), i[clean[i]]
         fixed = tau_at_fixed_size(score[i], gap[i], size[i])
         return [overall, fixed, tau(score[tidy], gap[tidy]), overall - tau(baseline[i], gap[i])]

@@ -1,6 +1,7 @@
 """A seeded family of small classifiers whose generalization gaps differ widely."""
 
 import random
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -100,7 +101,7 @@ def members(dataset: str, count: int, data: Path, cache: Path) -> Iterator[Membe
         y = with_random_labels(y_train[chosen], recipe.label_noise)
         test = TensorDataset(x_test, with_random_labels(y_test, recipe.label_noise))
         model = build(recipe, x.shape[1:])
-        weights = cache / f"{dataset}-{index}.pt"
+        weights = cache / f"{dataset}-{zlib.crc32(repr(recipe).encode()):08x}.pt"
         if weights.exists():
             model.load_state_dict(torch.load(weights, weights_only=True))
         else:

@@ -164,4 +164,5 @@ def train_on(net, x, y, steps=300):
 def digit_classifier():
     """Trained on the first 600 digits."""
     x, y = digits()
-    return train_on(mlp(64, 48, 32, 10), x[:600], y[:600])
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():  # whichever test asks first
+        return train_on(mlp(64, 48, 32, 10), x[:600], y[:600])

@@ -26,7 +26,7 @@ def self_distances(points: Tensor, out: Tensor | None = None) -> Tensor:
     x = x - x.mean(dim=0) if x.data_ptr() == points.data_ptr() else x.sub_(x.mean(dim=0))
     n = len(x)
     norms = torch.linalg.vector_norm(x, dim=1).square()
-    distances = x.new_empty(n, n) if out is None else out
+    distances = out if out is not None and out.device == x.device else x.new_empty(n, n)
     step = _GRAM_BLOCK_ROWS if x.device.type == "cpu" else 8 * _GRAM_BLOCK_ROWS
     for start in range(0, n, step):
         stop = min(start + step, n)

@@ -65,8 +65,10 @@ class TransportQueue:
         """Queue a float64 cost matrix. `small` ones, of which there are many, suit no GPU."""
         solver = choose_solver(self._method, torch.device("cpu") if small else cost.device)
         ticket = Ticket(self)
-        # A view would keep its whole distance matrix alive.
-        cost = cost if cost._base is None else cost.clone(memory_format=torch.contiguous_format)
+        # A view of a distance matrix would be overwritten by the next row. `_base` cannot tell:
+        # it is None in inference mode.
+        if cost.untyped_storage().nbytes() > cost.nbytes:
+            cost = cost.clone(memory_format=torch.contiguous_format)
         self._waiting["exact" if solver == "exact" else cost.shape].append((ticket, cost))
         self._bytes += cost.nbytes
         if self._bytes >= _WAITING_BYTES.get(cost.device.type, _WAITING_BYTES_ELSEWHERE):

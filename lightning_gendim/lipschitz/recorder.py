@@ -117,6 +117,8 @@ class Recorder(TorchFunctionMode):
         outputs = [args[0]] if op in WRITES_FIRST_ARGUMENT else _tensors_in(result)
         if not outputs and op not in ESCAPES:
             return
+        if op == "set" and isinstance(args[0], nn.Parameter):  # FSDP gathering its weights
+            return
         if op in UNINITIALIZED:
             self.bind(outputs[0], self._new_node(UNTRACED, outputs[0], (), False))
             return
