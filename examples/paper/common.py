@@ -58,7 +58,10 @@ class Script:
         for name, values in self._values.items():
             if getattr(args, name) is None:
                 setattr(args, name, values[args.full])
-        args.out.mkdir(parents=True, exist_ok=True)
+        try:
+            args.out.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            self._parser.error(f"--out: {error}")
         start = time.monotonic()
         try:
             results = measure(args)
