@@ -122,7 +122,7 @@ class TestData:
         pairs = [('"Go away', "Stay."), ("It rains.", "It is wet.")]
         assert data.load_mnli(tmp_path) == (pairs, [2, 0])
 
-    @pytest.mark.parametrize("content", [None, b"<html>", gzip.compress(bytes(9999))[:20]])
+    @pytest.mark.parametrize("content", [None, b"<html>", gzip.compress(bytes(9999), mtime=0)[:20]])
     def test_a_failed_download_says_so_and_leaves_nothing(self, tmp_path, content):
         if content:
             (tmp_path / "host" / "cifar10").write_bytes(content)
