@@ -6,15 +6,14 @@ from torch import Tensor
 DEVICES_WITHOUT_FLOAT64 = frozenset({"mps", "xla", "hpu"})
 
 
-def to_float64(tensor: Tensor) -> Tensor:
-    """Float64 on the tensor's device, or on the CPU if that device has none.
+def float64_device(tensor: Tensor) -> torch.device:
+    """The tensor's device, or the CPU if that device has no float64."""
+    return torch.device("cpu") if tensor.device.type in DEVICES_WITHOUT_FLOAT64 else tensor.device
 
-    Autocast and TF32 leave float64 alone, so no global setting has to be touched.
-    """
-    tensor = tensor.detach()
-    if tensor.device.type in DEVICES_WITHOUT_FLOAT64:
-        tensor = tensor.cpu()
-    return tensor.double()
+
+def to_float64(tensor: Tensor) -> Tensor:
+    """Autocast and TF32 leave float64 alone, so no global setting has to be touched."""
+    return tensor.detach().to(float64_device(tensor)).double()
 
 
 def widest_float(tensor: Tensor) -> Tensor:

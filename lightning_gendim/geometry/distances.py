@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lightning_gendim.precision import to_float64
+from lightning_gendim.precision import float64_device
 
 # The Gram formula errs by about 1e-16 of the squared norms, so below this share of them a
 # squared distance has lost too many digits and is computed again from differences.
@@ -22,41 +22,53 @@ def row_blocks(rows: int, columns: int) -> Iterator[slice]:
 
 def self_distances(points: Tensor, out: Tensor | None = None) -> Tensor:
     """The (n, n) distances between the rows of `points`, from half of the Gram matrix."""
-    x = to_float64(points)
-    x = x - x.mean(dim=0) if x.data_ptr() == points.data_ptr() else x.sub_(x.mean(dim=0))
+    (x,) = _lifted(points)
     n = len(x)
-    norms = torch.linalg.vector_norm(x, dim=1).square()
-    distances = out if out is not None and out.device == x.device else x.new_empty(n, n)
+    distances = out
+    if distances is None or distances.device != x.device:
+        # With rows a large power of two apart, a whole column competes for one cache set.
+        distances = x.new_empty(n, n + (0 if n % 128 else 16))[:, :n]
     step = _GRAM_BLOCK_ROWS if x.device.type == "cpu" else 8 * _GRAM_BLOCK_ROWS
     for start in range(0, n, step):
         stop = min(start + step, n)
-        squared = distances[start:stop, start:]
-        _squared_distances(x[start:stop], x[start:], norms[start:stop], norms[start:], squared)
-        squared.fill_diagonal_(torch.inf)
-        _recompute_close_pairs(squared, x[start:stop], x[start:], norms[start:stop])
-        block = squared.fill_diagonal_(0).sqrt_()
+        squared = _squared_distances(x[start:stop], x[start:], distances[start:stop, start:])
+        _recompute_close_pairs(squared.fill_diagonal_(torch.inf), x[start:stop], x[start:])
+        block = _root(squared.fill_diagonal_(0))
         distances[stop:, start:stop] = block[:, stop - start :].T
     return distances
 
 
 def cross_distances(first: Tensor, second: Tensor) -> Tensor:
     """The (n, m) distances from the rows of `first` to the rows of `second`."""
-    x, y = to_float64(first), to_float64(second)
-    centre = x.mean(dim=0)
-    x, y = x - centre, y - centre
-    x_norms, y_norms = (torch.linalg.vector_norm(z, dim=1).square() for z in (x, y))
-    squared = x.new_empty(len(x), len(y))
-    _squared_distances(x, y, x_norms, y_norms, squared)
-    _recompute_close_pairs(squared, x, y, x_norms)
-    return squared.sqrt_()
+    x, y = _lifted(first, second)
+    squared = _squared_distances(x, y, x.new_empty(len(x), len(y)))
+    _recompute_close_pairs(squared, x, y)
+    return _root(squared)
 
 
-def _squared_distances(x: Tensor, y: Tensor, x_norms: Tensor, y_norms: Tensor, out: Tensor) -> None:
-    torch.add(x_norms[:, None], y_norms, out=out).addmm_(x, y.T, alpha=-2).clamp_(min=0)
+def _lifted(*clouds: Tensor) -> list[Tensor]:
+    """Rows (z, 1, ‖z‖²), with z centred on the first cloud: one product then gives distances."""
+    lifted, centre = [], None
+    for points in clouds:
+        device = float64_device(points)
+        rows = torch.empty(len(points), points.shape[1] + 2, dtype=torch.float64, device=device)
+        z = rows[:, :-2].copy_(points.detach().to(device))
+        centre = z.mean(dim=0) if centre is None else centre
+        rows[:, -2] = 1
+        rows[:, -1] = torch.linalg.vector_norm(z.sub_(centre), dim=1).square()
+        lifted.append(rows)
+    return lifted
 
 
-def _recompute_close_pairs(squared: Tensor, x: Tensor, y: Tensor, x_norms: Tensor) -> None:
-    limit = _CANCELLATION * x_norms
+def _squared_distances(x: Tensor, y: Tensor, out: Tensor) -> Tensor:
+    """Rounding can leave close pairs negative."""
+    partner = -2 * x
+    partner[:, -2], partner[:, -1] = x[:, -1], 1
+    return torch.mm(partner, y.T, out=out)
+
+
+def _recompute_close_pairs(squared: Tensor, x: Tensor, y: Tensor) -> None:
+    limit = _CANCELLATION * x[:, -1]
     suspects = torch.nonzero(squared.amin(dim=1) < limit)[:, 0]
     if len(suspects) == 0:
         return
@@ -64,23 +76,9 @@ def _recompute_close_pairs(squared: Tensor, x: Tensor, y: Tensor, x_norms: Tenso
     rows = suspects[rows]
     for part in row_blocks(len(rows), x.shape[1]):
         i, j = rows[part], columns[part]
-        squared[i, j] = (x[i] - y[j]).square().sum(dim=1)
+        squared[i, j] = (x[i, :-2] - y[j, :-2]).square().sum(dim=1)
 
 
-def nearest(distances: Tensor, count: int, among: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Sorted distances to, and indices of, each point's `count` nearest other points.
-
-    With `among`, an index tensor, only those points are searched and returned.
-    """
-    if among is None:
-        try:
-            values, indices = distances.fill_diagonal_(torch.inf).topk(count, largest=False)
-        finally:
-            distances.fill_diagonal_(0)
-        return values, indices
-    found = []
-    for part in row_blocks(len(among), len(distances)):
-        block = distances[among[part]][:, among]
-        block[:, part].fill_diagonal_(torch.inf)
-        found.append(block.topk(count, largest=False))
-    return torch.cat([f.values for f in found]), among[torch.cat([f.indices for f in found])]
+def _root(squared: Tensor) -> Tensor:
+    # `sqrt_` goes through MKL, which takes twice as long as these two on AMD processors.
+    return squared.rsqrt_().reciprocal_()

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lightning_gendim.diagnostics import UnmeasurableError
 from lightning_gendim.geometry.cloud import Cloud
-from lightning_gendim.geometry.distances import nearest, row_blocks
+from lightning_gendim.geometry.distances import row_blocks
+from lightning_gendim.geometry.neighbors import nearest
 from lightning_gendim.precision import to_float64
 
 

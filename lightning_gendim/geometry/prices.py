@@ -1,0 +1,94 @@
+"""A warm start for the assignment solver. It changes the solver's time, and never its optimum.
+
+Rough Sinkhorn steps in NumPy: torch or BLAS would start threads inside each of the solver's own.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import numpy.typing as npt
+
+_Array = npt.NDArray[np.float32]
+_Product = Callable[[_Array], _Array]
+
+# A stage is a temperature, as a share of the mean reduced cost, and a number of steps. The first
+# sees every pair, and so finds the mass that must cross between clusters.
+_FIRST_STAGE = 0.05, 8
+# These refine it on the pairs whose reduced cost is under so many temperatures.
+_SPARSE_STAGES = (0.015, 24, 16), (0.004, 32, 22)
+# Tight clusters, repeated points and heavy tails have no sparse kernel that balances.
+_FALLBACK_STAGE = 0.02, 32
+_DENSEST, _MOST_UNBALANCED = 1 / 12, 1 / 8
+_OVER_RELAXATION = 1.8
+_SMALLEST_EXPONENT = -55  # no slow denormals
+_LARGEST_SCALING, _LARGEST_SPARSE_SCALING = 1e10, 1e4
+_STEPS_PER_CLIP = 4
+
+
+def column_prices(cost: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+    """Nearly optimal dual prices for a square matrix; zeros if the steps break down."""
+    with np.errstate(all="ignore"):
+        reduced = cost.astype(np.float32)
+        reduced -= reduced.min(axis=1, keepdims=True)
+        prices = reduced.min(axis=0)
+        reduced -= prices
+        scale = reduced[::8].mean()
+        f, g = _dense_potentials(reduced, scale, *_FIRST_STAGE)
+        reduced -= f[:, None]
+        reduced -= g
+        refined = _sparse_prices(reduced, scale)
+        if refined is None:
+            _, refined = _dense_potentials(reduced, scale, *_FALLBACK_STAGE)
+        found: npt.NDArray[np.float64] = (prices + g + refined).astype(np.float64)
+    return found if np.isfinite(found).all() else np.zeros(len(cost))
+
+
+def _dense_potentials(reduced: _Array, scale: np.float32, share: float, steps: int) -> _Array:
+    temperature = share * scale
+    kernel = reduced * (-1 / temperature)
+    np.exp(np.clip(kernel, _SMALLEST_EXPONENT, 0, out=kernel), out=kernel)
+    rows, columns = partial(np.einsum, "ij,j", kernel), partial(np.einsum, "ij,i", kernel)
+    return temperature * _log_scalings(rows, columns, len(kernel), steps, _LARGEST_SCALING)
+
+
+def _sparse_prices(reduced: _Array, scale: np.float32) -> _Array | None:
+    """None if too many pairs are in play, or if those that are cannot carry a plan."""
+    from scipy.sparse import csr_array
+
+    n, (share, _, reach) = len(reduced), _SPARSE_STAGES[0]
+    in_play = reduced <= reach * share * scale
+    if np.count_nonzero(in_play) > _DENSEST * reduced.size:
+        return None
+    i, j = np.divmod(np.flatnonzero(in_play), n)
+    costs, prices = reduced[i, j], np.zeros(n, np.float32)
+    for share, steps, reach in _SPARSE_STAGES:
+        temperature = share * scale
+        kept = np.flatnonzero(costs <= reach * temperature)
+        i, j, costs = i[kept], j[kept], costs[kept]
+        row_starts = i.searchsorted(np.arange(n + 1))
+        kernel = csr_array((np.exp(costs / -temperature), j, row_starts), (n, n))
+        limit = _LARGEST_SPARSE_SCALING
+        logs = _log_scalings(kernel.__matmul__, kernel.T.__matmul__, n, steps, limit)
+        if not np.mean(np.abs(logs[1]) < 0.99 * np.log(limit)) >= 1 - _MOST_UNBALANCED:
+            return None
+        f, g = temperature * logs
+        costs -= f[i] + g[j]
+        prices += g
+    return prices if np.isfinite(prices).all() else None
+
+
+def _log_scalings(rows: _Product, columns: _Product, n: int, steps: int, limit: float) -> _Array:
+    """log u and log v, stacked, for which the rows and columns of u * kernel * v sum to about 1.
+
+    A kernel may have no such balance; `limit` then keeps v from growing without end.
+    """
+    u, v = np.ones((2, n), np.float32)
+    for left in reversed(range(steps)):
+        power = -_OVER_RELAXATION if 0 < left < steps - 1 else -1
+        u *= (u * rows(v)) ** power
+        v *= (v * columns(u)) ** power
+        if left % _STEPS_PER_CLIP == 0:
+            u, v = u.clip(1e-15, 1e15), v.clip(1 / limit, limit)
+    logarithms: _Array = np.log([u, v])
+    return logarithms
