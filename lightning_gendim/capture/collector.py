@@ -18,10 +18,7 @@ from lightning_gendim.capture.masks import MaskFinder, may_reveal_padding
 from lightning_gendim.capture.naming import ROOT, CallKey, Selection
 from lightning_gendim.capture.plan import Plan, RowPlan
 from lightning_gendim.capture.reducing import Taken, Taker
-from lightning_gendim.capture.samples import (
-    RowInfo,
-    Samples,
-)
+from lightning_gendim.capture.samples import RowInfo, Samples
 from lightning_gendim.capture.sampling import Admission, Numbering, Reservoir
 from lightning_gendim.capture.sketch import Sketcher
 from lightning_gendim.capture.structures import leaves
@@ -113,7 +110,7 @@ class Collector:
         self._watch = watch = Watch(
             self._modules_to_watch(tracer is not None),
             self._wrapped,
-            [*filter(None, [tracer]), masks, takes],
+            [*filter(None, [tracer, masks if plan is None or plan.pools_tokens else None]), takes],
             tracer.recorder.deaf if tracer else nullcontext,
             self._in_step,
         )
@@ -144,11 +141,10 @@ class Collector:
             return modules
         if self._watched is None:
             names = {row.key[0] for row in self.plan.rows}
-            pools = any(row.layout and row.layout.token_axis for row in self.plan.rows)
             self._watched = {
                 name: module
                 for name, module in modules.items()
-                if name in names or (pools and may_reveal_padding(module))
+                if name in names or (self.plan.pools_tokens and may_reveal_padding(module))
             }
         # The graph is the same as on the first batch only if every module is watched again.
         return modules if tracing else self._watched

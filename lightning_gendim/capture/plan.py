@@ -1,6 +1,7 @@
 """What to capture in every batch of a run. It is made once, from the first batch."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from lightning_gendim.capture.labels import Task
 from lightning_gendim.capture.layouts import BatchSize
@@ -32,3 +33,7 @@ class Plan:
     @property
     def output(self) -> RowPlan:
         return self.rows[-1]
+
+    @cached_property
+    def pools_tokens(self) -> bool:
+        return any(row.layout and row.layout.token_axis is not None for row in self.rows)

@@ -69,7 +69,9 @@ class Taker:
                 f"its shape {tuple(tensor.shape)} does not fit a batch of {size}; "
                 "pass a `reduce` function for it"
             )
-        return tensor.movedim(axis, 0)[:size], mask if mask is None else mask[:size]
+        if axis or layout.views > 1:
+            tensor = tensor.movedim(axis, 0)[:size]
+        return tensor, mask if mask is None else mask[:size]
 
     def take(self, call: Call, output: Any, layout: Layout) -> Taken:
         tensor, mask = self.batch_first(output, layout)
@@ -84,12 +86,12 @@ class Taker:
     def take_vectors(self, call: Call, tensor: Tensor, layout: Layout, rounding: float) -> Taken:
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.resolve_conj())
-        pick, width = self._admission.pick, tensor[0].numel()
+        admission, width = self._admission, tensor.shape[1:].numel()
         # Whichever order makes the smaller temporary.
-        if 2 * self._admission.count >= len(tensor):
-            vectors = pick(self._sketch(tensor.reshape(-1, width)))
+        if 2 * admission.count >= admission.batch_size:
+            vectors = admission.pick(self._sketch(_as_rows(tensor, width)))
         else:
-            vectors = self._sketch(pick(tensor).reshape(-1, width))
+            vectors = self._sketch(_as_rows(admission.pick(tensor), width))
         return Taken(vectors.to(at_least_float32(vectors.dtype)), width, rounding, call, layout)
 
     def vectors(self, taken: Taken, sequence_first: bool) -> tuple[Tensor, bool]:
@@ -111,3 +113,7 @@ class Taker:
         # `where`, not a product: padded positions may hold NaN.
         total = torch.where(real[:, :, None], tokens, 0).sum(dim=1)
         return self._sketch(total / real.sum(dim=1, keepdim=True).clamp(min=1)), mask is None
+
+
+def _as_rows(tensor: Tensor, width: int) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(-1, width)

@@ -1,5 +1,7 @@
 """A uniform sample of bounded size: the samples whose positions have the smallest hashes."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import Tensor
 from lightning_gendim.diagnostics import UnmeasurableError
 
 Indices = npt.NDArray[np.int64]
+_HOST = torch.device("cpu")
 
 
 def _mix(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
@@ -20,9 +23,13 @@ def _mix(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
     return values ^ (values >> np.uint64(31))
 
 
+@functools.lru_cache(maxsize=16)
+def _salt(seed: int) -> np.uint64:
+    return np.uint64(_mix(np.array([seed % 2**64], dtype=np.uint64))[0])
+
+
 def position_keys(positions: Indices, seed: int) -> Indices:
-    salt = _mix(np.array([seed % 2**64], dtype=np.uint64))
-    return (_mix(positions.astype(np.uint64) + salt) >> np.uint64(1)).astype(np.int64)
+    return (_mix(positions.astype(np.uint64) + _salt(seed)) >> np.uint64(1)).view(np.int64)
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,9 @@ class Numbering:
     def positions(self, first: int, count: int, batch: int = 0) -> Indices:
         if self.total_batches is not None and batch * self.ranks + self.rank >= self.total_batches:
             count = 0
-        positions = np.arange(first, first + count, dtype=np.int64) * self.ranks + self.rank
-        return positions if self.total is None else positions[positions < self.total]
+        start, stop = first * self.ranks + self.rank, (first + count) * self.ranks
+        stop = stop if self.total is None else min(stop, self.total)
+        return np.arange(start, stop, self.ranks, dtype=np.int64)
 
 
 class Admission:
@@ -54,12 +62,15 @@ class Admission:
     def __init__(self, rows: Indices, slots: Indices, batch_size: int) -> None:
         self.rows, self.slots, self.count = rows, slots, len(rows)
         self.batch_size = batch_size
-        self._host = torch.from_numpy(np.stack([rows, slots]))
-        self._on_device: dict[torch.device, Tensor] = {}
+        self._on_device: dict[torch.device, Sequence[Tensor]] = {
+            _HOST: (torch.from_numpy(rows), torch.from_numpy(slots))
+        }
 
-    def on(self, device: torch.device) -> Tensor:
+    def on(self, device: torch.device) -> Sequence[Tensor]:
+        """The rows and the slots."""
         if device not in self._on_device:
-            self._on_device[device] = self._host.to(device, non_blocking=device.type == "cuda")
+            both = torch.stack(tuple(self._on_device[_HOST]))
+            self._on_device[device] = both.to(device, non_blocking=device.type == "cuda").unbind()
         return self._on_device[device]
 
     def pick(self, values: Tensor) -> Tensor:
@@ -79,10 +90,12 @@ class Reservoir:
         if len(keys) <= self._capacity:
             self.keys = keys
             return Admission(np.arange(len(new)), np.arange(held, len(keys)), batch_size)
-        stays = np.zeros(len(keys), dtype=bool)
-        stays[np.argpartition(keys, self._capacity - 1)[: self._capacity]] = True
-        rows = np.flatnonzero(stays[held:])
-        slots = np.concatenate([np.flatnonzero(~stays[:held]), np.arange(held, self._capacity)])
+        leaving = np.sort(np.argpartition(keys, self._capacity - 1)[self._capacity :])
+        evicted = leaving.searchsorted(held)
+        stays = np.ones(len(new), dtype=bool)
+        stays[leaving[evicted:] - held] = False
+        rows = stays.nonzero()[0]
+        slots = np.concatenate([leaving[:evicted], np.arange(held, self._capacity)])
         self.keys = keys[: self._capacity]
         self.keys[slots] = new[rows]
         return Admission(rows, slots, batch_size)
@@ -93,4 +106,8 @@ class Reservoir:
         stored = self.columns[column]
         if stored.shape[1:] != values.shape[1:]:
             raise UnmeasurableError("its size differs between batches")
-        stored[admission.on(stored.device)[1]] = values.to(stored)
+        slots = admission.on(stored.device)[1]
+        if stored.is_cpu:  # the faster call, which not every device has
+            stored.index_copy_(0, slots, values.to(stored))
+        else:
+            stored[slots] = values.to(stored)

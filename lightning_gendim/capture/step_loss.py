@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lightning_gendim.capture.structures import Path
 from lightning_gendim.lipschitz.graph import Graph, Node, lineage, origin_of
-from lightning_gendim.lipschitz.operations import SAME_VALUES, names
+from lightning_gendim.lipschitz.operations import CLAMPS, SAME_VALUES, names
 
 _LOSS_OPERATIONS = {
     **dict.fromkeys(names("cross_entropy nll_loss"), "cross_entropy"),
@@ -15,11 +15,10 @@ _LOSS_OPERATIONS = {
     **dict.fromkeys(names("mse_loss l1_loss smooth_l1_loss huber_loss"), "mse"),
 }
 _SAME_LABELS = SAME_VALUES | names("long int")
-_CLAMPS = names("clamp clip clamp_min clamp_max")
 # What may stand between an output and each loss while the output stays its prediction.
 _PART_OF_THE_LOSS = {
-    "cross_entropy": _CLAMPS | names("softmax log_softmax log"),
-    "binary_cross_entropy": _CLAMPS | names("sigmoid"),
+    "cross_entropy": CLAMPS | names("softmax log_softmax log"),
+    "binary_cross_entropy": CLAMPS | names("sigmoid"),
     "mse": frozenset[str](),
 }
 # What a hand-written loss or metric does first to an output of each kind.

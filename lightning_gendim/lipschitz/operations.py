@@ -23,6 +23,7 @@ TRANSPOSED_CONVOLUTIONS = names("conv_transpose1d conv_transpose2d conv_transpos
 # Their constants are finite, but set by an epsilon, and so large that they say nothing.
 NORMALIZERS = names("layer_norm group_norm rms_norm instance_norm normalize")
 
+CLAMPS = names("clamp clip clamp_min clamp_max")
 LINKS = names("softmax log_softmax sigmoid")
 SAME_VALUES = CASTS | RESHAPES | DROPOUTS
 

@@ -14,6 +14,7 @@ from lightning_gendim.lipschitz.convolution import Axis
 from lightning_gendim.lipschitz.graph import Node, Weight
 from lightning_gendim.lipschitz.operations import (
     CASTS,
+    CLAMPS,
     CONVOLUTIONS,
     DROPOUTS,
     RESHAPES,
@@ -239,7 +240,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_in_1d_to_3d("adaptive_max_pool{}d"), _adaptive_max_pool),
     **dict.fromkeys(_in_1d_to_3d("avg_pool{}d", "adaptive_avg_pool{}d"), _average_pool),
     **dict.fromkeys(names("expand expand_as repeat tile masked_fill"), _broadcast),
-    **dict.fromkeys(names("clamp clip clamp_min clamp_max"), _broadcast),
+    **dict.fromkeys(CLAMPS, _broadcast),
     **dict.fromkeys(names("max min maximum minimum"), _extremum),
     **dict.fromkeys(names("layer_norm group_norm"), weighted_rules.layer_norm),
     **dict.fromkeys(names("add sub"), _add),

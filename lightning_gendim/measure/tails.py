@@ -9,7 +9,7 @@ from lightning_gendim.capture.tracing import Tracer
 from lightning_gendim.diagnostics import explain
 from lightning_gendim.lipschitz.graph import Node, origin_of
 from lightning_gendim.lipschitz.norms import NormCache
-from lightning_gendim.lipschitz.operations import LINKS, SAME_VALUES
+from lightning_gendim.lipschitz.operations import CLAMPS, LINKS, SAME_VALUES
 from lightning_gendim.lipschitz.suffix import NO_ATTENTION_CONSTANT, Spectral, SuffixProducts
 
 
@@ -60,9 +60,7 @@ def _logits_node(plan: Plan, tracer: Tracer) -> Node | None:
     if node is None or plan.task.link is None:
         return node
     # Clamping a sigmoid clamps its logit, which stretches nothing.
-    last = origin_of(
-        node, SAME_VALUES | ({"clamp", "clip"} if plan.task.link == "sigmoid" else set())
-    )
+    last = origin_of(node, SAME_VALUES | CLAMPS if plan.task.link == "sigmoid" else SAME_VALUES)
     if last.op in LINKS:
         return last.parents[0]
     # Centring cannot stretch logits, but the logarithm of a hand-written softmax has no rule.
