@@ -4,71 +4,31 @@ python -m benchmarks.speed --data DIR [--device cuda] [--only mlp]
 """
 
 import argparse
-import copy
 import functools
 import logging
 import subprocess
 import sys
-import tempfile
-import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean, median
-from typing import Any
+from statistics import median
 
-import lightning as L
 import skdim
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.loggers import TensorBoardLogger
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks import models
 from benchmarks.by_hand import ByHand, geomloss_w1, paper_w1
+from benchmarks.timing import added_seconds, mean_and_error, timed
 from examples.paper.data import load_images
 from lightning_gendim import GeneralizationMonitor, analyze
 from lightning_gendim.display import plots
 from lightning_gendim.functional import intrinsic_dimension, wasserstein
 
 
-def clock() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
-    seconds = []
-    for _ in range(repeats):
-        started = clock()
-        result = work()
-        seconds.append(clock() - started)
-    return median(seconds), result
-
-
 def show(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def validation_seconds(
-    net: nn.Module, data: DataLoader, device: str, count: int, *callbacks: L.Callback
-) -> list[float]:
-    """Each validation of a fit with TensorBoard on. One training step keeps the weights moving."""
-    starts, ends = [], []
-    before = LambdaCallback(on_validation_start=lambda *_: starts.append(clock()))
-    after = LambdaCallback(on_validation_end=lambda *_: ends.append(clock()))
-    with tempfile.TemporaryDirectory() as folder:
-        models.quiet_trainer(
-            *(before, *callbacks, after),
-            accelerator=device,
-            max_epochs=count,
-            limit_train_batches=1,
-            logger=TensorBoardLogger(folder),
-        ).fit(models.Classifier(copy.deepcopy(net), 1e-6), data, data)
-    return [end - start for start, end in zip(starts, ends, strict=True)]
 
 
 def _w1_over_plain_solver(net: nn.Module, x: torch.Tensor, device: str) -> float:
@@ -83,15 +43,11 @@ def mlp(data: Path, device: str) -> None:
     net = models.trained_paper_mlp(data, accelerator=device, limit_val_batches=0)
     held_out = models.batches(*models.flat_mnist(data)[2:])
 
-    def seconds(count: int, *callbacks: L.Callback) -> float:
-        return median(validation_seconds(net, held_out, device, count, *callbacks)[-count // 2 :])
-
-    plain, monitor = seconds(10), GeneralizationMonitor()
-    ours = seconds(14, monitor) - plain
     accuracy = _w1_over_plain_solver(net, held_out.dataset.tensors[0][:2048], device)
-    for name, w1, count, target in (("by hand", geomloss_w1, 6, 4), ("paper", paper_w1, 1, 50)):
+    for name, w1, rounds, target in (("by hand", geomloss_w1, 21, 4), ("paper", paper_w1, 4, 50)):
         rival = ByHand(w1)
-        theirs = seconds(count, rival) - plain
+        _, added = added_seconds(net, held_out, device, rounds, GeneralizationMonitor(), rival)
+        ours, theirs = (median(seconds[1:]) for seconds in added)
         exact = wasserstein(*rival.last_row.chunk(2), "exact").value
         show(
             f"MLP validation, 6 rows, against {name}",
@@ -118,15 +74,20 @@ def _epoch(name: str, net: nn.Module, train: DataLoader, held: DataLoader, devic
     warm_up.fit(models.Classifier(net), train)
     trainer = models.quiet_trainer(accelerator=device, max_epochs=1)
     epoch, _ = timed(lambda: trainer.fit(models.Classifier(net), train, held))
-    plain = median(validation_seconds(net, held, device, 3))
     monitor = GeneralizationMonitor()
-    first, *later = (t - plain for t in validation_seconds(net, held, device, 4, monitor))
-    added, target = fmean(later), "5%" if device == "cpu" else "1%"
+    _, (added,) = added_seconds(net, held, device, 7, monitor)
     show(
         f"{name} epoch, {len(monitor.report.layers)} rows",
-        f"+{added:.2f} s (first: +{first:.2f} s) on {epoch:.1f} s",
-        f"{added / epoch:.1%} longer (first: {first / epoch:.1%}; target {target})",
+        *_overhead(added, epoch, "5%" if device == "cpu" else "1%"),
         f"{monitor.report.layers[0].lipschitz_method} constants",
+    )
+
+
+def _overhead(added: list[float], whole: float, target: str) -> tuple[str, str]:
+    first, (mean, error) = added[0], mean_and_error(added[1:])
+    return (
+        f"{mean:+.2f} ± {error:.2f} s (first: {first:+.2f} s) on {whole:.1f} s",
+        f"{mean / whole:.1%} longer (first: {first / whole:.1%}; target {target})",
     )
 
 
@@ -139,12 +100,10 @@ def resnet(data: Path, device: str) -> None:
 def distilbert(data: Path, device: str) -> None:
     net, held_out = models.distilbert_on_sst2(data)
     monitor = GeneralizationMonitor()
-    plain = median(validation_seconds(net, held_out, device, 3))
-    first, *later = (t - plain for t in validation_seconds(net, held_out, device, 4, monitor))
+    plain, (added,) = added_seconds(net, held_out, device, 5, monitor)
     show(
         f"DistilBERT validation on SST-2, {len(monitor.report.layers)} rows",
-        f"{fmean(later):+.2f} s (first: {first:+.2f} s) on {plain:.1f} s",
-        f"{fmean(later) / plain:.1%} longer (first: {first / plain:.1%}; target 10%)",
+        *_overhead(added, plain, "10%"),
         f"error {monitor.report.error:.1%}",
     )
 
@@ -155,13 +114,14 @@ def dimension(data: Path, device: str) -> None:
     for name in ("MLE", "MOM", "TLE", "TwoNN"):
         settings = {} if name == "TwoNN" else {"n_neighbors": 20}
         fit = functools.partial(getattr(skdim.id, name)().fit, array, **settings)
-        theirs, fitted = timed(fit, 7)
-        ours, value = timed(functools.partial(intrinsic_dimension, on_device, name.lower()), 7)
+        estimate = functools.partial(intrinsic_dimension, on_device, name.lower())
+        rounds = [[timed(work, 3)[0] for work in (fit, estimate)] for _ in range(7)]
+        theirs, ours = map(median, zip(*rounds, strict=True))
         show(
             f"{name}, 2048 x 512, against scikit-dimension",
             f"{ours * 1e3:.0f} ms against {theirs * 1e3:.0f} ms",
             f"{theirs / ours:.1f}x faster (target {3 if name == 'TLE' else 1}x)",
-            f"differs by {abs(value / fitted.dimension_ - 1):.0e}",
+            f"differs by {abs(estimate() / fit().dimension_ - 1):.0e}",
         )
 
 
