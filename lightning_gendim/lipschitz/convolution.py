@@ -16,8 +16,9 @@ from lightning_gendim.precision import to_float64
 
 FFT_BUDGET = 4e10
 """Floating-point operations that one convolution may cost."""
-_CHUNK_ELEMENTS = 2**20
+_CHUNK_ELEMENTS = 2**19
 _SMALL_SIDE = 8
+_SMALLEST_SPLIT_SIDE = 128
 # Room above the largest eigenvalue found: covers rounding, and lets its equals pass the test.
 _HEADROOM = 1.001
 
@@ -84,8 +85,22 @@ def _fft_bound(kernels: Tensor, axes: tuple[Axis, ...]) -> float:
         symbols = symbols.permute(0, 2, 3, 1, 4).reshape(-1, outputs, phases * inputs)
         if outputs > phases * inputs:
             symbols = symbols.mT
-        level = _raise_above_eigenvalues(level, symbols @ symbols.mH)
+        level = _raise_above_eigenvalues(level, _grams(symbols))
     return math.sqrt(level)
+
+
+def _grams(symbols: Tensor) -> Tensor:
+    """Each matrix times its adjoint. On a CPU, only the lower triangle, which LAPACK reads."""
+    count, side, _ = symbols.shape
+    if not symbols.is_cpu or side < _SMALLEST_SPLIT_SIDE:
+        return symbols @ symbols.mH
+    # Zeros change no largest eigenvalue, and a side that is no power of two suits the cache.
+    grams = symbols.new_zeros(count, side + 4, side + 4)
+    adjoints, step = symbols.conj().resolve_conj().mT, math.ceil(side / 4)
+    for start in range(0, side, step):
+        stop = min(start + step, side)
+        grams[:, start:stop, :stop] = symbols[:, start:stop] @ adjoints[..., :stop]
+    return grams
 
 
 def _half_of_the_frequencies(axes: tuple[Axis, ...]) -> npt.NDArray[np.int64]:
@@ -115,10 +130,11 @@ def _raise_above_eigenvalues(level: float, grams: Tensor) -> float:
         return max(level, _HEADROOM * float(grams.real.max()))
     if side <= _SMALL_SIDE:
         return max(level, _HEADROOM * float(torch.linalg.eigvalsh(grams).max()))
-    identity = torch.eye(side, dtype=grams.dtype, device=grams.device)
     while len(grams):
         # Tested under the level, so that the factorization's own rounding cannot matter.
-        failed_at = torch.linalg.cholesky_ex(level / _HEADROOM**0.5 * identity - grams).info
+        shifted = -grams
+        shifted.diagonal(dim1=1, dim2=2).add_(level / _HEADROOM**0.5)
+        failed_at = torch.linalg.cholesky_ex(shifted.mT, upper=True).info  # LAPACK's own layout
         failures = torch.nonzero(failed_at)[:, 0]
         if len(failures) == 0:
             break
