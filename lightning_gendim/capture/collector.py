@@ -1,8 +1,9 @@
 """Collects the samples of one pass over a loader, one batch at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -106,7 +107,8 @@ class Collector:
             tracer = tracer or Tracer(model, batch)
             takes = Discovery(self._selection, self._options, tracer, taker, size)
         else:
-            takes = PlannedTakes(plan, taker, admission.count > 0)
+            store = partial(self._store_row, taker=taker, admission=admission)
+            takes = PlannedTakes(plan, taker, store if admission.count else None)
         self._watch = watch = Watch(
             self._modules_to_watch(tracer is not None),
             self._wrapped,
@@ -181,12 +183,13 @@ class Collector:
             self._label_problem = explain(error)
 
     def _store_hidden(
-        self, taken: dict[CallKey, Taken | str], taker: Taker, admission: Admission
+        self, taken: Mapping[CallKey, Taken | str | None], taker: Taker, admission: Admission
     ) -> None:
         assert self.plan is not None
         for row in self.plan.rows[:-1] if admission.count else ():
             missing = row.problem or "it did not run in every batch; leave it out of `layers`"
-            self._store_row(row, taken.get(row.key, missing), taker, admission)
+            if (left := taken.get(row.key, missing)) is not None:
+                self._store_row(row, left, taker, admission)
 
     def _store_row(
         self, row: RowPlan, taken: Taken | str, taker: Taker, admission: Admission

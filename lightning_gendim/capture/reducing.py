@@ -44,6 +44,10 @@ class Taken:
     layout: Layout
     mask: Tensor | None = None
 
+    @property
+    def awaits_mask(self) -> bool:
+        return self.layout.token_axis is not None and self.values.ndim > 2
+
 
 class Taker:
     """Takes activations during one batch."""
@@ -96,7 +100,7 @@ class Taker:
 
     def vectors(self, taken: Taken, sequence_first: bool) -> tuple[Tensor, bool]:
         """The finished vectors, and whether tokens were pooled without a mask."""
-        if taken.values.ndim == 2:
+        if not taken.awaits_mask:
             return taken.values, False
         tokens = taken.values.to(at_least_float32(taken.values.dtype))
         mask = taken.mask

@@ -1,6 +1,7 @@
 """A uniform sample of bounded size: the samples whose positions have the smallest hashes."""
 
 import functools
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from lightning_gendim.diagnostics import UnmeasurableError
 
 Indices = npt.NDArray[np.int64]
 _HOST = torch.device("cpu")
+_OWN_PAGES_FROM_BYTES = 2**22
 
 
 def _mix(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
@@ -102,7 +104,8 @@ class Reservoir:
 
     def write(self, column: object, admission: Admission, values: Tensor) -> None:
         if column not in self.columns:
-            self.columns[column] = values.new_empty(self._capacity, *values.shape[1:])
+            with torch.inference_mode(False):  # a step may leave that mode around a layer
+                self.columns[column] = _new_column(values, self._capacity)
         stored = self.columns[column]
         if stored.shape[1:] != values.shape[1:]:
             raise UnmeasurableError("its size differs between batches")
@@ -111,3 +114,16 @@ class Reservoir:
             stored.index_copy_(0, slots, values.to(stored))
         else:
             stored[slots] = values.to(stored)
+
+
+def _new_column(values: Tensor, capacity: int) -> Tensor:
+    """On a CPU, a large one gets pages of its own.
+
+    `malloc` would hand it the free blocks that the model's activations reuse from batch to batch.
+    They would then need fresh pages every time, which slows a ResNet's forward pass by a third.
+    """
+    size = capacity * values.shape[1:].numel() * values.element_size()
+    if not values.is_cpu or size < _OWN_PAGES_FROM_BYTES:
+        return values.new_empty(capacity, *values.shape[1:])
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=values.dtype).view(capacity, *values.shape[1:])

@@ -1,5 +1,6 @@
 """Takes the planned rows of one batch, inside the hooks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from lightning_gendim.capture.hooks import Call, Observer
 from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.naming import CallKey
-from lightning_gendim.capture.plan import Plan
+from lightning_gendim.capture.plan import Plan, RowPlan
 from lightning_gendim.capture.reducing import Taken, Taker
 from lightning_gendim.diagnostics import explain
 from lightning_gendim.precision import rounding_of
@@ -40,17 +41,28 @@ def take_output(plan: Plan, taker: Taker, call: Call, output: Any) -> TakenOutpu
 
 
 class PlannedTakes(Observer):
-    def __init__(self, plan: Plan, taker: Taker, keeps_any: bool) -> None:
-        self.taken: dict[CallKey, Taken | str] = {}
+    """Hands each finished hidden row to `store` at once: held, it would fragment the heap."""
+
+    def __init__(
+        self, plan: Plan, taker: Taker, store: Callable[[RowPlan, Taken], None] | None
+    ) -> None:
+        self.taken: dict[CallKey, Taken | str | None] = {}
+        """What is left to store; None if the row is stored already."""
         self.output: TakenOutput | None = None
-        self._layouts = {r.key: r.layout for r in plan.rows[:-1] if r.layout and keeps_any}
-        self._plan, self._taker = plan, taker
+        self._rows = {row.key: row for row in plan.rows[:-1]}
+        self._plan, self._taker, self._store = plan, taker, store
 
     def exit(self, call: Call, output: Any) -> None:
         if call.key == self._plan.output.key:
             self.output = take_output(self._plan, self._taker, call, output)
-        if call.key in self._layouts:
-            try:
-                self.taken[call.key] = self._taker.take(call, output, self._layouts[call.key])
-            except Exception as error:
-                self.taken[call.key] = explain(error)
+        row = self._rows.get(call.key)
+        if self._store is None or row is None or row.layout is None:
+            return
+        try:
+            taken = self._taker.take(call, output, row.layout)
+        except Exception as error:
+            self.taken[call.key] = explain(error)
+            return
+        self.taken[call.key] = taken if taken.awaits_mask else None
+        if not taken.awaits_mask:
+            self._store(row, taken)
