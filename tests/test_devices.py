@@ -13,7 +13,7 @@ from lightning_gendim.capture.naming import select
 from lightning_gendim.capture.tracing import Tracer
 from lightning_gendim.functional import wasserstein
 from lightning_gendim.geometry import sinkhorn, transport
-from lightning_gendim.geometry.distances import cross_distances
+from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.options import Options
 from tests.helpers import (
     Wrapped,
@@ -116,11 +116,19 @@ def test_no_tensor_is_made_on_the_default_device(method, lipschitz):
         assert analyzed(net, batches, **options) == expected
 
 
-def test_a_device_without_float64_is_never_asked_for_it(monkeypatch):
+@pytest.mark.parametrize(
+    "work", [precision.to_float64, self_distances, lambda x: cross_distances(x, x)]
+)
+def test_a_device_without_float64_is_never_asked_for_it(work, monkeypatch):
+    class NoFloat64(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            assert not (result.is_meta and result.dtype == torch.float64)
+            return result
+
     monkeypatch.setattr(precision, "DEVICES_WITHOUT_FLOAT64", {"meta"})
-    with Counted() as counted, pytest.raises(NotImplementedError, match="copy out of meta"):
-        precision.to_float64(torch.empty(3, device="meta"))
-    assert counted.calls["_to_copy"] == 1
+    with NoFloat64(), pytest.raises(NotImplementedError, match="copy out of meta"):
+        work(torch.empty(3, 2, device="meta"))
 
 
 def test_sinkhorn_runs_batched_and_checks_rarely():

@@ -66,9 +66,10 @@ def test_squared_error_in_reverse_or_by_hand():
         validated(data=data, step=lambda m, b: (m(b[0]) - b[1] / 9).square().mean())
 
 
-def test_a_clamped_sigmoid_is_undone():
+@pytest.mark.parametrize("clamp", [lambda p: p.clamp(1e-6, 1 - 1e-6), lambda p: p.clamp_min(1e-6)])
+def test_a_clamped_sigmoid_is_undone(clamp):
     net, (x, y) = mlp(8, 16, 1), blobs(classes=2)
-    clamped = nn.Sequential(*net, Apply(lambda u: u.sigmoid().clamp(1e-6, 1 - 1e-6)))
+    clamped = nn.Sequential(*net, Apply(lambda u: clamp(u.sigmoid())))
     report = validated(
         clamped, loader(x, y), lambda m, b: F.binary_cross_entropy(m(b[0])[:, 0], b[1].float())
     )

@@ -1,6 +1,6 @@
 """Collects the samples of one pass over a loader, one batch at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_gendim.capture.columns import has_own_pages
 from lightning_gendim.capture.discovery import Discovery
 from lightning_gendim.capture.hooks import Watch, needing_a_wrapper
 from lightning_gendim.capture.label_store import LabelStore
 from lightning_gendim.capture.labels import fetch_labels
 from lightning_gendim.capture.layouts import BatchSize, is_sequence_first
 from lightning_gendim.capture.masks import MaskFinder, may_reveal_padding
-from lightning_gendim.capture.naming import ROOT, CallKey, Selection
+from lightning_gendim.capture.naming import ROOT, Selection
 from lightning_gendim.capture.plan import Plan, RowPlan
 from lightning_gendim.capture.reducing import Taken, Taker
 from lightning_gendim.capture.samples import RowInfo, Samples
@@ -107,8 +108,8 @@ class Collector:
             tracer = tracer or Tracer(model, batch)
             takes = Discovery(self._selection, self._options, tracer, taker, size)
         else:
-            store = partial(self._store_row, taker=taker, admission=admission)
-            takes = PlannedTakes(plan, taker, store if admission.count else None)
+            store_now = partial(self._store_now, admission)
+            takes = PlannedTakes(plan, taker, admission.count > 0, store_now)
         self._watch = watch = Watch(
             self._modules_to_watch(tracer is not None),
             self._wrapped,
@@ -134,7 +135,7 @@ class Collector:
         self.latest_positions = positions
         if len(positions):
             self._store_output(batch, output, taker, admission)
-            self._store_hidden(takes.taken, taker, admission)
+            self._store_hidden(takes, taker, admission)
             self.n += len(positions)
 
     def _modules_to_watch(self, tracing: bool) -> dict[str, nn.Module]:
@@ -182,14 +183,28 @@ class Collector:
         except Exception as error:
             self._label_problem = explain(error)
 
+    def _store_now(self, admission: Admission, name: str, taken: Taken) -> bool:
+        """Inside the hook: a large row that waited for the step's end would fragment the heap."""
+        column = self.reservoir.columns.get(name)
+        if column is None or not has_own_pages(column):
+            return False
+        if taken.awaits_mask or taken.width != self._rows[name].width:
+            return False
+        try:
+            self.reservoir.write(name, admission, taken.values)
+        except RuntimeError:  # inside a `torch.func` transform, or outside inference mode
+            return False
+        return True
+
     def _store_hidden(
-        self, taken: Mapping[CallKey, Taken | str | None], taker: Taker, admission: Admission
+        self, takes: Discovery | PlannedTakes, taker: Taker, admission: Admission
     ) -> None:
         assert self.plan is not None
+        stored = takes.stored if isinstance(takes, PlannedTakes) else ()
         for row in self.plan.rows[:-1] if admission.count else ():
             missing = row.problem or "it did not run in every batch; leave it out of `layers`"
-            if (left := taken.get(row.key, missing)) is not None:
-                self._store_row(row, left, taker, admission)
+            if row.key not in stored:
+                self._store_row(row, takes.taken.get(row.key, missing), taker, admission)
 
     def _store_row(
         self, row: RowPlan, taken: Taken | str, taker: Taker, admission: Admission

@@ -46,7 +46,7 @@ class Taken:
 
     @property
     def awaits_mask(self) -> bool:
-        return self.layout.token_axis is not None and self.values.ndim > 2
+        return self.values.ndim > 2
 
 
 class Taker:

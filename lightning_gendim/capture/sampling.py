@@ -1,7 +1,6 @@
 """A uniform sample of bounded size: the samples whose positions have the smallest hashes."""
 
 import functools
-import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,11 +9,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from lightning_gendim.capture.columns import new_column
 from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim.lipschitz.weights import storage_address
 
 Indices = npt.NDArray[np.int64]
 _HOST = torch.device("cpu")
-_OWN_PAGES_FROM_BYTES = 2**22
 
 
 def _mix(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
@@ -104,26 +104,10 @@ class Reservoir:
 
     def write(self, column: object, admission: Admission, values: Tensor) -> None:
         if column not in self.columns:
-            with torch.inference_mode(False):  # a step may leave that mode around a layer
-                self.columns[column] = _new_column(values, self._capacity)
+            self.columns[column] = new_column(values, self._capacity)
         stored = self.columns[column]
         if stored.shape[1:] != values.shape[1:]:
             raise UnmeasurableError("its size differs between batches")
-        slots = admission.on(stored.device)[1]
-        if stored.is_cpu:  # the faster call, which not every device has
-            stored.index_copy_(0, slots, values.to(stored))
-        else:
-            stored[slots] = values.to(stored)
-
-
-def _new_column(values: Tensor, capacity: int) -> Tensor:
-    """On a CPU, a large one gets pages of its own.
-
-    `malloc` would hand it the free blocks that the model's activations reuse from batch to batch.
-    They would then need fresh pages every time, which slows a ResNet's forward pass by a third.
-    """
-    size = capacity * values.shape[1:].numel() * values.element_size()
-    if not values.is_cpu or size < _OWN_PAGES_FROM_BYTES:
-        return values.new_empty(capacity, *values.shape[1:])
-    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    return torch.frombuffer(pages, dtype=values.dtype).view(capacity, *values.shape[1:])
+        # Copying unwraps a tensor that was made under `torch.func.functionalize`.
+        values = values.to(stored, copy=not storage_address(values))
+        stored[admission.on(stored.device)[1]] = values

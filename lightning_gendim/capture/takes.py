@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_gendim.capture.hooks import Call, Observer
 from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.naming import CallKey
-from lightning_gendim.capture.plan import Plan, RowPlan
+from lightning_gendim.capture.plan import Plan
 from lightning_gendim.capture.reducing import Taken, Taker
 from lightning_gendim.diagnostics import explain
 from lightning_gendim.precision import rounding_of
@@ -41,28 +41,26 @@ def take_output(plan: Plan, taker: Taker, call: Call, output: Any) -> TakenOutpu
 
 
 class PlannedTakes(Observer):
-    """Hands each finished hidden row to `store` at once: held, it would fragment the heap."""
+    """`store_now` may store a hidden row at once, and says whether it has; the rest is `taken`."""
 
     def __init__(
-        self, plan: Plan, taker: Taker, store: Callable[[RowPlan, Taken], None] | None
+        self, plan: Plan, taker: Taker, keeps_any: bool, store_now: Callable[[str, Taken], bool]
     ) -> None:
-        self.taken: dict[CallKey, Taken | str | None] = {}
-        """What is left to store; None if the row is stored already."""
+        self.taken: dict[CallKey, Taken | str] = {}
+        self.stored: set[CallKey] = set()
         self.output: TakenOutput | None = None
-        self._rows = {row.key: row for row in plan.rows[:-1]}
-        self._plan, self._taker, self._store = plan, taker, store
+        self._rows = {row.key: row for row in plan.rows[:-1] if keeps_any}
+        self._plan, self._taker, self._store_now = plan, taker, store_now
 
     def exit(self, call: Call, output: Any) -> None:
         if call.key == self._plan.output.key:
             self.output = take_output(self._plan, self._taker, call, output)
-        row = self._rows.get(call.key)
-        if self._store is None or row is None or row.layout is None:
-            return
-        try:
-            taken = self._taker.take(call, output, row.layout)
-        except Exception as error:
-            self.taken[call.key] = explain(error)
-            return
-        self.taken[call.key] = taken if taken.awaits_mask else None
-        if not taken.awaits_mask:
-            self._store(row, taken)
+        if (row := self._rows.get(call.key)) and row.layout:
+            try:
+                taken = self._taker.take(call, output, row.layout)
+                if self._store_now(row.name, taken):
+                    self.stored.add(call.key)
+                else:
+                    self.taken[call.key] = taken
+            except Exception as error:
+                self.taken[call.key] = explain(error)

@@ -80,5 +80,5 @@ def _recompute_close_pairs(squared: Tensor, x: Tensor, y: Tensor) -> None:
 
 
 def _root(squared: Tensor) -> Tensor:
-    # `sqrt_` goes through MKL, which takes twice as long as these two on AMD processors.
-    return squared.rsqrt_().reciprocal_()
+    # On a CPU `sqrt_` goes through MKL, which takes twice as long as these two on AMD's.
+    return squared.rsqrt_().reciprocal_() if squared.is_cpu else squared.sqrt_()

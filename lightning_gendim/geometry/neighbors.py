@@ -8,14 +8,14 @@ from torch import Tensor
 
 from lightning_gendim.geometry.distances import row_blocks
 
-_GROUP_SIZES = (16, 12, 10, 8, 20, 15, 14, 18, 9, 11, 13)  # best first
-_BLOCK_ELEMENTS = 2**17
+_GROUP_SIZES = (16, 10, 8)  # best first
+_CANDIDATES_AT_ONCE = 2**17
 
 
 def nearest(distances: Tensor, count: int, among: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Sorted distances to, and indices of, each point's `count` nearest other points.
 
-    With `among`, an index tensor, only those points are searched and returned.
+    `distances` is symmetric. With `among`, an index tensor, only those points take part.
     """
     if among is not None:
         return _nearest_among(distances, count, among)
@@ -40,7 +40,7 @@ def _nearest_among(distances: Tensor, count: int, among: Tensor) -> tuple[Tensor
 
 def _group_size(distances: Tensor, count: int) -> int | None:
     n, (row_stride, column_stride) = len(distances), distances.stride()
-    if not distances.is_cpu or column_stride != 1:
+    if not distances.is_cpu or distances.dtype != torch.float64 or column_stride != 1:
         return None
     fitting = (size for size in _GROUP_SIZES if math.gcd(n, row_stride) % size == 0)
     return next((size for size in fitting if 3 * count * size <= n), None)
@@ -55,7 +55,7 @@ def _nearest_by_groups(distances: Tensor, count: int, size: int) -> tuple[Tensor
     groups_a_row = distances.stride(0) // size
     places = groups + torch.arange(n, device="cpu")[:, None] * groups_a_row
     runs = distances.as_strided(((n - 1) * groups_a_row + n // size, size), (size, 1))
-    blocks = places.split(max(1, _BLOCK_ELEMENTS // (count * size)))
+    blocks = places.split(max(1, _CANDIDATES_AT_ONCE // (count * size)))
     members = (runs.index_select(0, block.view(-1)).view(len(block), -1) for block in blocks)
     chosen = torch.cat([_columns_of_smallest(block, count) for block in members])
     indices = groups.gather(1, chosen // size) * size + chosen % size

@@ -3,8 +3,10 @@
 Rough Sinkhorn steps in NumPy: torch or BLAS would start threads inside each of the solver's own.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -12,13 +14,20 @@ import numpy.typing as npt
 _Array = npt.NDArray[np.float32]
 _Product = Callable[[_Array], _Array]
 
-# A stage is a temperature, as a share of the mean reduced cost, and a number of steps. The first
-# sees every pair, and so finds the mass that must cross between clusters.
-_FIRST_STAGE = 0.05, 8
-# These refine it on the pairs whose reduced cost is under so many temperatures.
-_SPARSE_STAGES = (0.015, 24, 16), (0.004, 32, 22)
+
+class _Stage(NamedTuple):
+    temperature: float
+    """As a share of the mean reduced cost."""
+    steps: int
+    reach: float = math.inf
+    """Pairs whose reduced cost is over so many temperatures are left out."""
+
+
+# It sees every pair, and so finds the mass that must cross between clusters.
+_FIRST_STAGE = _Stage(0.05, 8)
+_SPARSE_STAGES = _Stage(0.015, 24, reach=16), _Stage(0.004, 32, reach=22)
 # Tight clusters, repeated points and heavy tails have no sparse kernel that balances.
-_FALLBACK_STAGE = 0.02, 32
+_FALLBACK_STAGE = _Stage(0.02, 32)
 _DENSEST, _MOST_UNBALANCED = 1 / 12, 1 / 8
 _OVER_RELAXATION = 1.8
 _SMALLEST_EXPONENT = -55  # no slow denormals
@@ -34,18 +43,18 @@ def column_prices(cost: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
         prices = reduced.min(axis=0)
         reduced -= prices
         scale = reduced[::8].mean()
-        f, g = _dense_potentials(reduced, scale, *_FIRST_STAGE)
+        f, g = _dense_potentials(reduced, scale, _FIRST_STAGE)
         reduced -= f[:, None]
         reduced -= g
         refined = _sparse_prices(reduced, scale)
         if refined is None:
-            _, refined = _dense_potentials(reduced, scale, *_FALLBACK_STAGE)
+            _, refined = _dense_potentials(reduced, scale, _FALLBACK_STAGE)
         found: npt.NDArray[np.float64] = (prices + g + refined).astype(np.float64)
     return found if np.isfinite(found).all() else np.zeros(len(cost))
 
 
-def _dense_potentials(reduced: _Array, scale: np.float32, share: float, steps: int) -> _Array:
-    temperature = share * scale
+def _dense_potentials(reduced: _Array, scale: np.float32, stage: _Stage) -> _Array:
+    temperature, steps = stage.temperature * scale, stage.steps
     kernel = reduced * (-1 / temperature)
     np.exp(np.clip(kernel, _SMALLEST_EXPONENT, 0, out=kernel), out=kernel)
     rows, columns = partial(np.einsum, "ij,j", kernel), partial(np.einsum, "ij,i", kernel)
@@ -56,20 +65,20 @@ def _sparse_prices(reduced: _Array, scale: np.float32) -> _Array | None:
     """None if too many pairs are in play, or if those that are cannot carry a plan."""
     from scipy.sparse import csr_array
 
-    n, (share, _, reach) = len(reduced), _SPARSE_STAGES[0]
-    in_play = reduced <= reach * share * scale
+    n, widest = len(reduced), _SPARSE_STAGES[0]
+    in_play = reduced <= widest.reach * widest.temperature * scale
     if np.count_nonzero(in_play) > _DENSEST * reduced.size:
         return None
     i, j = np.divmod(np.flatnonzero(in_play), n)
     costs, prices = reduced[i, j], np.zeros(n, np.float32)
-    for share, steps, reach in _SPARSE_STAGES:
-        temperature = share * scale
-        kept = np.flatnonzero(costs <= reach * temperature)
+    for stage in _SPARSE_STAGES:
+        temperature = stage.temperature * scale
+        kept = np.flatnonzero(costs <= stage.reach * temperature)
         i, j, costs = i[kept], j[kept], costs[kept]
         row_starts = i.searchsorted(np.arange(n + 1))
         kernel = csr_array((np.exp(costs / -temperature), j, row_starts), (n, n))
         limit = _LARGEST_SPARSE_SCALING
-        logs = _log_scalings(kernel.__matmul__, kernel.T.__matmul__, n, steps, limit)
+        logs = _log_scalings(kernel.__matmul__, kernel.T.__matmul__, n, stage.steps, limit)
         if not np.mean(np.abs(logs[1]) < 0.99 * np.log(limit)) >= 1 - _MOST_UNBALANCED:
             return None
         f, g = temperature * logs

@@ -16,7 +16,8 @@ from lightning_gendim.precision import to_float64
 
 FFT_BUDGET = 4e10
 """Floating-point operations that one convolution may cost."""
-_CHUNK_ELEMENTS = 2**19
+# What fits a CPU's cache; a GPU is waited for after each chunk, so it gets few.
+_CPU_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 2**19, 2**22
 _SMALL_SIDE = 8
 _SMALLEST_SPLIT_SIDE = 128
 # Room above the largest eigenvalue found: covers rounding, and lets its equals pass the test.
@@ -77,7 +78,8 @@ def _fft_bound(kernels: Tensor, axes: tuple[Axis, ...]) -> float:
     flat = kernels.to(dtype).reshape(-1, taps)
     frequencies = _half_of_the_frequencies(axes)
     phases = math.prod(len(axis.phases) for axis in axes)
-    step = max(1, _CHUNK_ELEMENTS // (phases * max(len(flat), taps)))
+    chunk = _CPU_CHUNK_ELEMENTS if kernels.is_cpu else _GPU_CHUNK_ELEMENTS
+    step = max(1, chunk // (phases * max(len(flat), taps)))
     level = 0.0
     for start in range(0, len(frequencies), step):
         waves = _waves(axes, frequencies[start : start + step]).to(flat)
