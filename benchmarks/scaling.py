@@ -3,12 +3,9 @@
 python -m benchmarks.scaling [--device cuda]
 """
 
-import argparse
-import logging
 import multiprocessing
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -18,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from benchmarks import models
+from benchmarks import command, models
 from lightning_gendim import GeneralizationMonitor, analyze
 
 
@@ -53,9 +50,7 @@ class RandomBatches(IterableDataset):
 
 def validate(case: Case, device: str, monitored: bool) -> tuple[float, int]:
     """Seconds, and the peak of memory above what the process held before."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning\\.")
-    torch.manual_seed(0)
+    command.quieten_and_seed()
     if case.resnet50:
         net, layers, shape = models.resnet(50), None, (16, 3, 224, 224)
     else:
@@ -91,11 +86,11 @@ def in_fresh_process(case: Case, device: str, monitored: bool) -> tuple[float, i
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser = command.parser(__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     arguments = parser.parse_args()
-    print("\n| Case | Added time | A row | Added peak memory |\n|---|---|---|---|")
+    memory = "GPU memory" if arguments.device == "cuda" else "memory"
+    print(f"\n| Case | Added time | A row | Added peak {memory} |\n|---|---|---|---|")
     plain: dict[Case, tuple[float, int]] = {}
     for name, case in CASES.items():
         if arguments.only in name:

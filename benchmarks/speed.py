@@ -3,26 +3,26 @@
 python -m benchmarks.speed --data DIR [--device cuda] [--only mlp]
 """
 
-import argparse
 import functools
-import logging
 import subprocess
 import sys
-import warnings
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
+import numpy as np
 import skdim
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.utils.data import DataLoader
 
-from benchmarks import models
+from benchmarks import command, models
 from benchmarks.by_hand import ByHand, geomloss_w1, paper_w1
 from benchmarks.timing import added_seconds, mean_and_error, timed
 from examples.paper.data import load_images
 from lightning_gendim import GeneralizationMonitor, analyze
+from lightning_gendim.capture.sampling import position_keys
+from lightning_gendim.diagnostics import UnmeasurableError, explain
 from lightning_gendim.display import plots
 from lightning_gendim.functional import intrinsic_dimension, wasserstein
 
@@ -31,30 +31,41 @@ def show(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def _w1_over_plain_solver(net: nn.Module, x: torch.Tensor, device: str) -> float:
-    with torch.no_grad():
-        first, second = net(x).double().chunk(2)
-    cost = torch.cdist(first, second).numpy()
-    exact = cost[linear_sum_assignment(cost)].mean()
-    return wasserstein(first.to(device), second.to(device)).value / exact
+def _plain_w1(points: torch.Tensor) -> float:
+    cost = torch.cdist(*points.double().cpu().chunk(2)).numpy()
+    return cost[linear_sum_assignment(cost)].mean()
 
 
 def mlp(data: Path, device: str) -> None:
     net = models.trained_paper_mlp(data, accelerator=device, limit_val_batches=0)
-    held_out = models.batches(*models.flat_mnist(data)[2:])
-
-    accuracy = _w1_over_plain_solver(net, held_out.dataset.tensors[0][:2048], device)
+    x, y = models.flat_mnist(data)[2:]
+    kept = x[np.argsort(position_keys(np.arange(len(x)), 0))[:2048]]
     for name, w1, rounds, target in (("by hand", geomloss_w1, 21, 4), ("paper", paper_w1, 4, 50)):
-        rival = ByHand(w1)
-        _, added = added_seconds(net, held_out, device, rounds, GeneralizationMonitor(), rival)
-        ours, theirs = (median(seconds[1:]) for seconds in added)
-        exact = wasserstein(*rival.last_row.chunk(2), "exact").value
+        rival, monitor = ByHand(w1), GeneralizationMonitor()
+        _, (by_rival, by_monitor) = added_seconds(
+            net, models.batches(x, y), device, rounds, rival, monitor
+        )
+        with torch.no_grad():  # the monitor had the last turn, so these are the weights it saw
+            accuracy = monitor.report["output"].wasserstein / _plain_w1(net.cpu()(kept))
         show(
             f"MLP validation, 6 rows, against {name}",
-            f"+{ours:.2f} s against +{theirs:.2f} s",
-            f"{theirs / ours:.1f}x faster (target {target}x)",
-            f"W1 of the logits over exact: {accuracy:.4f} against {rival.last_w1 / exact:.2f}",
+            f"{_added(by_monitor)} against {_added(by_rival)}",
+            f"{fmean(by_rival[1:]) / fmean(by_monitor[1:]):.1f}x faster (target {target}x)",
+            f"W1 of the logits over exact: {accuracy:.4f} "
+            f"against {rival.last_w1 / _plain_w1(rival.last_row):.2f}",
         )
+
+
+def _added(seconds: list[float]) -> str:
+    mean, error = mean_and_error(seconds[1:])
+    return f"{mean:+.2f} ± {error:.2f} s (first: {seconds[0]:+.2f} s)"
+
+
+def _overhead(added: list[float], whole: float, target: str) -> tuple[str, str]:
+    return (
+        f"{_added(added)} on {whole:.1f} s",
+        f"{fmean(added[1:]) / whole:.1%} longer (first: {added[0] / whole:.1%}; target {target})",
+    )
 
 
 def figures(data: Path, device: str) -> None:
@@ -69,7 +80,7 @@ def figures(data: Path, device: str) -> None:
 
 
 def _epoch(name: str, net: nn.Module, train: DataLoader, held: DataLoader, device: str) -> None:
-    """Training steps run no monitor code, so only the validations are compared: less noise."""
+    """What is added to the validation, as a share of an epoch: whole epochs vary by more."""
     warm_up = models.quiet_trainer(accelerator=device, max_steps=2, limit_val_batches=0)
     warm_up.fit(models.Classifier(net), train)
     trainer = models.quiet_trainer(accelerator=device, max_epochs=1)
@@ -80,14 +91,6 @@ def _epoch(name: str, net: nn.Module, train: DataLoader, held: DataLoader, devic
         f"{name} epoch, {len(monitor.report.layers)} rows",
         *_overhead(added, epoch, "5%" if device == "cpu" else "1%"),
         f"{monitor.report.layers[0].lipschitz_method} constants",
-    )
-
-
-def _overhead(added: list[float], whole: float, target: str) -> tuple[str, str]:
-    first, (mean, error) = added[0], mean_and_error(added[1:])
-    return (
-        f"{mean:+.2f} ± {error:.2f} s (first: {first:+.2f} s) on {whole:.1f} s",
-        f"{mean / whole:.1%} longer (first: {first / whole:.1%}; target {target})",
     )
 
 
@@ -134,18 +137,17 @@ def imports(data: Path, device: str) -> None:
     show("Importing the monitor, after lightning", f"{seconds:.2f} s", "(target 0.2 s)", "")
 
 
-def gpu(data: Path, device: str) -> None:
-    for side in (1024, 4096, 16_384):
-        x, y = torch.randn(2, side, 10, device=device)
-        ours, result = timed(functools.partial(wasserstein, x, y, "sinkhorn"), 3)
-        theirs, exact = timed(functools.partial(wasserstein, x, y, "exact"))
-        bracket = f"{result.lower / exact.value:.3f} to {result.upper / exact.value:.3f} of exact"
-        times = f"{ours:.2f} s against {theirs:.2f} s"
-        show(f"Sinkhorn against exact, {side} a side", times, f"{theirs / ours:.1f}x", bracket)
-    net = models.mlp(*[4096] * 8, 10).to(device)
-    rows = [torch.randn(2048, 4096, device=device)]
-    seconds, _ = timed(lambda: analyze(net, rows, lipschitz="empirical", progress=False), 3)
-    show("8 rows of 2048 x 4096", f"{seconds:.2f} s", "(target 0.3 s)", "")
+def wide_rows(data: Path, device: str) -> None:
+    # Narrow weights, so that the time is that of the rows and not of the norms.
+    net = models.mlp(32, *[4096, 32] * 7, 10)
+    monitor = GeneralizationMonitor([f"net.{4 * row + 1}" for row in range(7)])
+    held = models.batches(torch.randn(2048, 32), torch.randint(10, (2048,)))
+    _, (added,) = added_seconds(net, held, device, 7, monitor)
+    target = "" if device == "cpu" else "(target 0.3 s)"
+    show(f"{len(monitor.report.layers)} rows of 2048 x 4096", _added(added), target, "")
+
+
+def resnet50(data: Path, device: str) -> None:
     # One random batch, repeated, at a tenth of ImageNet's sizes.
     batch = torch.randn(128, 3, 224, 224, device=device), torch.randint(1000, (128,), device=device)
     train = DataLoader([batch] * 1000, batch_size=None)
@@ -153,29 +155,38 @@ def gpu(data: Path, device: str) -> None:
     _epoch("ResNet-50", models.resnet(50), train, held, device)
 
 
+def sinkhorn(data: Path, device: str) -> None:
+    for side in (1024, 4096, 16_384):
+        name, (x, y) = f"Sinkhorn against exact, {side} a side", torch.randn(2, side, 10).to(device)
+        try:
+            ours, result = timed(functools.partial(wasserstein, x, y, "sinkhorn"), 3)
+            theirs, exact = timed(functools.partial(wasserstein, x, y, "exact"))
+        except (torch.OutOfMemoryError, UnmeasurableError) as error:  # the largest needs many GB
+            show(name, "", "", explain(error))
+            continue
+        bracket = f"{result.lower / exact.value:.3f} to {result.upper / exact.value:.3f} of exact"
+        show(name, f"{ours:.2f} s against {theirs:.2f} s", f"{theirs / ours:.1f}x", bracket)
+
+
+ON_ANY_DEVICE = (mlp, figures, dimension, imports, distilbert, resnet)
+ON_A_GPU = (wide_rows, resnet50, sinkhorn)
+
+
 def main() -> None:
-    benchmarks = {
-        b.__name__: b for b in (mlp, figures, dimension, imports, distilbert, resnet, gpu)
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("data"))
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--only", nargs="+", choices=benchmarks)
+    by_name = {benchmark.__name__: benchmark for benchmark in (*ON_ANY_DEVICE, *ON_A_GPU)}
+    parser = command.parser(__doc__)
+    parser.add_argument(
+        "--data", type=Path, default=Path("data"), help="missing data sets are downloaded here"
+    )
+    parser.add_argument("--only", nargs="+", choices=by_name, help="the last three are for a GPU")
     arguments = parser.parse_args()
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("no CUDA device is available")
-    if "gpu" in (arguments.only or ()) and arguments.device != "cuda":
-        parser.error("--only gpu needs --device cuda")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning\\.")
-    torch.manual_seed(0)
+    chosen = [*ON_ANY_DEVICE, *(ON_A_GPU if arguments.device == "cuda" else ())]
+    command.quieten_and_seed()
     print(f"{arguments.device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     show("Work", "Time", "Ratio", "Accuracy")
     show(*["---"] * 4)
-    for name in arguments.only or [
-        n for n in benchmarks if n != "gpu" or arguments.device != "cpu"
-    ]:
-        benchmarks[name](arguments.data, arguments.device)
+    for benchmark in map(by_name.__getitem__, arguments.only) if arguments.only else chosen:
+        benchmark(arguments.data, arguments.device)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Clocks for the benchmarks. Rivals take turns, so that a slow spell of the machine hits all."""
 
-import copy
 import math
 import tempfile
 import time
@@ -47,7 +46,7 @@ def added_seconds(
     """A plain validation's median seconds, and what each rival adds to it in each round.
 
     One fit, with TensorBoard on. A round is a plain validation and then one with each rival, and a
-    training step before each keeps the weights moving. A first plain one warms the model up.
+    training step before each keeps `net` changing. A first plain one warms the model up.
     """
     starts, ends = [], []
     before = LambdaCallback(on_validation_start=lambda *_: starts.append(clock()))
@@ -66,7 +65,7 @@ def added_seconds(
             max_epochs=len(turns),
             limit_train_batches=1,
             logger=TensorBoardLogger(folder),
-        ).fit(models.Classifier(copy.deepcopy(net), 1e-6), data, data)
+        ).fit(models.Classifier(net, 1e-6), data, data)
     seconds = [end - start for start, end in zip(starts, ends, strict=True)][1:]
     plain, *others = (seconds[turn :: len(rivals) + 1] for turn in range(len(rivals) + 1))
     return median(plain), [[a - b for a, b in zip(own, plain, strict=True)] for own in others]

@@ -1,0 +1,27 @@
+"""What the speed and scaling commands share."""
+
+import argparse
+import logging
+import warnings
+
+import torch
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    made.add_argument("--device", type=_available, choices=["cpu", "cuda"], default="cpu")
+    return made
+
+
+def _available(device: str) -> str:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise argparse.ArgumentTypeError("no CUDA device is available")
+    return device
+
+
+def quieten_and_seed() -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning\\.")
+    torch.manual_seed(0)
