@@ -33,7 +33,7 @@ def self_distances(points: Tensor, out: Tensor | None = None) -> Tensor:
         stop = min(start + step, n)
         squared = _squared_distances(x[start:stop], x[start:], distances[start:stop, start:])
         _recompute_close_pairs(squared.fill_diagonal_(torch.inf), x[start:stop], x[start:])
-        block = _root(squared.fill_diagonal_(0))
+        block = squared.fill_diagonal_(0).sqrt_()
         distances[stop:, start:stop] = block[:, stop - start :].T
     return distances
 
@@ -43,7 +43,7 @@ def cross_distances(first: Tensor, second: Tensor) -> Tensor:
     x, y = _lifted(first, second)
     squared = _squared_distances(x, y, x.new_empty(len(x), len(y)))
     _recompute_close_pairs(squared, x, y)
-    return _root(squared)
+    return squared.sqrt_()
 
 
 def _lifted(*clouds: Tensor) -> list[Tensor]:
@@ -77,8 +77,3 @@ def _recompute_close_pairs(squared: Tensor, x: Tensor, y: Tensor) -> None:
     for part in row_blocks(len(rows), x.shape[1]):
         i, j = rows[part], columns[part]
         squared[i, j] = (x[i, :-2] - y[j, :-2]).square().sum(dim=1)
-
-
-def _root(squared: Tensor) -> Tensor:
-    # On a CPU `sqrt_` goes through MKL, which takes twice as long as these two on AMD's.
-    return squared.rsqrt_().reciprocal_() if squared.is_cpu else squared.sqrt_()
