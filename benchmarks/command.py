@@ -1,8 +1,9 @@
-"""What the speed and scaling commands share."""
+"""What the timing commands share."""
 
 import argparse
 import logging
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -13,6 +14,12 @@ def parser(description: str) -> argparse.ArgumentParser:
     )
     made.add_argument("--device", type=_available, choices=["cpu", "cuda"], default="cpu")
     return made
+
+
+def add_data(made: argparse.ArgumentParser) -> None:
+    made.add_argument(
+        "--data", type=Path, default=Path("data"), help="missing data sets are downloaded here"
+    )
 
 
 def _available(device: str) -> str:

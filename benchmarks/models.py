@@ -67,6 +67,11 @@ def trained_paper_mlp(data: Path, *callbacks: L.Callback, **settings: Any) -> nn
     return module.net.cpu()
 
 
+def short_cifar(data: Path) -> tuple[DataLoader, DataLoader]:
+    x, y, x_test, y_test = load_images("cifar10", data)
+    return batches(x[:5000], y[:5000]), batches(x_test[:2048], y_test[:2048])
+
+
 def resnet(depth: int, cifar: bool = False) -> nn.Module:
     """With random weights. For CIFAR, the usual 3x3 stem without pooling."""
     from transformers import ResNetConfig, ResNetForImageClassification

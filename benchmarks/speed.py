@@ -19,7 +19,6 @@ from torch.utils.data import DataLoader
 from benchmarks import command, models
 from benchmarks.by_hand import ByHand, geomloss_w1, paper_w1
 from benchmarks.timing import added_seconds, mean_and_error, timed
-from examples.paper.data import load_images
 from lightning_gendim import GeneralizationMonitor, analyze
 from lightning_gendim.capture.sampling import position_keys
 from lightning_gendim.diagnostics import UnmeasurableError, explain
@@ -95,9 +94,7 @@ def _epoch(name: str, net: nn.Module, train: DataLoader, held: DataLoader, devic
 
 
 def resnet(data: Path, device: str) -> None:
-    x, y, x_test, y_test = load_images("cifar10", data)
-    train, held = models.batches(x[:5000], y[:5000]), models.batches(x_test[:2048], y_test[:2048])
-    _epoch("CIFAR ResNet-18", models.resnet(18, cifar=True), train, held, device)
+    _epoch("CIFAR ResNet-18", models.resnet(18, cifar=True), *models.short_cifar(data), device)
 
 
 def distilbert(data: Path, device: str) -> None:
@@ -175,9 +172,7 @@ ON_A_GPU = (wide_rows, resnet50, sinkhorn)
 def main() -> None:
     by_name = {benchmark.__name__: benchmark for benchmark in (*ON_ANY_DEVICE, *ON_A_GPU)}
     parser = command.parser(__doc__)
-    parser.add_argument(
-        "--data", type=Path, default=Path("data"), help="missing data sets are downloaded here"
-    )
+    command.add_data(parser)
     parser.add_argument("--only", nargs="+", choices=by_name, help="the last three are for a GPU")
     arguments = parser.parse_args()
     chosen = [*ON_ANY_DEVICE, *(ON_A_GPU if arguments.device == "cuda" else ())]

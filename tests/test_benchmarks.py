@@ -1,7 +1,9 @@
+import itertools
+
 import lightning as L
 import pytest
 
-from benchmarks import timing
+from benchmarks import parts, timing
 from tests.helpers import loader, mlp
 
 
@@ -20,3 +22,30 @@ def test_each_rival_is_charged_for_its_own_validations_only(monkeypatch):
     plain, added = timing.added_seconds(mlp(), loader(), "cpu", 3, Spending(2), Spending(5))
     assert (plain, added) == (0, [[2] * 3, [5] * 3])
     assert timing.mean_and_error([1, 3]) == pytest.approx((2, 1))
+
+
+def test_a_part_inside_another_is_charged_once(monkeypatch):
+    now = [0.0]
+
+    class Work:
+        def inner(self):
+            now[0] += 2
+
+        def outer(self):
+            now[0] += 5
+            self.inner()
+
+    monkeypatch.setattr(timing, "clock", lambda: now[0])
+    with parts.stopwatch({name: [(Work, name)] for name in ("inner", "outer")}) as seconds:
+        Work().outer()
+        Work().inner()
+    Work().outer()
+    assert seconds == {"inner": 4, "outer": 5}
+
+
+def test_the_parts_name_code_that_a_validation_runs(monkeypatch):
+    monkeypatch.setattr(timing, "clock", itertools.count().__next__)
+    monkeypatch.setattr(timing, "_REST", 0)
+    monkeypatch.setattr(parts.Board, "can_afford_figures", lambda *_: True)
+    ticks = parts.seconds_by_part(mlp(), loader(), "cpu", 1)
+    assert [part for part in parts.PARTS if ticks[part] <= 0] == []
