@@ -79,13 +79,17 @@ def main() -> None:
     arguments = parser.parse_args()
     data, device = arguments.data, arguments.device
     command.quieten_and_seed()
-    net = models.trained_paper_mlp(data, accelerator=device, limit_val_batches=0)
-    mlp = seconds_by_part(net, models.batches(*models.flat_mnist(data)[2:]), device, 20)
-    resnet = seconds_by_part(models.resnet(18, cifar=True), models.short_cifar(data)[1], device, 3)
-    print("| Part | MLP | ResNet-18 |\n|---|---|---|")
+    mlp = models.trained_paper_mlp(data, accelerator=device, limit_val_batches=0)
+    cases = {
+        "MLP": (mlp, models.batches(*models.flat_mnist(data)[2:]), 20),
+        "ResNet-18": (models.resnet(18, cifar=True), models.short_cifar(data)[1], 3),
+        "DistilBERT": (*models.distilbert_on_sst2(data), 3),
+    }
+    columns = [seconds_by_part(net, held, device, rounds) for net, held, rounds in cases.values()]
+    print(f"| Part | {' | '.join(cases)} |\n|{'---|' * (1 + len(cases))}")
     for part in PARTS:
-        print(f"| {part} | {mlp[part]:.3f} s | {resnet[part]:.2f} s |")
-    print(f"| Sum | {sum(mlp.values()):.3f} s | {sum(resnet.values()):.2f} s |")
+        print(f"| {part} |", *(f"{column[part]:.3f} s |" for column in columns))
+    print("| Sum |", *(f"{sum(column.values()):.3f} s |" for column in columns))
 
 
 if __name__ == "__main__":

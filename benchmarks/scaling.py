@@ -5,7 +5,6 @@ python -m benchmarks.scaling [--device cuda]
 
 import multiprocessing
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from benchmarks import command, models
+from benchmarks.parts import PARTS, stopwatch
 from lightning_gendim import GeneralizationMonitor, analyze
 
 
@@ -49,7 +49,7 @@ class RandomBatches(IterableDataset):
 
 
 def validate(case: Case, device: str, monitored: bool) -> tuple[float, int]:
-    """Seconds, and the peak of memory above what the process held before."""
+    """Seconds inside the monitor, and the peak of memory above what the process held before."""
     command.quieten_and_seed()
     if case.resnet50:
         net, layers, shape = models.resnet(50), None, (16, 3, 224, 224)
@@ -70,9 +70,9 @@ def validate(case: Case, device: str, monitored: bool) -> tuple[float, int]:
             resident.append(process.memory_info().rss)
 
     threading.Thread(target=watch_memory, daemon=True).start()
-    started = time.perf_counter()
-    trainer.validate(models.Classifier(net), data, verbose=False)
-    seconds = time.perf_counter() - started
+    with stopwatch(PARTS) as by_part:  # two whole runs can differ by more than the monitor takes
+        trainer.validate(models.Classifier(net), data, verbose=False)
+    seconds = sum(by_part.values())
     done.set()
     for monitor in monitors:
         assert sum(row.wasserstein is not None for row in monitor.report.layers) == case.rows
@@ -90,15 +90,15 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     arguments = parser.parse_args()
     memory = "GPU memory" if arguments.device == "cuda" else "memory"
-    print(f"\n| Case | Added time | A row | Added peak {memory} |\n|---|---|---|---|")
-    plain: dict[Case, tuple[float, int]] = {}
+    print(f"\n| Case | Time in the monitor | A row | Added peak {memory} |\n|---|---|---|---|")
+    plain: dict[Case, int] = {}
     for name, case in CASES.items():
         if arguments.only in name:
             unmonitored = replace(case, max_samples=0)
             if unmonitored not in plain:
-                plain[unmonitored] = in_fresh_process(unmonitored, arguments.device, False)
-            monitored = in_fresh_process(case, arguments.device, True)
-            seconds, size = (a - b for a, b in zip(monitored, plain[unmonitored], strict=True))
+                _, plain[unmonitored] = in_fresh_process(unmonitored, arguments.device, False)
+            seconds, peak = in_fresh_process(case, arguments.device, True)
+            size = peak - plain[unmonitored]
             cells = f"{seconds:.2f} s | {seconds / case.rows:.2f} s | {size / 1e6:,.0f} MB"
             print(f"| {name} | {cells} |", flush=True)
 
