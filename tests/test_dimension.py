@@ -47,6 +47,14 @@ def test_shifts_scales_and_repeats_change_nothing(method):
         assert intrinsic_dimension(variant, method) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize(("features", "levels"), [(2, 30), (6, 4)])
+def test_tle_on_a_grid_where_neighbours_mirror_each_other(features, levels):
+    x = torch.randint(levels, (2000, features)).double().unique(dim=0)
+    expected = reference(x, "tle")
+    for variant in (x, x * 1e-3 + 5, x + 1e-7 * torch.randn_like(x)):
+        assert intrinsic_dimension(variant, "tle") == pytest.approx(expected, rel=0.01)
+
+
 def test_tight_classes_far_apart():
     x = torch.randn(4, 32).repeat(150, 1) + 1e-3 * torch.randn(600, 3) @ torch.randn(3, 32)
     assert intrinsic_dimension(x) == pytest.approx(reference(x, "mle"), rel=1e-3)

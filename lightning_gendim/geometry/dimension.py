@@ -20,6 +20,7 @@ DimensionMethod = Literal["mle", "mom", "tle", "twonn"]
 MIN_DISTINCT_POINTS = 4
 # Above this, the neighbours are equidistant up to rounding and the estimate is noise.
 _LARGEST_CREDIBLE = 1e6
+_TLE_SHORTEST = 1e-4  # scikit-dimension's cutoff, but of the radius, so that scale changes nothing
 
 
 @runtime_checkable
@@ -74,8 +75,9 @@ def _tle_in_unit_ball(radii: Tensor, squared_between: Tensor) -> Tensor:
 
     reflected = (2 * (own + other)).sub_(squared_between).clamp_(min=0)
     products = rescaled(squared_between).mul_(rescaled(reflected))
-    # Drops i == j and mirror-image pairs. The cutoff is relative, so scale changes nothing.
-    usable = (products > 1e-9) & (products < torch.inf)
+    # Drops i == j and mirror-image pairs, whose lengths rounding can leave at 1e-8.
+    apart = torch.minimum(squared_between, reflected) > _TLE_SHORTEST**2
+    usable = apart & (products > 0) & (products < torch.inf)
     total = torch.where(usable, products, 1.0).log_().sum(dim=(1, 2))
     count = usable.sum(dim=(1, 2)) + radii.shape[1]
     return -2 * count / (total + 2 * radii.log().sum(dim=1))
@@ -118,5 +120,7 @@ def estimate_dimension(
     else:
         value = _fit_foreign(cloud, method)
     if not (math.isfinite(value) and 0 < value < _LARGEST_CREDIBLE):
-        raise UnmeasurableError("the estimator has no finite value: neighbours are equidistant")
+        raise UnmeasurableError(
+            "the estimator has no credible value: some point's neighbours are equidistant"
+        )
     return value
