@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from benchmarks import command, models
-from benchmarks.parts import PARTS, stopwatch
+from benchmarks.stopwatch import stopwatch
 from lightning_gendim import GeneralizationMonitor, analyze
 
 
@@ -70,7 +70,7 @@ def validate(case: Case, device: str, monitored: bool) -> tuple[float, int]:
             resident.append(process.memory_info().rss)
 
     threading.Thread(target=watch_memory, daemon=True).start()
-    with stopwatch(PARTS) as by_part:  # two whole runs can differ by more than the monitor takes
+    with stopwatch() as by_part:  # two whole runs can differ by more than the monitor takes
         trainer.validate(models.Classifier(net), data, verbose=False)
     seconds = sum(by_part.values())
     done.set()
@@ -89,6 +89,8 @@ def main() -> None:
     parser = command.parser(__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     arguments = parser.parse_args()
+    if not any(arguments.only in name for name in CASES):
+        parser.error(f"no case's name holds {arguments.only!r}; they are {list(CASES)}")
     memory = "GPU memory" if arguments.device == "cuda" else "memory"
     print(f"\n| Case | Time in the monitor | A row | Added peak {memory} |\n|---|---|---|---|")
     plain: dict[Case, int] = {}

@@ -41,14 +41,14 @@ def mlp(data: Path, device: str) -> None:
     kept = x[np.argsort(position_keys(np.arange(len(x)), 0))[:2048]]
     for name, w1, rounds, target in (("by hand", geomloss_w1, 21, 4), ("paper", paper_w1, 4, 50)):
         rival, monitor = ByHand(w1), GeneralizationMonitor()
-        _, (by_rival, by_monitor) = added_seconds(
+        plain, (by_rival, by_monitor) = added_seconds(
             net, models.batches(x, y), device, rounds, rival, monitor
         )
         with torch.no_grad():  # the monitor had the last turn, so these are the weights it saw
             accuracy = monitor.report["output"].wasserstein / _plain_w1(net.cpu()(kept))
         show(
             f"MLP validation, 6 rows, against {name}",
-            f"{_added(by_monitor)} against {_added(by_rival)}",
+            f"{_added(by_monitor)} against {_added(by_rival)}, on {plain:.2f} s",
             f"{fmean(by_rival[1:]) / fmean(by_monitor[1:]):.1f}x faster (target {target}x)",
             f"W1 of the logits over exact: {accuracy:.4f} "
             f"against {rival.last_w1 / _plain_w1(rival.last_row):.2f}",

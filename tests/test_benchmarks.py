@@ -4,6 +4,8 @@ import lightning as L
 import pytest
 
 from benchmarks import parts, timing
+from benchmarks.stopwatch import PARTS, stopwatch
+from lightning_gendim.trainer.session import Session
 from tests.helpers import loader, mlp
 
 
@@ -36,16 +38,19 @@ def test_a_part_inside_another_is_charged_once(monkeypatch):
             self.inner()
 
     monkeypatch.setattr(timing, "clock", lambda: now[0])
-    with parts.stopwatch({name: [(Work, name)] for name in ("inner", "outer")}) as seconds:
+    with stopwatch({name: [(Work, name)] for name in ("inner", "outer")}) as seconds:
         Work().outer()
         Work().inner()
     Work().outer()
     assert seconds == {"inner": 4, "outer": 5}
 
 
-def test_the_parts_name_code_that_a_validation_runs(monkeypatch):
+def test_every_timed_place_runs_and_every_step_of_a_validation_is_timed(monkeypatch):
     monkeypatch.setattr(timing, "clock", itertools.count().__next__)
-    monkeypatch.setattr(timing, "_REST", 0)
-    monkeypatch.setattr(parts.Board, "can_afford_figures", lambda *_: True)
-    ticks = parts.seconds_by_part(mlp(), loader(), "cpu", 1)
-    assert [part for part in parts.PARTS if ticks[part] <= 0] == []
+    places = {place: [place] for part in PARTS.values() for place in part}
+    with stopwatch(places) as ticks:
+        by_part = parts.seconds_by_part(mlp(), loader(), "cpu", 1)
+    assert ticks.keys() == places.keys()
+    assert min(by_part.values()) > 0
+    untimed = {name for name in vars(Session) if name[0] != "_" and (Session, name) not in places}
+    assert untimed == {"start_training", "finish", "abandon"}  # once a run

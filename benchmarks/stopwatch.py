@@ -1,0 +1,64 @@
+"""Times the monitor from inside. On a GPU each part waits for the device, so it reads high."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from lightning import LightningModule
+
+from benchmarks import timing
+from lightning_gendim import analysis
+from lightning_gendim.capture.hooks import Watch
+from lightning_gendim.display.board import Board
+from lightning_gendim.geometry.transport import TransportQueue
+from lightning_gendim.lipschitz.recorder import Recorder
+from lightning_gendim.measure import rows
+from lightning_gendim.trainer.session import Session
+
+Parts = dict[str, list[tuple[object, str]]]
+PARTS: Parts = {
+    "Distance matrices": [(rows, "self_distances")],
+    "Neighbours and duplicates": [(rows, "make_cloud")],
+    "Transport": [(TransportQueue, "add"), (TransportQueue, "solve_waiting")],
+    "Spectral constants": [(analysis, "find_tails")],
+    "Hooks, tracing, sketching and labels": [
+        (Session, "start_evaluation"),
+        (Session, "start_batch"),
+        (Session, "end_batch"),
+        (Watch, "enter"),
+        (Watch, "exit"),
+        (Recorder, "_safely"),
+    ],
+    "Lightning's `log_dict`": [(LightningModule, "log_dict")],
+    "Other terms, the report and its files": [(Session, "end_epoch"), (Session, "end_evaluation")],
+    "Figures": [(Board, "draw")],
+}
+
+
+@contextmanager
+def stopwatch(parts: Parts = PARTS) -> Iterator[dict[str, float]]:
+    """Seconds by part. A part that runs inside another is not charged to both."""
+    seconds: dict[str, float] = defaultdict(float)
+    running: list[str] = []
+
+    def charged(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            running.append(part)
+            started = timing.clock()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                spent = timing.clock() - started
+                seconds[running.pop()] += spent
+                if running:
+                    seconds[running[-1]] -= spent
+
+        return call
+
+    with ExitStack() as patches:
+        for part, places in parts.items():
+            for owner, name in places:
+                patches.enter_context(patch.object(owner, name, charged(part, vars(owner)[name])))
+        yield seconds
