@@ -1,4 +1,4 @@
-"""What the timing commands share."""
+"""What the benchmark commands share."""
 
 import argparse
 import logging

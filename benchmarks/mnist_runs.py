@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks import models
+from benchmarks import command, models
 from benchmarks.zoo import with_random_labels
 from lightning_gendim import GeneralizationMonitor, analyze
 
@@ -94,7 +94,7 @@ def scenario(name: str, data: Path, out: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("data"))
+    command.add_data(parser)
     parser.add_argument("--out", type=Path, default=Path("results/mnist"))
     arguments = parser.parse_args()
     paper_mlp(arguments.data, arguments.out)

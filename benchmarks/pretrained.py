@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import AutoModelForImageClassification
 
-from benchmarks import models
+from benchmarks import command, models
 from lightning_gendim import GeneralizationMonitor, Report
 
 IMAGENET = (torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225]))
@@ -46,7 +46,7 @@ def validate(name: str, net: nn.Module, data: DataLoader) -> Report:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("data"))
+    command.add_data(parser)
     parser.add_argument("--images", type=int, default=256)
     arguments = parser.parse_args()
     data, count = arguments.data, arguments.images

@@ -16,6 +16,7 @@ from scipy.stats import kendalltau
 from torch.utils.data import DataLoader, TensorDataset
 from tqdm import tqdm
 
+from benchmarks import command
 from benchmarks.zoo import TRAINING_SIZES, Member, members
 from lightning_gendim import analyze
 
@@ -107,7 +108,7 @@ def table(records: list[dict[str, Record]], draws: int = 1000) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("data"))
+    command.add_data(parser)
     parser.add_argument("--out", type=Path, default=Path("results"))
     parser.add_argument("--models", type=int, default=72, help="for each data set")
     arguments = parser.parse_args()
