@@ -20,8 +20,8 @@ from benchmarks import command, models
 from benchmarks.by_hand import ByHand, geomloss_w1, paper_w1
 from benchmarks.timing import added_seconds, mean_and_error, timed
 from lightning_gendim import GeneralizationMonitor, analyze
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim.capture.sampling import position_keys
-from lightning_gendim.diagnostics import UnmeasurableError, explain
 from lightning_gendim.display import plots
 from lightning_gendim.functional import intrinsic_dimension, wasserstein
 

@@ -9,12 +9,12 @@ from unittest.mock import patch
 from lightning import LightningModule
 
 from benchmarks import timing
-from lightning_gendim import analysis
-from lightning_gendim.capture.hooks import Watch
 from lightning_gendim.display.board import Board
 from lightning_gendim.geometry.transport import TransportQueue
-from lightning_gendim.lipschitz.recorder import Recorder
 from lightning_gendim.measure import rows
+from lightning_gendim.pipeline import analysis
+from lightning_gendim.tracing.hooks import Watch
+from lightning_gendim.tracing.recorder import Recorder
 from lightning_gendim.trainer.session import Session
 
 Parts = dict[str, list[tuple[object, str]]]

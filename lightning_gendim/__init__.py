@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_gendim import functional, metrics
+    from lightning_gendim._support.diagnostics import GeneralizationWarning
     from lightning_gendim.bound.theorem import LossConstants
     from lightning_gendim.callback import GeneralizationMonitor
-    from lightning_gendim.diagnostics import GeneralizationWarning
-    from lightning_gendim.loading import load_history
-    from lightning_gendim.report import ClassResult, LayerResult, Report
-    from lightning_gendim.standalone import analyze
+    from lightning_gendim.pipeline.analyze import analyze
+    from lightning_gendim.report import ClassResult, LayerResult, Report, load_history
 
 __all__ = [
     "ClassResult",
@@ -32,12 +31,12 @@ __all__ = [
 _HOMES = {
     "ClassResult": "report",
     "GeneralizationMonitor": "callback",
-    "GeneralizationWarning": "diagnostics",
+    "GeneralizationWarning": "_support.diagnostics",
     "LayerResult": "report",
     "LossConstants": "bound.theorem",
     "Report": "report",
-    "analyze": "standalone",
-    "load_history": "loading",
+    "analyze": "pipeline.analyze",
+    "load_history": "report",
 }
 
 

@@ -7,11 +7,15 @@ from typing import Any, Literal
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_gendim.bound.losses import LossName
 from lightning_gendim.bound.theorem import LossConstants
-from lightning_gendim.geometry.dimension import DimensionMethod
-from lightning_gendim.geometry.transport import TransportMethod
-from lightning_gendim.options import LipschitzMethod, Options, Reducer
+from lightning_gendim.options import (
+    DimensionMethod,
+    LipschitzMethod,
+    LossName,
+    Options,
+    Reducer,
+    TransportMethod,
+)
 from lightning_gendim.report import Report
 from lightning_gendim.trainer.history import History
 from lightning_gendim.trainer.session import Session

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_gendim.display.tables import as_csv, as_text
-from lightning_gendim.loading import Run, history_files, latest, read_runs
-from lightning_gendim.storage import FormatError
+from lightning_gendim.report import as_report
+from lightning_gendim.storage.formats import FormatError, encode_report
+from lightning_gendim.storage.loading import Run, history_files, latest, read_runs
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,14 +47,14 @@ def _render(runs: list[Run], arguments: argparse.Namespace) -> str:
         return as_csv(shown).rstrip("\n")
     reports = [(source, report) for source, chosen in shown for report in chosen]
     if arguments.json:
-        return json.dumps([{"run": source, **r.to_dict()} for source, r in reports], indent=2)
+        return json.dumps([{"run": source, **encode_report(r)} for source, r in reports], indent=2)
     return "\n\n".join(f"== {source}\n{as_text(report)}" for source, report in reports)
 
 
 def _plot(runs: list[Run], path: Path) -> None:
     for number, run in enumerate(runs, start=1):
         target = path if len(runs) == 1 else path.with_stem(f"{path.stem}-{number}")
-        latest(run.reports)[0].plot().savefig(target)
+        as_report(latest(run.reports)[0]).plot().savefig(target)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,18 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_gendim.capture.hooks import Watch, needing_a_wrapper
-from lightning_gendim.capture.naming import OUTPUT, ROOT, row_name, select
-from lightning_gendim.capture.tracing import Tracer
+from lightning_gendim._support.isolation import evaluation_mode, private_randomness
+from lightning_gendim._support.precision import at_least_float32, rounding_of
 from lightning_gendim.geometry.cloud import make_cloud
-from lightning_gendim.geometry.dimension import DimensionEstimator, estimate_dimension
+from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances
-from lightning_gendim.geometry.transport import Transport, TransportMethod, TransportQueue
-from lightning_gendim.isolation import evaluation_mode, private_randomness
+from lightning_gendim.geometry.transport import Transport, TransportQueue
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.lipschitz.suffix import SuffixProducts
-from lightning_gendim.options import LayerPattern, Options, check_choice, check_dimension
-from lightning_gendim.precision import at_least_float32, rounding_of
+from lightning_gendim.options import (
+    DimensionEstimator,
+    LayerPattern,
+    Options,
+    TransportMethod,
+    check_choice,
+    check_dimension,
+)
+from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.tracing.hooks import Watch, needing_a_wrapper
+from lightning_gendim.tracing.naming import ROOT, row_name, select
+from lightning_gendim.tracing.tracer import Tracer
 
 __all__ = ["Transport", "dimension_sweep", "intrinsic_dimension", "suffix_lipschitz", "wasserstein"]
 

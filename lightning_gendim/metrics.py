@@ -9,9 +9,14 @@ from torchmetrics import Metric
 
 from lightning_gendim.capture.sampling import Numbering, position_keys
 from lightning_gendim.functional import intrinsic_dimension, wasserstein
-from lightning_gendim.geometry.dimension import DimensionEstimator
-from lightning_gendim.geometry.transport import TransportMethod
-from lightning_gendim.options import check_choice, check_dimension, check_integer, check_max_samples
+from lightning_gendim.options import (
+    DimensionEstimator,
+    TransportMethod,
+    check_choice,
+    check_dimension,
+    check_integer,
+    check_max_samples,
+)
 
 __all__ = ["IntrinsicDimension", "WassersteinDistance"]
 

@@ -5,22 +5,22 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 from torch import Tensor, nn
 
-from lightning_gendim.bound.losses import LossName
-from lightning_gendim.bound.theorem import LossConstants
-from lightning_gendim.geometry.dimension import ESTIMATORS, DimensionEstimator
-from lightning_gendim.geometry.transport import TransportMethod
-from lightning_gendim.limits import (
+from lightning_gendim._support.limits import (
     MAX_EMBEDDING_BYTES,
     MAX_ROWS,
     MAX_SAMPLES,
     MIN_SAMPLES,
     SKETCH_WIDTH,
 )
+from lightning_gendim.bound.theorem import LossConstants
 
+LossName = Literal["auto", "cross_entropy", "binary_cross_entropy", "mse", "none"]
+DimensionMethod = Literal["mle", "mom", "tle", "twonn"]
+TransportMethod = Literal["auto", "sinkhorn", "exact"]
 LipschitzMethod = Literal["auto", "spectral", "empirical", "jacobian"]
 ReduceName = Literal["auto", "flatten", "mean", "first", "last"]
 Reducer = ReduceName | Callable[[Any], Tensor]
@@ -28,6 +28,13 @@ LayerPattern = str | type[nn.Module]
 Targets = int | str | Callable[[Any], Any]
 DataSource = Iterable[Any] | Callable[[], Iterable[Any]]
 ForwardFunction = Callable[[Any, Any], Any]
+
+
+@runtime_checkable
+class DimensionEstimator(Protocol):
+    """A scikit-dimension estimator: `fit(X)` sets `dimension_`."""
+
+    def fit(self, X: Any) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,9 @@ def check_choice(name: str, value: object, choices: Iterable[str], other: str = 
 
 def check_dimension(method: object, neighbors: object, name: str = "dimension") -> None:
     if isinstance(method, type) or not isinstance(method, DimensionEstimator):
-        check_choice(name, method, ESTIMATORS, "a scikit-dimension estimator instance")
+        check_choice(
+            name, method, get_args(DimensionMethod), "a scikit-dimension estimator instance"
+        )
     check_integer("neighbors", neighbors, 2)
 
 

@@ -14,9 +14,10 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gendim import GeneralizationMonitor
-from lightning_gendim.capture import collector, pooling
+from lightning_gendim.capture import collector
 from lightning_gendim.measure import rows
 from lightning_gendim.metrics import IntrinsicDimension
+from lightning_gendim.pipeline import merging
 from lightning_gendim.trainer import facts, roll_call
 from tests.helpers import Wrapped, analyzed, blobs, fit, loader, mlp, trainer
 
@@ -105,7 +106,7 @@ def main():
         "whole batches": validate(DataLoader(list(loader()), batch_size=None)),
         "preparing fails": failing_on_second_rank(facts, "numbering_of"),
         "capture fails": failing_on_second_rank(collector.Collector, "_store_hidden"),
-        "sending fails": failing_on_second_rank(pooling.Pool, "parcel"),
+        "sending fails": failing_on_second_rank(merging.Pool, "parcel"),
         "measuring fails": failing_on_second_rank(rows.RowMeasurer, "measure"),
         "empty loader": empty_loader_on_second_rank(),
         "metrics": metrics(),

@@ -14,8 +14,8 @@ from scipy.spatial.distance import cdist
 from torch import nn
 
 from lightning_gendim import LayerResult, LossConstants, Report
-from lightning_gendim.bound.losses import LOSSES
 from lightning_gendim.capture.sampling import position_keys
+from lightning_gendim.losses import LOSSES
 from tests.helpers import (
     FIELDS,
     analyzed,

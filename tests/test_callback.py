@@ -13,8 +13,8 @@ from torch import nn
 
 from lightning_gendim import GeneralizationMonitor, analyze
 from lightning_gendim.capture import reducing
-from lightning_gendim.lipschitz import recorder
 from lightning_gendim.measure import rows
+from lightning_gendim.tracing import recorder
 from lightning_gendim.trainer import session
 from tests.helpers import (
     Wrapped,
@@ -241,7 +241,7 @@ def test_a_huge_constant_is_logged_as_its_logarithm():
         (rows.RowMeasurer, "measure", False),
         (session, "scalars", True),
         (session.Board, "show", True),
-        (session.storage, "write_atomically", True),
+        (session.formats, "write_atomically", True),
     ],
 )
 def test_a_fault_anywhere_leaves_training_alone(owner, name, still_reports, monkeypatch):

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_gendim import GeneralizationMonitor, Report, load_history
-from lightning_gendim.storage import encode_state, without_classes
+from lightning_gendim.storage.formats import encode_state, without_classes
 from tests.helpers import ROOT, Wrapped, all_notes, analyzed, fit, loader, mlp
 
 FIXTURES = ROOT / "tests/fixtures"

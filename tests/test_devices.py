@@ -7,14 +7,15 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_gendim import GeneralizationMonitor, precision
+from lightning_gendim import GeneralizationMonitor
+from lightning_gendim._support import precision
 from lightning_gendim.capture.collector import Collector
-from lightning_gendim.capture.naming import select
-from lightning_gendim.capture.tracing import Tracer
 from lightning_gendim.functional import wasserstein
 from lightning_gendim.geometry import sinkhorn, transport
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.options import Options
+from lightning_gendim.tracing.naming import select
+from lightning_gendim.tracing.tracer import Tracer
 from tests.helpers import (
     Wrapped,
     analyzed,

@@ -11,12 +11,12 @@ from scipy.spatial.distance import cdist, pdist
 from torch import nn
 
 from lightning_gendim.capture.collector import Collector
-from lightning_gendim.capture.naming import select
 from lightning_gendim.functional import suffix_lipschitz, wasserstein
 from lightning_gendim.geometry import exact as exact_solver
 from lightning_gendim.geometry import neighbors, prices
 from lightning_gendim.geometry.distances import self_distances
 from lightning_gendim.options import Options
+from lightning_gendim.tracing.naming import select
 from tests.helpers import analyzed, assert_same_numbers, blobs, loader, mlp, validated
 
 CLOUDS = {

@@ -9,8 +9,9 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_gendim import GeneralizationMonitor, Report, load_history, storage
+from lightning_gendim import GeneralizationMonitor, Report, load_history
 from lightning_gendim.cli import main
+from lightning_gendim.storage import formats
 from tests.helpers import analyzed, fit, loader
 
 
@@ -36,7 +37,7 @@ def test_a_file_that_an_editor_saved_again(report, encoding):
 def test_an_interrupted_write_leaves_the_old_file(report, monkeypatch):
     monkeypatch.setattr(os, "replace", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        storage.write_atomically("report.json", "new")
+        formats.write_atomically("report.json", "new")
     assert os.listdir() == ["report.json"]
     assert Report.load("report.json") == report
 

@@ -1,1 +1,1 @@
-"""Numbers to bounds: the theorem, loss constants and certificates."""
+"""Numbers to bounds: the theorem and the certificates. Nothing here imports torch."""

@@ -1,1 +1,1 @@
-"""Model and batches to samples: choosing layers, hooks, reducing, sampling, gathering."""
+"""A plan and batches to samples: reducing, sampling and labels."""

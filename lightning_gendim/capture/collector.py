@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.precision import widest_float
+from lightning_gendim._support.structures import leaves
 from lightning_gendim.capture.columns import has_own_pages
 from lightning_gendim.capture.discovery import Discovery
-from lightning_gendim.capture.hooks import Watch, needing_a_wrapper
 from lightning_gendim.capture.label_store import LabelStore
 from lightning_gendim.capture.labels import fetch_labels
-from lightning_gendim.capture.layouts import BatchSize, is_sequence_first
 from lightning_gendim.capture.masks import MaskFinder, may_reveal_padding
-from lightning_gendim.capture.naming import ROOT, Selection
-from lightning_gendim.capture.plan import Plan, RowPlan
 from lightning_gendim.capture.reducing import Taken, Taker
 from lightning_gendim.capture.samples import RowInfo, Samples
 from lightning_gendim.capture.sampling import Admission, Numbering, Reservoir
 from lightning_gendim.capture.sketch import Sketcher
-from lightning_gendim.capture.structures import leaves
 from lightning_gendim.capture.takes import PlannedTakes, TakenOutput, take_output
-from lightning_gendim.capture.tracing import Tracer
-from lightning_gendim.diagnostics import UnmeasurableError, explain
 from lightning_gendim.options import Options
-from lightning_gendim.precision import widest_float
+from lightning_gendim.planning.layouts import BatchSize, is_sequence_first
+from lightning_gendim.planning.plan import Plan, RowPlan
+from lightning_gendim.tracing.hooks import Watch, needing_a_wrapper
+from lightning_gendim.tracing.naming import ROOT, Selection
+from lightning_gendim.tracing.tracer import Tracer
 
 _NO_MASK = "no padding mask was found, so every token counts"
 

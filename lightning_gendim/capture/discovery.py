@@ -10,32 +10,33 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_gendim.capture.choosing import (
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.limits import MAX_ROWS
+from lightning_gendim._support.structures import Path, candidate_tensors, map_tensors
+from lightning_gendim.capture.reducing import Taken, Taker
+from lightning_gendim.options import Options
+from lightning_gendim.planning.choosing import (
     choose_layers,
     is_reordered,
     merges_paths,
     repeated_modules,
 )
-from lightning_gendim.capture.hooks import Call, Observer
-from lightning_gendim.capture.layouts import (
+from lightning_gendim.planning.layouts import (
     BatchSize,
     LayoutFinder,
     reducer_for,
     reducer_for_output,
 )
-from lightning_gendim.capture.naming import OUTPUT, ROOT, CallKey, Selection, row_name
-from lightning_gendim.capture.plan import Plan, RowPlan
-from lightning_gendim.capture.reducing import Taken, Taker
-from lightning_gendim.capture.replay import Arguments, Replay, describe_arguments
-from lightning_gendim.capture.step_loss import find_losses
-from lightning_gendim.capture.structures import Path, candidate_tensors, map_tensors
-from lightning_gendim.capture.task_finding import FirstBatch, find_task
-from lightning_gendim.capture.tracing import Tracer
-from lightning_gendim.diagnostics import UnmeasurableError, explain
-from lightning_gendim.limits import MAX_ROWS
-from lightning_gendim.lipschitz.graph import Node, origin_of
-from lightning_gendim.lipschitz.operations import LINKS, SAME_VALUES
-from lightning_gendim.options import Options
+from lightning_gendim.planning.plan import Plan, RowPlan
+from lightning_gendim.planning.replay import Arguments, Replay, describe_arguments
+from lightning_gendim.planning.step_loss import find_losses
+from lightning_gendim.planning.task_finding import FirstBatch, find_task
+from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.tracing.graph import Node, origin_of
+from lightning_gendim.tracing.hooks import Call, Observer
+from lightning_gendim.tracing.naming import ROOT, CallKey, Selection, row_name
+from lightning_gendim.tracing.operations import LINKS, SAME_VALUES
+from lightning_gendim.tracing.tracer import Tracer
 
 _SMALL_OUTPUT = 2**20
 _RECENT_OUTPUTS = 16

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim.bound.losses import LOSSES
+from lightning_gendim._support.precision import widest_float
 from lightning_gendim.capture.labels import Task, check_labels_fit, read_labels
 from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES, Tally
 from lightning_gendim.capture.sampling import Admission, Reservoir
-from lightning_gendim.precision import widest_float
+from lightning_gendim.losses import LOSSES
 
 # Batches wait and are worked off together: on small ones, calling each operation is the cost.
 _MOST_WAITING_VALUES = 2**16

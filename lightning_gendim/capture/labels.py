@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_gendim.capture.structures import Path, at
-from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.precision import at_least_float32
+from lightning_gendim._support.structures import Path, at
 from lightning_gendim.options import Targets
-from lightning_gendim.precision import at_least_float32
 
 Link = Literal["softmax", "log_softmax", "sigmoid"]
 

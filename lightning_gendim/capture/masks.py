@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from lightning_gendim.capture.hooks import Call, Observer, parameter_names
-from lightning_gendim.capture.structures import leaves
+from lightning_gendim._support.structures import leaves
+from lightning_gendim.tracing.hooks import Call, Observer, parameter_names
 
 # Whether a non-zero entry marks a real token.
 _MARKS_TOKENS = {

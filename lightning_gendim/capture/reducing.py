@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gendim.capture.hooks import Call
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.precision import at_least_float32, rounding_of
+from lightning_gendim._support.structures import Path, at
 from lightning_gendim.capture.masks import MaskFinder, densify
 from lightning_gendim.capture.sampling import Admission
 from lightning_gendim.capture.sketch import Sketcher
-from lightning_gendim.capture.structures import Path, at
-from lightning_gendim.diagnostics import UnmeasurableError
 from lightning_gendim.options import Reducer
-from lightning_gendim.precision import at_least_float32, rounding_of
+from lightning_gendim.tracing.hooks import Call
 
 
 @dataclass(frozen=True)

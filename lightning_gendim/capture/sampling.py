@@ -9,9 +9,9 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.structures import storage_address
 from lightning_gendim.capture.columns import new_column
-from lightning_gendim.diagnostics import UnmeasurableError
-from lightning_gendim.lipschitz.weights import storage_address
 
 Indices = npt.NDArray[np.int64]
 _HOST = torch.device("cpu")

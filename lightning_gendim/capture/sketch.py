@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim.limits import SKETCH_WIDTH
-from lightning_gendim.precision import at_least_float32
+from lightning_gendim._support.limits import SKETCH_WIDTH
+from lightning_gendim._support.precision import at_least_float32
 
 
 class Sketcher:

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gendim.capture.hooks import Call, Observer
+from lightning_gendim._support.diagnostics import explain
+from lightning_gendim._support.precision import rounding_of
 from lightning_gendim.capture.labels import to_logits
-from lightning_gendim.capture.naming import CallKey
-from lightning_gendim.capture.plan import Plan
 from lightning_gendim.capture.reducing import Taken, Taker
-from lightning_gendim.diagnostics import explain
-from lightning_gendim.precision import rounding_of
+from lightning_gendim.planning.plan import Plan
+from lightning_gendim.tracing.hooks import Call, Observer
+from lightning_gendim.tracing.naming import CallKey
 
 _EXCERPT_WIDTH = 64
 

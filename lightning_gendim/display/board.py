@@ -9,7 +9,7 @@ import numpy as np
 from lightning_gendim.display import layout
 from lightning_gendim.display.scalars import Keys
 from lightning_gendim.display.tables import as_markdown
-from lightning_gendim.report import Report
+from lightning_gendim.results.records import ReportData
 
 # A drawing waits until it and the run's last one fit into this share of the monitor's time.
 _FIGURE_SHARE = 0.09
@@ -24,7 +24,7 @@ class Board:
         self._undrawn: dict[Keys, int] = {}
         self._last_drawing_seconds = _ASSUMED_DRAWING_SECONDS
 
-    def show(self, report: Report, step: int) -> None:
+    def show(self, report: ReportData, step: int) -> None:
         key = Keys.of(report, self._prefix)
         self._undrawn[key] = step
         for writer in self._writers:
@@ -51,7 +51,7 @@ class Board:
             self.drawing_seconds + 2 * self._last_drawing_seconds <= _FIGURE_SHARE * monitor_seconds
         )
 
-    def draw(self, history: Sequence[Report]) -> None:
+    def draw(self, history: Sequence[ReportData]) -> None:
         """Draw each loader's latest report, at its own step, unless that has been done."""
         undrawn, self._undrawn = self._undrawn, {}
         if not (undrawn and self._writers):

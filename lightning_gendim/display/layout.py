@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_gendim.display.scalars import Keys, scalars
-from lightning_gendim.report import Report
+from lightning_gendim.results.records import ReportData
 
 Layout = dict[str, dict[str, tuple[str, list[str]]]]
 _TAG = b"custom_scalars__config__"
@@ -27,7 +27,7 @@ _MODEL_CHARTS = {
 }
 
 
-def layout_for(report: Report, prefix: str) -> Layout:
+def layout_for(report: ReportData, prefix: str) -> Layout:
     key, logged = Keys.of(report, prefix), scalars(report, prefix)
 
     def charts(tags_by_title: dict[str, list[str]]) -> dict[str, tuple[str, list[str]]]:

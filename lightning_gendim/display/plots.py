@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lightning_gendim.display.tables import marks, number, title
-from lightning_gendim.report import Report
+from lightning_gendim.results.records import ReportData
 
 _TERM_COLOURS = {
     "transport": "#0072b2",
@@ -63,7 +63,7 @@ def _label(name: str) -> str:
     return short.replace("$", r"\$")
 
 
-def _values(reports: Sequence[Report], names: Sequence[str], field: str) -> Any:
+def _values(reports: Sequence[ReportData], names: Sequence[str], field: str) -> Any:
     """(layers, reports), with NaN for what was not measured."""
     columns = [{row.name: getattr(row, field) for row in report.layers} for report in reports]
     return np.array([[column.get(name) for column in columns] for name in names], dtype=float)
@@ -99,7 +99,7 @@ def _panels(
     return figure, panels
 
 
-def depth_figure(report: Report) -> Figure:
+def depth_figure(report: ReportData) -> Figure:
     names, marked = [row.name for row in report.layers], marks(report)
     labels = [_label(name) for name in names]
     profiles = {field: _values([report], names, field)[:, 0] for field in _PROFILES}
@@ -126,7 +126,7 @@ def depth_figure(report: Report) -> Figure:
     return figure
 
 
-def _draw_bounds(axes: Axes, report: Report, marked: dict[str, list[str]]) -> None:
+def _draw_bounds(axes: Axes, report: ReportData, marked: dict[str, list[str]]) -> None:
     """Bounds span orders of magnitude, so bars show shares, with the totals beside them."""
     terms = [report.terms(row.name) or {} for row in report.layers]
     totals = np.array([sum(parts.values()) or 1.0 for parts in terms])
@@ -163,7 +163,7 @@ def _draw_profile(axes: Axes, values: Any, heading: str, logarithmic: bool) -> N
     axes.spines[["top", "right", "left"]].set_visible(False)
 
 
-def history_figure(reports: Sequence[Report]) -> Figure:
+def history_figure(reports: Sequence[ReportData]) -> Figure:
     """Layer-by-epoch heat maps of one loader's reports."""
     names = [row.name for row in reports[-1].layers]
     maps = {field: _values(reports, names, field) for field in _HEAT_MAPS}

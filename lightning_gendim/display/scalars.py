@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from lightning_gendim.report import Report
+from lightning_gendim.results.records import ReportData
 
 _ROW_FIELDS = (
     *("dimension", "wasserstein", "diameter", "lipschitz", "lipschitz_spectral", "label_noise"),
@@ -24,7 +24,7 @@ class Keys:
     suffix: str
 
     @classmethod
-    def of(cls, report: Report, prefix: str) -> "Keys":
+    def of(cls, report: ReportData, prefix: str) -> "Keys":
         suffix = f"/dataloader_idx_{report.dataloader_idx}" if report.dataloader_idx else ""
         return cls(f"{prefix}_test" if report.stage == "test" else prefix, suffix)
 
@@ -33,7 +33,7 @@ class Keys:
         return key + self.suffix
 
 
-def scalars(report: Report, prefix: str) -> dict[str, float]:
+def scalars(report: ReportData, prefix: str) -> dict[str, float]:
     """Finite values only. One that overflows float32 appears as its logarithm alone."""
     entries: list[tuple[str, str | None, float | None]] = [
         (field, row.name, getattr(row, field)) for field in _ROW_FIELDS for row in report.layers

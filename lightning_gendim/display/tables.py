@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lightning_gendim.report import LayerResult, Report
+from lightning_gendim.results.records import LayerResult, ReportData
 
 if TYPE_CHECKING:
     import pandas
@@ -45,7 +45,7 @@ def number(value: float | None) -> str:
     return f"{value:#.3g}".rstrip(".") if value else "0"
 
 
-def title(report: Report) -> str:
+def title(report: ReportData) -> str:
     parts = [report.stage]
     if report.stage == "fit":
         parts.append(f"epoch {report.epoch}, step {report.step}")
@@ -54,7 +54,7 @@ def title(report: Report) -> str:
     return f"{', '.join(parts)}: {report.n:,} held-out samples, {report.n_kept:,} kept"
 
 
-def marks(report: Report) -> dict[str, list[str]]:
+def marks(report: ReportData) -> dict[str, list[str]]:
     found = defaultdict(list)
     for mark, name in (
         ("best", report.best_layer),
@@ -66,7 +66,7 @@ def marks(report: Report) -> dict[str, list[str]]:
     return found
 
 
-def _layer_cells(report: Report) -> Cells:
+def _layer_cells(report: ReportData) -> Cells:
     rows, marked = report.layers, marks(report)
     shown = [k for k in _COLUMNS if k == "bound" or any(getattr(r, k) is not None for r in rows)]
     body = [
@@ -76,7 +76,7 @@ def _layer_cells(report: Report) -> Cells:
     return [["layer", *(_COLUMNS[key] for key in shown), ""], *body]
 
 
-def _class_section(report: Report) -> list[tuple[str, Cells]]:
+def _class_section(report: ReportData) -> list[tuple[str, Cells]]:
     classes = report.layers[-1].classes
     if not classes:
         return []
@@ -89,7 +89,7 @@ def _class_section(report: Report) -> list[tuple[str, Cells]]:
     return [(heading, [["class", "kept", "loss", "dimension", "W1", "radius", ""], *body])]
 
 
-def _best_line(report: Report) -> str:
+def _best_line(report: ReportData) -> str:
     best = report.best_layer
     if best is None:
         return "Best layer: none has a bound."
@@ -107,7 +107,7 @@ def _best_line(report: Report) -> str:
     return f"Best layer: {best}{margin}. Best hidden layer: {hidden}. Best probe layer: {probe}."
 
 
-def _summary(report: Report) -> list[str]:
+def _summary(report: ReportData) -> list[str]:
     lines, delta = [_best_line(report)], f"delta = {report.certificate_delta:.2g}"
     if report.error is not None and report.certified_error is not None:
         lines.append(
@@ -130,7 +130,7 @@ def _summary(report: Report) -> list[str]:
     return lines
 
 
-def _notes(report: Report) -> list[str]:
+def _notes(report: ReportData) -> list[str]:
     rows_by_note = defaultdict(list)
     for row in report.layers:
         for note in row.notes:
@@ -154,7 +154,7 @@ def _aligned(cells: Cells) -> list[str]:
     ]
 
 
-def as_text(report: Report) -> str:
+def as_text(report: ReportData) -> str:
     lines = [title(report), "", *_aligned(_layer_cells(report)), "", *_summary(report)]
     for heading, cells in _class_section(report):
         lines += ["", heading, *_aligned(cells)]
@@ -174,7 +174,7 @@ def _markdown_table(cells: Cells) -> str:
     return "\n".join(f"    {line}" for line in _aligned(cells))
 
 
-def as_markdown(report: Report) -> str:
+def as_markdown(report: ReportData) -> str:
     blocks = [f"**{title(report)}**", _markdown_table(_layer_cells(report))]
     blocks.append("  \n".join(map(_literal, _summary(report))))
     for heading, cells in _class_section(report):
@@ -192,7 +192,7 @@ def _html_table(heading: str, cells: Cells) -> str:
     return f"<p>{_wrapped('b', [heading])}</p><table>{head}<tbody>{body}</tbody></table>"
 
 
-def as_html(report: Report) -> str:
+def as_html(report: ReportData) -> str:
     parts = [_html_table(title(report), _layer_cells(report)), _wrapped("p", _summary(report))]
     parts += [_html_table(heading, cells) for heading, cells in _class_section(report)]
     return f"<div>{''.join(parts)}<ul>{_wrapped('li', _notes(report))}</ul></div>"
@@ -202,7 +202,7 @@ def _record(row: LayerResult) -> dict[str, Any]:
     return {name: getattr(row, name) for name in _RECORD_FIELDS} | {"notes": "; ".join(row.notes)}
 
 
-def dataframe(report: Report) -> "pandas.DataFrame":
+def dataframe(report: ReportData) -> "pandas.DataFrame":
     try:
         import pandas
     except ImportError as error:
@@ -211,7 +211,7 @@ def dataframe(report: Report) -> "pandas.DataFrame":
     return pandas.DataFrame(map(_record, report.layers)).astype(numeric).set_index("name")
 
 
-def as_csv(runs: Iterable[tuple[str, Sequence[Report]]]) -> str:
+def as_csv(runs: Iterable[tuple[str, Sequence[ReportData]]]) -> str:
     """One line for each layer of each report."""
     shared = ["stage", "dataloader_idx", "epoch", "step", "n", "error", "certified_error"]
     shared += ["certified_loss", "gap", "gap_score"]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.precision import rounding_of, to_float64
 from lightning_gendim.geometry.distances import row_blocks, self_distances
 from lightning_gendim.geometry.neighbors import nearest
-from lightning_gendim.precision import rounding_of, to_float64
 
 _SAME_POINT = 1e-3  # of the median distance to the K-th neighbour
 

@@ -4,30 +4,23 @@ import copy
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.isolation import private_randomness
+from lightning_gendim._support.precision import to_float64
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import row_blocks
-from lightning_gendim.isolation import private_randomness
-from lightning_gendim.precision import to_float64
+from lightning_gendim.options import DimensionEstimator
 
-DimensionMethod = Literal["mle", "mom", "tle", "twonn"]
 MIN_DISTINCT_POINTS = 4
 # Above this, the neighbours are equidistant up to rounding and the estimate is noise.
 _LARGEST_CREDIBLE = 1e6
 _TLE_SHORTEST = 1e-4  # scikit-dimension's cutoff, but of the radius, so that scale changes nothing
-
-
-@runtime_checkable
-class DimensionEstimator(Protocol):
-    """A scikit-dimension estimator: `fit(X)` sets `dimension_`."""
-
-    def fit(self, X: Any) -> Any: ...
 
 
 def _mle(cloud: Cloud, k: int) -> Tensor:

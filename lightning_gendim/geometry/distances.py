@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lightning_gendim.precision import float64_device
+from lightning_gendim._support.precision import float64_device
 
 # The Gram formula errs by about 1e-16 of the squared norms, so below this share of them a
 # squared distance has lost too many digits and is computed again from differences.

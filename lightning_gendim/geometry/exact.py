@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.geometry.prices import column_prices
 
 _Array = npt.NDArray[np.float64]

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.precision import to_float64
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import row_blocks
 from lightning_gendim.geometry.neighbors import nearest
-from lightning_gendim.precision import to_float64
 
 
 def label_noise(cloud: Cloud, labels: Tensor, labelled: Tensor) -> tuple[float, float]:

@@ -2,16 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from lightning_gendim.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim.geometry.exact import exact_costs
 from lightning_gendim.geometry.sinkhorn import TOLERANCE, sinkhorn_brackets
 
-TransportMethod = Literal["auto", "sinkhorn", "exact"]
 _WAITING_BYTES = {"cpu": 2**26}
 _WAITING_BYTES_ELSEWHERE = 2**28
 

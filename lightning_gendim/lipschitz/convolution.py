@@ -11,8 +11,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.precision import to_float64
 from lightning_gendim.lipschitz.norms import matrix_norm
-from lightning_gendim.precision import to_float64
 
 FFT_BUDGET = 4e10
 """Floating-point operations that one convolution may cost."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import row_blocks
 

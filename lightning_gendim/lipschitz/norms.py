@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from lightning_gendim.precision import to_float64
+from lightning_gendim._support.precision import to_float64
 
 _LARGEST_EXACT_SIDE = 4096
 

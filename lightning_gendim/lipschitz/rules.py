@@ -11,16 +11,6 @@ from torch import Tensor
 
 from lightning_gendim.lipschitz import weighted_rules
 from lightning_gendim.lipschitz.convolution import Axis
-from lightning_gendim.lipschitz.graph import Node, Weight
-from lightning_gendim.lipschitz.operations import (
-    CASTS,
-    CLAMPS,
-    CONVOLUTIONS,
-    DROPOUTS,
-    RESHAPES,
-    TRANSPOSED_CONVOLUTIONS,
-    names,
-)
 from lightning_gendim.lipschitz.step import (
     Rule,
     Step,
@@ -31,6 +21,16 @@ from lightning_gendim.lipschitz.step import (
     through_input,
     unbounded,
     weight_of,
+)
+from lightning_gendim.tracing.graph import Node, Weight
+from lightning_gendim.tracing.operations import (
+    CASTS,
+    CLAMPS,
+    CONVOLUTIONS,
+    DROPOUTS,
+    RESHAPES,
+    TRANSPOSED_CONVOLUTIONS,
+    names,
 )
 
 _REARRANGEMENTS = names(

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gendim.diagnostics import UnmeasurableError
-from lightning_gendim.lipschitz.graph import Node, Weight
+from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.lipschitz.norms import NormCache
+from lightning_gendim.tracing.graph import Node, Weight
 
 Gain = float | Callable[[NormCache], float]
 """A constant, or the way to compute it, which waits until a finite tail needs it."""

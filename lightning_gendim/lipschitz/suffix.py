@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from lightning_gendim.diagnostics import UnmeasurableError, explain
-from lightning_gendim.lipschitz.graph import ATTENTION, UNTRACED, Graph, Node
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim.lipschitz.norms import NormCache
-from lightning_gendim.lipschitz.operations import NORMALIZERS, names
 from lightning_gendim.lipschitz.rules import RULES
 from lightning_gendim.lipschitz.step import Gain, Step, unbounded
 from lightning_gendim.lipschitz.weighted_rules import can_fold, folded_batch_norm
+from lightning_gendim.tracing.graph import ATTENTION, UNTRACED, Graph, Node
+from lightning_gendim.tracing.operations import NORMALIZERS, names
 
 _ATTENTION = names(f"{ATTENTION} scaled_dot_product_attention multi_head_attention_forward")
 _RECURRENT = names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell")

@@ -5,10 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.precision import to_float64
 from lightning_gendim.lipschitz.convolution import Axis, convolution_norm
-from lightning_gendim.lipschitz.graph import Node, Weight
 from lightning_gendim.lipschitz.norms import NormCache, matrix_norm
-from lightning_gendim.lipschitz.operations import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 from lightning_gendim.lipschitz.step import (
     Gain,
     Step,
@@ -19,7 +18,8 @@ from lightning_gendim.lipschitz.step import (
     unbounded,
     weight_of,
 )
-from lightning_gendim.precision import to_float64
+from lightning_gendim.tracing.graph import Node, Weight
+from lightning_gendim.tracing.operations import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
 
 
 def _scale_outputs(weight: Tensor, scale: Tensor | None) -> Tensor:

@@ -1,1 +1,1 @@
-"""Kept samples to the terms of each row."""
+"""Samples to results. No model, hook or rank appears here."""

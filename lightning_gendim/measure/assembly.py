@@ -1,20 +1,19 @@
 """Puts measured rows and whole-pass totals together into a report."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.bound.certificates import clopper_pearson, delta_at, empirical_bernstein
-from lightning_gendim.bound.losses import LOSSES
 from lightning_gendim.bound.theorem import LABEL_FREE, LossConstants
-from lightning_gendim.capture.naming import OUTPUT
 from lightning_gendim.capture.samples import LABELLED, LABELS, Samples
-from lightning_gendim.diagnostics import UnmeasurableError
-from lightning_gendim.limits import MIN_SAMPLES
+from lightning_gendim.losses import LOSSES
 from lightning_gendim.measure.classes import classes_of
 from lightning_gendim.measure.draft import Draft
 from lightning_gendim.measure.rows import Evidence
-from lightning_gendim.report import LayerResult, Report, with_bounds
+from lightning_gendim.results.records import OUTPUT, LayerResult, ReportData, with_bounds
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def assemble(
     rows: list[Draft],
     notes: list[str],
     output_module: str,
-) -> Report:
+) -> ReportData:
     held, options = evidence.held, evidence.options
     values: dict[str, Any] = dict(model.values)
     for row in rows:
@@ -114,7 +113,7 @@ def assemble(
         )
         for row in rows
     )
-    report = Report(
+    report = ReportData(
         stage=occasion.stage,
         dataloader_idx=occasion.dataloader_idx,
         epoch=occasion.epoch,
@@ -130,4 +129,10 @@ def assemble(
         notes=tuple(dict.fromkeys([*notes, *model.notes])),
         **values,
     )
-    return with_bounds(report)
+    report = with_bounds(report)
+    explained = []
+    for layer, draft in zip(report.layers, rows, strict=True):
+        if layer.bound is None and not draft.fault.startswith("not measured"):
+            layer = replace(layer, notes=(*layer.notes, "no bound: one of its terms is missing"))
+        explained.append(layer)
+    return replace(report, layers=tuple(explained))

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES, Samples
-from lightning_gendim.diagnostics import UnmeasurableError
 from lightning_gendim.geometry.cloud import Cloud, make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.geometry.transport import Ticket, TransportQueue
-from lightning_gendim.limits import MIN_SAMPLES
 from lightning_gendim.measure.splits import halves, mean_transport
 from lightning_gendim.options import Options
-from lightning_gendim.report import ClassResult
+from lightning_gendim.results.records import ClassResult
 
 
 @dataclass(frozen=True)

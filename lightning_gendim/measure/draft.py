@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_gendim.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 
 
 @dataclass

@@ -7,23 +7,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_gendim.capture.naming import OUTPUT
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim.capture.samples import LABELLED, LABELS, Samples
-from lightning_gendim.diagnostics import UnmeasurableError, explain
 from lightning_gendim.geometry.cloud import Cloud, make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.geometry.noise import label_noise
 from lightning_gendim.geometry.transport import Ticket, TransportQueue
-from lightning_gendim.limits import SKETCH_WIDTH
 from lightning_gendim.lipschitz.empirical import empirical_constant
 from lightning_gendim.measure.classes import Classes, classes_of, measure_classes
 from lightning_gendim.measure.draft import Draft
 from lightning_gendim.measure.scoring import Scorer
 from lightning_gendim.measure.splits import halves, mean_transport
-from lightning_gendim.measure.tails import Tail
 from lightning_gendim.measure.training_gap import TrainingComparison
 from lightning_gendim.options import Options
+from lightning_gendim.pipeline.tails import Tail
+from lightning_gendim.results.records import OUTPUT
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_gendim.bound import gap_score
-from lightning_gendim.capture.naming import OUTPUT
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim.capture.samples import Samples
-from lightning_gendim.diagnostics import UnmeasurableError
 from lightning_gendim.geometry.cloud import Cloud
-from lightning_gendim.limits import SKETCH_WIDTH
+from lightning_gendim.measure import gap_score
 from lightning_gendim.measure.classes import class_indices
 from lightning_gendim.options import Options
+from lightning_gendim.results.records import OUTPUT
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_gendim.diagnostics import UnmeasurableError
+from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.geometry.transport import TransportQueue

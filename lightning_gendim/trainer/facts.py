@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
-from lightning_gendim.capture.host import Host
-from lightning_gendim.capture.ranks import Ranks
 from lightning_gendim.capture.sampling import Numbering
-from lightning_gendim.capture.subsets import dataset_indices
+from lightning_gendim.pipeline.host import Host
+from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim.pipeline.subsets import dataset_indices
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

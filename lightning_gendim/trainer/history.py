@@ -10,8 +10,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from lightning_gendim import storage
-from lightning_gendim.report import Report
+from lightning_gendim.report import Report, as_report
+from lightning_gendim.storage import formats
 
 
 class History:
@@ -40,15 +40,15 @@ class History:
             self._run_start, self._encoded, self.validations = len(self.reports), [], 0
 
     def state_dict(self) -> dict[str, Any]:
-        return storage.encode_state(self.of_this_run, self.validations)
+        return formats.encode_state(self.of_this_run, self.validations)
 
     def load_state_dict(self, state: dict[str, Any], resuming: bool) -> None:
         """Only a resumed fit goes back in time; testing an earlier checkpoint does not."""
         try:
-            reports = storage.decode(state)
-        except storage.FormatError as error:
+            reports = list(map(as_report, formats.decode(state)))
+        except formats.FormatError as error:
             message = f"cannot read the checkpoint's GeneralizationMonitor state: {error}"
-            raise storage.FormatError(message) from error
+            raise formats.FormatError(message) from error
         if resuming or not self.reports:
             self._reports, self._run_start, self._encoded = reports, 0, []
         # Validations after the checkpoint have been looked at, so their share of δ stays spent.
@@ -59,9 +59,9 @@ class History:
         reports = self.of_this_run
         older = max(len(reports) - recent, 0)
         for report in reports[len(self._encoded) : older]:
-            self._encoded.append(storage.report_json(storage.without_classes(report)))
-        return storage.history_json(
-            [*self._encoded[:older], *map(storage.report_json, reports[older:])]
+            self._encoded.append(formats.report_json(formats.without_classes(report)))
+        return formats.history_json(
+            [*self._encoded[:older], *map(formats.report_json, reports[older:])]
         )
 
     def send_to_parent(self) -> None:
@@ -71,12 +71,12 @@ class History:
             return
         letter = {
             "history": json.loads(
-                storage.history_json(list(map(storage.report_json, self._reports)))
+                formats.history_json(list(map(formats.report_json, self._reports)))
             ),
             "validations": self.validations,
             "run_start": self._run_start,
         }
-        storage.write_atomically(str(self._mailbox), json.dumps(letter))
+        formats.write_atomically(str(self._mailbox), json.dumps(letter))
 
     def _collect_from_worker(self) -> None:
         if os.getpid() != self._owner or not self._mailbox.exists():
@@ -86,7 +86,7 @@ class History:
         self._adopt(letter)
 
     def _adopt(self, letter: dict[str, Any]) -> None:
-        self._reports, self._encoded = storage.decode(letter["history"]), []
+        self._reports, self._encoded = list(map(as_report, formats.decode(letter["history"]))), []
         self.validations, self._run_start = letter["validations"], letter["run_start"]
 
     def catch_up(self) -> None:

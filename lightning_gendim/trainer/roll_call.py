@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from lightning_gendim.capture.ranks import Ranks
+from lightning_gendim.pipeline.ranks import Ranks
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

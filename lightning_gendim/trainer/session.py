@@ -11,16 +11,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from lightning_gendim import storage
-from lightning_gendim.analysis import Analysis, Pass
-from lightning_gendim.capture.hooks import close_all_watches
-from lightning_gendim.capture.ranks import Ranks
-from lightning_gendim.diagnostics import UnmeasurableError, Warner
+from lightning_gendim._support.diagnostics import UnmeasurableError, Warner
 from lightning_gendim.display.board import Board
 from lightning_gendim.display.scalars import scalars
 from lightning_gendim.measure.assembly import Occasion
 from lightning_gendim.options import Options
+from lightning_gendim.pipeline.analysis import Analysis, Pass
+from lightning_gendim.pipeline.ranks import Ranks
 from lightning_gendim.report import Report
+from lightning_gendim.storage import formats
+from lightning_gendim.tracing.hooks import close_all_watches
 from lightning_gendim.trainer import facts, roll_call
 from lightning_gendim.trainer.history import History
 
@@ -155,8 +155,8 @@ class Session:
             return
         with self._guard("write the history file", "Check that the log folder is writable."):
             for folder in facts.log_folders(self._trainer):
-                path = os.path.join(folder, self._options.prefix + storage.HISTORY_SUFFIX)
-                storage.write_atomically(path, self._history.as_json(len(self._fresh)))
+                path = os.path.join(folder, self._options.prefix + formats.HISTORY_SUFFIX)
+                formats.write_atomically(path, self._history.as_json(len(self._fresh)))
         with self._guard("write to TensorBoard"):
             if self._board is None:
                 self._board = Board(facts.tensorboard_writers(self._trainer), self._options.prefix)

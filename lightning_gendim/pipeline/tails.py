@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_gendim.capture.naming import OUTPUT
-from lightning_gendim.capture.plan import Plan
-from lightning_gendim.capture.tracing import Tracer
-from lightning_gendim.diagnostics import explain
-from lightning_gendim.lipschitz.graph import Node, origin_of
+from lightning_gendim._support.diagnostics import explain
 from lightning_gendim.lipschitz.norms import NormCache
-from lightning_gendim.lipschitz.operations import CLAMPS, LINKS, SAME_VALUES
 from lightning_gendim.lipschitz.suffix import NO_ATTENTION_CONSTANT, Spectral, SuffixProducts
+from lightning_gendim.planning.plan import Plan
+from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.tracing.graph import Node, origin_of
+from lightning_gendim.tracing.operations import CLAMPS, LINKS, SAME_VALUES
+from lightning_gendim.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)

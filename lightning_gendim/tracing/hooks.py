@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_gendim.capture.naming import ROOT, CallKey
-from lightning_gendim.isolation import eager_execution
+from lightning_gendim._support.isolation import eager_execution
+from lightning_gendim.tracing.naming import ROOT, CallKey
 
 
 @dataclass(eq=False)

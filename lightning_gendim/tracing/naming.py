@@ -9,11 +9,11 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_gendim.options import LayerPattern, Options
+from lightning_gendim.results.records import OUTPUT
 
 CallKey = tuple[str, int]
 """A module's name, and which of its calls in a batch."""
 
-OUTPUT = "output"
 ROOT = ""
 AUTOMATIC_ROWS = 8
 # What torch.compile, FSDP and activation checkpointing insert into names.

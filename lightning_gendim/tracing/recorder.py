@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_gendim.lipschitz.graph import INPUT, UNTRACED, Graph, Node
-from lightning_gendim.lipschitz.operations import (
+from lightning_gendim._support.structures import storage_address
+from lightning_gendim.tracing.graph import INPUT, UNTRACED, Graph, Node
+from lightning_gendim.tracing.operations import (
     ESCAPES,
     FEATURE_MAKERS,
     RANDOM,
@@ -24,7 +25,7 @@ from lightning_gendim.lipschitz.operations import (
     WRITES_FIRST_ARGUMENT,
     operation_name,
 )
-from lightning_gendim.lipschitz.weights import WeightKeeper, storage_address
+from lightning_gendim.tracing.weights import WeightKeeper
 
 _CONSTANT = object()
 

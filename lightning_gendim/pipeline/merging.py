@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim.capture.naming import OUTPUT
 from lightning_gendim.capture.samples import (
     LABELLED,
     LABELS,
@@ -17,6 +16,7 @@ from lightning_gendim.capture.samples import (
     Totals,
 )
 from lightning_gendim.capture.sampling import Indices
+from lightning_gendim.results.records import OUTPUT
 
 Parcel = dict[object, Tensor]
 _FOR_EVERY_ROW = (OUTPUT, LABELS, LABELLED, SAMPLE_LOSSES)

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from lightning_gendim.capture.hooks import Call, Observer, Watch
-from lightning_gendim.capture.naming import CallKey
-from lightning_gendim.capture.structures import Path, candidate_tensors, leaves
-from lightning_gendim.lipschitz.graph import ATTENTION, Node
-from lightning_gendim.lipschitz.recorder import Recorder
+from lightning_gendim._support.structures import Path, candidate_tensors, leaves
+from lightning_gendim.tracing.graph import ATTENTION, Node
+from lightning_gendim.tracing.hooks import Call, Observer, Watch
+from lightning_gendim.tracing.naming import CallKey
+from lightning_gendim.tracing.recorder import Recorder
 
 # Recording would switch off their fused kernels and so change the user's results. Attention has
 # no finite constant anyway, so each becomes one opaque step.

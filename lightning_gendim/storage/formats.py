@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
-from lightning_gendim.report import LayerResult, Report
+from lightning_gendim.results.records import AnyReport, LayerResult, ReportData
 
 VERSION = 1
 REPORT, HISTORY, STATE = (f"lightning_gendim.{kind}" for kind in ("report", "history", "state"))
@@ -38,19 +38,19 @@ def _plain(value: Any) -> Any:
     return sys.intern(value) if type(value) is str else value
 
 
-def encode_report(report: Report) -> dict[str, Any]:
+def encode_report(report: ReportData) -> dict[str, Any]:
     derived = {name: getattr(report, name) for name in _DERIVED}
     return {"format": REPORT, "version": VERSION, **_plain(report), **derived}
 
 
-def without_classes(report: Report) -> Report:
+def without_classes(report: AnyReport) -> AnyReport:
     if all(row.classes is None for row in report.layers):
         return report
     rows = tuple(dataclasses.replace(row, classes=None) for row in report.layers)
     return dataclasses.replace(report, layers=rows)
 
 
-def report_json(report: Report, indent: int | None = None) -> str:
+def report_json(report: ReportData, indent: int | None = None) -> str:
     return json.dumps(encode_report(report), indent=indent, allow_nan=False)
 
 
@@ -60,7 +60,7 @@ def history_json(reports: Sequence[str]) -> str:
     return f'{{"format": "{HISTORY}", "version": {VERSION}, "reports": [\n{body}\n]}}\n'
 
 
-def save_report(report: Report, path: str | PathLike[str]) -> None:
+def save_report(report: ReportData, path: str | PathLike[str]) -> None:
     write_atomically(fspath(path), report_json(report, indent=2) + "\n")
 
 
@@ -82,12 +82,12 @@ def write_atomically(path: str, text: str) -> None:
             filesystem.rm_file(temporary)
 
 
-def encode_state(reports: Sequence[Report], validations: int) -> dict[str, Any]:
+def encode_state(reports: Sequence[ReportData], validations: int) -> dict[str, Any]:
     """Plain values, with the field names stored once, and without results by class."""
-    report_fields = [field.name for field in dataclasses.fields(Report)]
+    report_fields = [field.name for field in dataclasses.fields(ReportData)]
     layer_fields = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
 
-    def values(report: Report, name: str) -> Any:
+    def values(report: ReportData, name: str) -> Any:
         if name == "layers":
             return [[_plain(getattr(row, key)) for key in layer_fields] for row in report.layers]
         return _plain(getattr(report, name))
@@ -102,7 +102,7 @@ def encode_state(reports: Sequence[Report], validations: int) -> dict[str, Any]:
     }
 
 
-def decode(document: Any) -> list[Report]:
+def decode(document: Any) -> list[ReportData]:
     """The reports in any of the three forms."""
     kind = _check_header(document)
     try:
@@ -110,7 +110,7 @@ def decode(document: Any) -> list[Report]:
             reports = [_unpacked(values, document) for values in document["reports"]]
         else:
             reports = document["reports"] if kind == HISTORY else [document]
-        decoded: list[Report] = [_typed(Report, report, "report") for report in reports]
+        decoded: list[ReportData] = [_typed(ReportData, report, "report") for report in reports]
         if not all(report.layers and report.n > 0 < report.transport_size for report in decoded):
             raise ValueError("a report has no layers or no samples")
         return decoded

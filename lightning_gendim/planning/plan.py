@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lightning_gendim.capture.labels import Task
-from lightning_gendim.capture.layouts import BatchSize
-from lightning_gendim.capture.naming import CallKey
 from lightning_gendim.capture.reducing import Layout
-from lightning_gendim.capture.replay import Replay
+from lightning_gendim.planning.layouts import BatchSize
+from lightning_gendim.planning.replay import Replay
+from lightning_gendim.tracing.naming import CallKey
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,10 @@ from collections import defaultdict, deque
 
 from torch import Tensor
 
-from lightning_gendim.lipschitz.graph import Weight
+from lightning_gendim._support.structures import storage_address
+from lightning_gendim.tracing.graph import Weight
 
 _MOST_OWNED_BYTES = 2**29
-
-
-def storage_address(tensor: Tensor) -> int:
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, NotImplementedError):  # sparse and wrapper tensors have no storage
-        return 0
 
 
 class WeightKeeper:

@@ -23,8 +23,8 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.capture.sampling import position_keys
-from lightning_gendim.diagnostics import UnmeasurableError
 
 _WHOLE_DATASET = (SequentialSampler, RandomSampler, DistributedSampler)
 _SEARCH_DEPTH = 14

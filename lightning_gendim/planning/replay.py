@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gendim.capture.naming import ROOT
-from lightning_gendim.capture.structures import Path, at, children
-from lightning_gendim.lipschitz.graph import origin_of
-from lightning_gendim.lipschitz.operations import CASTS, RESHAPES
-from lightning_gendim.lipschitz.recorder import Recorder
+from lightning_gendim._support.structures import Path, at, children
+from lightning_gendim.tracing.graph import origin_of
+from lightning_gendim.tracing.naming import ROOT
+from lightning_gendim.tracing.operations import CASTS, RESHAPES
+from lightning_gendim.tracing.recorder import Recorder
 
 
 def default_forward(module: nn.Module, batch: Any) -> Any:

@@ -7,18 +7,18 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from lightning_gendim.capture.pooling import Parcel, Pool, Share
-from lightning_gendim.capture.ranks import Ranks
+from lightning_gendim._support.diagnostics import UnmeasurableError, Warner, explain
+from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.capture.samples import Samples
-from lightning_gendim.diagnostics import UnmeasurableError, Warner, explain
-from lightning_gendim.limits import MIN_SAMPLES
 from lightning_gendim.measure.assembly import Occasion, assemble, summarize_model
 from lightning_gendim.measure.draft import Draft
 from lightning_gendim.measure.rows import Evidence, RowMeasurer
 from lightning_gendim.measure.scoring import Scorer
-from lightning_gendim.measure.tails import Tail, automatic_method
 from lightning_gendim.options import Options
-from lightning_gendim.report import Report
+from lightning_gendim.pipeline.merging import Parcel, Pool, Share
+from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim.pipeline.tails import Tail, automatic_method
+from lightning_gendim.report import Report, as_report
 
 
 @dataclass
@@ -137,4 +137,6 @@ class Conclusion:
             if draft.fault:
                 subject = draft.name if draft is model else f"layer {draft.name!r}"
                 self.warner.warn(subject, f"{subject}: {draft.fault}")
-        return assemble(evidence, self.occasion, model, rows, found.notes, found.output_module)
+        return as_report(
+            assemble(evidence, self.occasion, model, rows, found.notes, found.output_module)
+        )

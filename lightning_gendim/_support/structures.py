@@ -75,3 +75,10 @@ def map_tensors(value: Any, function: Callable[[Path, Tensor], Tensor], path: Pa
         else:
             object.__setattr__(result, key, child)
     return result
+
+
+def storage_address(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):  # sparse and wrapper tensors have no storage
+        return 0

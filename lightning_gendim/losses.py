@@ -6,16 +6,14 @@ Outputs are (n, C). Labels are class indices (n,) or vectors (n, C).
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_gendim._support.precision import to_float64
 from lightning_gendim.geometry.distances import row_blocks
-from lightning_gendim.precision import to_float64
 
-LossName = Literal["auto", "cross_entropy", "binary_cross_entropy", "mse", "none"]
 _PerSample = Callable[[Tensor, Tensor], Tensor]
 
 

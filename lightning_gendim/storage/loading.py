@@ -8,8 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lightning_gendim.report import Report
-from lightning_gendim.storage import HISTORY_SUFFIX, STATE, FormatError, decode
+from lightning_gendim.results.records import AnyReport, ReportData
+from lightning_gendim.storage.formats import HISTORY_SUFFIX, STATE, FormatError, decode
 
 _CHECKPOINT_STARTS = (b"PK", b"\x80")  # a zip archive, or a bare pickle
 
@@ -17,7 +17,7 @@ _CHECKPOINT_STARTS = (b"PK", b"\x80")  # a zip archive, or a bare pickle
 @dataclass(frozen=True)
 class Run:
     source: str
-    reports: list[Report]
+    reports: list[ReportData]
 
 
 def history_files(path: str | PathLike[str]) -> list[Path]:
@@ -30,7 +30,7 @@ def history_files(path: str | PathLike[str]) -> list[Path]:
     return files
 
 
-def load_history(path: str | PathLike[str]) -> list[Report]:
+def read_one_run(path: str | PathLike[str]) -> list[ReportData]:
     """Every report of one run, from its log folder, its JSON file or a checkpoint."""
     runs = [run for file in history_files(path) for run in read_runs(file)]
     if len(runs) > 1:
@@ -38,7 +38,7 @@ def load_history(path: str | PathLike[str]) -> list[Report]:
     return runs[0].reports
 
 
-def latest(reports: Sequence[Report]) -> list[Report]:
+def latest(reports: Sequence[AnyReport]) -> list[AnyReport]:
     """The last report of each stage and loader; first the latest of the first loader."""
     last = {(report.stage, report.dataloader_idx): i for i, report in enumerate(reports)}
     return [

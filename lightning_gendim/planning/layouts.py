@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_gendim.capture.hooks import Call
-from lightning_gendim.capture.naming import OUTPUT, matches, split_call
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.structures import Path, at, candidate_tensors, children, leaves
 from lightning_gendim.capture.reducing import Layout
-from lightning_gendim.capture.structures import Path, at, candidate_tensors, children, leaves
-from lightning_gendim.diagnostics import UnmeasurableError
 from lightning_gendim.options import Options, Reducer
+from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.tracing.hooks import Call
+from lightning_gendim.tracing.naming import matches, split_call
 
 _CHANNELS_FIRST = (
     *(nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d),

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_gendim.precision import to_float64
+from lightning_gendim._support.precision import to_float64
 
 WITH_TRAINING_DATA = "neighbor_loss_gap + margin_shift"
 WITHOUT_TRAINING_DATA = "neighbor_divergence / sqrt(training size)"

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.structures import Path, leaves
 from lightning_gendim.capture.labels import (
     Link,
     Task,
@@ -13,18 +15,16 @@ from lightning_gendim.capture.labels import (
     fetch_labels,
     per_sample_axes,
 )
-from lightning_gendim.capture.step_loss import (
+from lightning_gendim.options import Options
+from lightning_gendim.planning.step_loss import (
     SeenLoss,
     find_losses,
     inputs_used_with,
     looks_like,
     scalar_factor,
 )
-from lightning_gendim.capture.structures import Path, leaves
-from lightning_gendim.diagnostics import UnmeasurableError, explain
-from lightning_gendim.lipschitz.graph import Graph, Node, origin_of
-from lightning_gendim.lipschitz.operations import SAME_VALUES
-from lightning_gendim.options import Options
+from lightning_gendim.tracing.graph import Graph, Node, origin_of
+from lightning_gendim.tracing.operations import SAME_VALUES
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 _SMALLEST_RECONSTRUCTION = 16

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from lightning_gendim.capture.structures import Path
-from lightning_gendim.lipschitz.graph import Graph, Node, lineage, origin_of
-from lightning_gendim.lipschitz.operations import CLAMPS, SAME_VALUES, names
+from lightning_gendim._support.structures import Path
+from lightning_gendim.tracing.graph import Graph, Node, lineage, origin_of
+from lightning_gendim.tracing.operations import CLAMPS, SAME_VALUES, names
 
 _LOSS_OPERATIONS = {
     **dict.fromkeys(names("cross_entropy nll_loss"), "cross_entropy"),

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
-from lightning_gendim.analysis import Analysis, Pass
-from lightning_gendim.capture.host import Host
-from lightning_gendim.capture.ranks import Ranks
-from lightning_gendim.capture.replay import default_forward
+from lightning_gendim._support.diagnostics import Warner
+from lightning_gendim._support.isolation import evaluation_mode, private_randomness
+from lightning_gendim._support.structures import Path, map_tensors
 from lightning_gendim.capture.sampling import Numbering
-from lightning_gendim.capture.structures import Path, map_tensors
-from lightning_gendim.diagnostics import Warner
-from lightning_gendim.isolation import evaluation_mode, private_randomness
 from lightning_gendim.measure.assembly import Occasion
 from lightning_gendim.options import ForwardFunction, LayerPattern, Options
+from lightning_gendim.pipeline.analysis import Analysis, Pass
+from lightning_gendim.pipeline.host import Host
+from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim.planning.replay import default_forward
 from lightning_gendim.report import Report
 
 

@@ -7,26 +7,26 @@ from typing import Any
 
 from torch import nn
 
+from lightning_gendim._support.diagnostics import UnmeasurableError, Warner, explain
+from lightning_gendim._support.isolation import private_randomness
+from lightning_gendim._support.structures import map_tensors
 from lightning_gendim.capture.collector import Collector
-from lightning_gendim.capture.extra_passes import JACOBIAN_SAMPLES, ExtraPasses
-from lightning_gendim.capture.host import Host
-from lightning_gendim.capture.naming import select
-from lightning_gendim.capture.plan import Plan
-from lightning_gendim.capture.pooling import Share
-from lightning_gendim.capture.ranks import Ranks
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.capture.sampling import Numbering
-from lightning_gendim.capture.structures import map_tensors
-from lightning_gendim.capture.subsets import FixedSubset, sample_count
-from lightning_gendim.capture.tracing import Tracer, is_sharded
-from lightning_gendim.conclusion import Conclusion, Findings, RankResult
-from lightning_gendim.diagnostics import UnmeasurableError, Warner, explain
-from lightning_gendim.isolation import private_randomness
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.measure.assembly import Occasion
-from lightning_gendim.measure.tails import find_tails
 from lightning_gendim.options import Options
+from lightning_gendim.pipeline.extra_passes import JACOBIAN_SAMPLES, ExtraPasses
+from lightning_gendim.pipeline.host import Host
+from lightning_gendim.pipeline.merging import Share
+from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim.pipeline.reporting import Conclusion, Findings, RankResult
+from lightning_gendim.pipeline.subsets import FixedSubset, sample_count
+from lightning_gendim.pipeline.tails import find_tails
+from lightning_gendim.planning.plan import Plan
 from lightning_gendim.report import Report
+from lightning_gendim.tracing.naming import select
+from lightning_gendim.tracing.tracer import Tracer, is_sharded
 
 
 class Analysis:

@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from lightning_gendim.capture.hooks import Call
-from lightning_gendim.capture.naming import AUTOMATIC_ROWS
-from lightning_gendim.capture.tracing import TracedCall
-from lightning_gendim.lipschitz.graph import ATTENTION, Graph, Node, Weight, origin_of
-from lightning_gendim.lipschitz.operations import (
+from lightning_gendim.lipschitz.rules import RULES
+from lightning_gendim.tracing.graph import ATTENTION, Graph, Node, Weight, origin_of
+from lightning_gendim.tracing.hooks import Call
+from lightning_gendim.tracing.naming import AUTOMATIC_ROWS
+from lightning_gendim.tracing.operations import (
     FEATURE_MAKERS,
     SAME_VALUES,
     TRANSPOSED_CONVOLUTIONS,
     names,
 )
-from lightning_gendim.lipschitz.rules import RULES
+from lightning_gendim.tracing.tracer import TracedCall
 
 _MIXING = FEATURE_MAKERS | TRANSPOSED_CONVOLUTIONS | names(f"{ATTENTION} matmul addmm einsum")
 

@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.isolation import evaluation_mode, preserved_state, private_randomness
+from lightning_gendim._support.precision import rounding_of
+from lightning_gendim._support.structures import at, map_tensors
 from lightning_gendim.capture.collector import Collector
-from lightning_gendim.capture.hooks import Call, Observer, Watch, needing_a_wrapper
-from lightning_gendim.capture.host import Host
 from lightning_gendim.capture.labels import to_logits
-from lightning_gendim.capture.naming import ROOT, CallKey, Selection
-from lightning_gendim.capture.plan import Plan
 from lightning_gendim.capture.reducing import Layout
 from lightning_gendim.capture.samples import Samples
-from lightning_gendim.capture.structures import at, map_tensors
-from lightning_gendim.capture.subsets import FixedSubset
-from lightning_gendim.diagnostics import UnmeasurableError, explain
-from lightning_gendim.isolation import evaluation_mode, preserved_state, private_randomness
 from lightning_gendim.lipschitz.jacobian import differentiable, jacobian_norms
 from lightning_gendim.options import Options
-from lightning_gendim.precision import rounding_of
+from lightning_gendim.pipeline.host import Host
+from lightning_gendim.pipeline.subsets import FixedSubset
+from lightning_gendim.planning.plan import Plan
+from lightning_gendim.tracing.hooks import Call, Observer, Watch, needing_a_wrapper
+from lightning_gendim.tracing.naming import ROOT, CallKey, Selection
 
 JACOBIAN_SAMPLES = 16
 _NEEDS_FORWARD_FN = "pass `forward_fn(module, batch)` that runs the model as the step does"

@@ -1,0 +1,1 @@
+"""One measurement from end to end, on one rank or several."""

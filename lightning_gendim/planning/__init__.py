@@ -1,0 +1,1 @@
+"""A recorded batch to a plan: the rows, their axes, and what the step scores."""

@@ -1,0 +1,1 @@
+"""Frozen results, the table of quantities, and notes. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The stored forms of reports, and how to find and read them."""

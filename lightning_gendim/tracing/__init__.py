@@ -1,0 +1,1 @@
+"""Hooks on a model, and the graph of operations that one batch runs."""
