@@ -53,6 +53,10 @@ class GeneralizationMonitor(Callback):
         seed: Fixes the kept samples, the splits and the sketch.
         prefix: The start of every logged key.
 
+    Raises:
+        ValueError: If an option has a wrong value. Names that the model lacks, and requests past
+            the memory limits, raise it when `fit`, `validate` or `test` starts.
+
     Example:
         >>> monitor = GeneralizationMonitor(layers=["encoder.layers.*", nn.ReLU])
         >>> monitor.report is None
@@ -95,7 +99,7 @@ class GeneralizationMonitor(Callback):
 
     @property
     def report(self) -> Report | None:
-        """The first loader's latest report."""
+        """The first loader's latest report, or None before the first measured validation."""
         return next((r for r in reversed(self._history.reports) if r.dataloader_idx == 0), None)
 
     @property

@@ -25,8 +25,8 @@ from lightning_gendim.options import (
     check_dimension,
 )
 from lightning_gendim.results.records import OUTPUT
-from lightning_gendim.tracing.hooks import Watch, needing_a_wrapper
-from lightning_gendim.tracing.naming import ROOT, row_name, select
+from lightning_gendim.tracing.hooks import Watch
+from lightning_gendim.tracing.naming import ROOT, Selection, row_name, select
 from lightning_gendim.tracing.tracer import Tracer
 
 __all__ = ["Transport", "dimension_sweep", "intrinsic_dimension", "suffix_lipschitz", "wasserstein"]
@@ -99,7 +99,7 @@ def suffix_lipschitz(
     if options.layers is None:
         raise ValueError("expected `layers` to name modules, received None")
     selection = select(model, options, check_size=False)
-    tracer = _trace(model, example_input, selection.modules)
+    tracer = _trace(model, example_input, selection)
     output = tracer.main_node((ROOT, 0))
     if output is None:
         raise ValueError("the model returned no floating-point tensor that depends on its input")
@@ -115,18 +115,19 @@ def suffix_lipschitz(
     return found | ({OUTPUT: 1.0} if OUTPUT in options.layers else {})
 
 
-def _trace(model: nn.Module, example: Any, modules: Mapping[str, nn.Module]) -> Tracer:
+def _trace(model: nn.Module, example: Any, selection: Selection) -> Tracer:
     args = () if isinstance(example, Mapping) else example if type(example) is tuple else (example,)
     kwargs = example if isinstance(example, Mapping) else {}
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
     tracer = Tracer(model, example)
     with evaluation_mode(model), private_randomness(0, device), torch.no_grad():
-        watch = Watch(modules, needing_a_wrapper(modules), [tracer], tracer.recorder.deaf)
-        with watch.cleanup:
-            tracer.record_during(watch)
+        watch = Watch(selection.modules, selection.wrapped, [tracer], tracer.recorder)
+        try:
             model(*args, **kwargs)
-    if failure := watch.failure or tracer.recorder.failure:
-        raise failure
+        finally:
+            watch.finish()
+    if tracer.recorder.failure:
+        raise tracer.recorder.failure
     return tracer
 
 

@@ -19,6 +19,8 @@ _PerSample = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Loss:
+    """Functions of (outputs, labels) with one value a sample, and the loss's constants."""
+
     value: _PerSample
     mistake: _PerSample | None
     prediction_gradient: _PerSample
@@ -29,7 +31,9 @@ class Loss:
 
 
 def class_of(labels: Tensor) -> Tensor:
-    return labels if labels.ndim == 1 else labels.argmax(dim=1)
+    if labels.ndim == 1:
+        return labels
+    return labels.argmax(dim=1)
 
 
 def _constant(value: Callable[[int], float]) -> _PerSample:

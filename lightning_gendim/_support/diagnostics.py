@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 
@@ -24,12 +24,12 @@ def explain(error: Exception) -> str:
 class Warner:
     """Warns once for each topic."""
 
-    def __init__(self) -> None:
-        self.silent = False
-        self._topics: set[str] = set()
+    def __init__(self, silent: bool = False) -> None:
+        self._silent = silent
+        self._topics: set[Hashable] = set()
 
-    def warn(self, topic: str, message: str) -> None:
-        if topic in self._topics or self.silent:
+    def warn(self, topic: Hashable, message: str) -> None:
+        if topic in self._topics or self._silent:
             return
         self._topics.add(topic)
         try:

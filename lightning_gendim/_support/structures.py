@@ -22,7 +22,9 @@ def children(value: Any, *, any_object: bool = False) -> list[tuple[Any, Any]]:
         return list(value.items())
     if dataclasses.is_dataclass(value):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
-    return list(getattr(value, "__dict__", {}).items()) if any_object else []
+    if any_object:
+        return list(getattr(value, "__dict__", {}).items())
+    return []
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
@@ -48,8 +50,10 @@ def candidate_tensors(output: Any) -> list[tuple[Path, Tensor]]:
 
 def at(value: Any, path: Path) -> Any:
     for key in path:
-        is_attribute = isinstance(key, str) and not callable(getattr(value, "items", None))
-        value = getattr(value, key) if is_attribute else value[key]
+        if isinstance(key, str) and not callable(getattr(value, "items", None)):
+            value = getattr(value, key)
+        else:
+            value = value[key]
     return value
 
 
@@ -65,9 +69,10 @@ def map_tensors(value: Any, function: Callable[[Path, Tensor], Tensor], path: Pa
         key: map_tensors(child, function, (*path, key))
         for key, child in children(value, any_object=not path)
     }
+    if hasattr(value, "_fields"):  # a named tuple
+        return type(value)(*mapped.values())
     if isinstance(value, list | tuple):
-        is_named = hasattr(value, "_fields")
-        return type(value)(*mapped.values()) if is_named else type(value)(mapped.values())
+        return type(value)(mapped.values())
     result = copy.copy(value)
     for key, child in mapped.items():
         if callable(getattr(result, "items", None)):

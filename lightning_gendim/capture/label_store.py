@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.precision import widest_float
-from lightning_gendim.capture.labels import Task, check_labels_fit, read_labels
+from lightning_gendim.capture.labels import read_labels
 from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES, Tally
 from lightning_gendim.capture.sampling import Admission, Reservoir
 from lightning_gendim.losses import LOSSES
+from lightning_gendim.planning.task import Task, check_labels_fit
 
 # Batches wait and are worked off together: on small ones, calling each operation is the cost.
 _MOST_WAITING_VALUES = 2**16
@@ -18,12 +19,16 @@ _MOST_WAITING_VALUES = 2**16
 
 @dataclass(frozen=True)
 class _Waiting:
+    """One batch's predictions and labels."""
+
     predictions: Tensor
     labels: Tensor
     admission: Admission
 
 
 class LabelStore:
+    """Adds up the label terms, and writes those of the kept samples to the reservoir."""
+
     def __init__(self, task: Task, width: int, clip: float | None, reservoir: Reservoir) -> None:
         loss = LOSSES[task.loss]
         self.tally = Tally(loss, clip or loss.default_clip(width))

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 from lightning_gendim._support.structures import leaves
+from lightning_gendim.planning.layout import real_tokens
 from lightning_gendim.tracing.hooks import Call, Observer, parameter_names
 
 # Whether a non-zero entry marks a real token.
@@ -28,26 +28,10 @@ def may_reveal_padding(module: nn.Module) -> bool:
     return isinstance(module, nn.RNNBase) or not _MARKS_TOKENS.keys().isdisjoint(names)
 
 
-def densify(activation: Any) -> tuple[Tensor, Tensor | None]:
-    """A packed or nested sequence as a batch-first tensor and its mask; others as they are."""
-    if isinstance(activation, PackedSequence):
-        # Padding ones gives the mask on the device; asking for the lengths would wait for it.
-        ones = activation.data.new_ones(len(activation.data))
-        return _pad(activation, activation.data), _pad(activation, ones) > 0
-    if activation.is_nested:
-        padded = activation.to_padded_tensor(0.0)
-        return padded, torch.ones_like(activation).to_padded_tensor(0.0)[..., 0] > 0
-    return activation, None
-
-
-def _pad(sequence: PackedSequence, data: Tensor) -> Tensor:
-    padded, _ = pad_packed_sequence(PackedSequence(data, sequence.batch_sizes), batch_first=True)
-    order = sequence.unsorted_indices
-    return padded if order is None else padded.index_select(0, order)
-
-
 @dataclass(frozen=True)
 class _Mask:
+    """Which tokens are real, and the call that was told so."""
+
     tokens: Tensor
     call: Call | None
     stated: bool
@@ -55,6 +39,8 @@ class _Mask:
 
 
 class MaskFinder(Observer):
+    """Gathers the masks in one batch and in the arguments of its calls."""
+
     def __init__(self, batch: Any, batch_size: int) -> None:
         self._batch_size = batch_size
         self._masks: list[_Mask] = []
@@ -68,9 +54,7 @@ class MaskFinder(Observer):
             self._offer(name, value, call)
         first = named.get("input")
         if isinstance(first, PackedSequence):
-            self._masks.append(
-                _Mask(_pad(first, first.data.new_ones(len(first.data))) > 0, call, True)
-            )
+            self._masks.append(_Mask(real_tokens(first), call, True))
         elif (
             isinstance(module, nn.Embedding)
             and module.padding_idx is not None
@@ -80,13 +64,15 @@ class MaskFinder(Observer):
 
     def _offer(self, name: Any, value: Any, call: Call | None) -> None:
         if name in _MARKS_TOKENS and isinstance(value, Tensor) and value.ndim == 2:
-            self._masks.append(_Mask(value != 0 if _MARKS_TOKENS[name] else value == 0, call, True))
+            self._masks.append(_Mask((value != 0) == _MARKS_TOKENS[name], call, True))
 
     def tokens_of(self, call: Call, length: int, sequence_first: bool) -> Tensor | None:
         """The (batch, length) mask that belongs best to `call`: a step may hold several."""
         best, best_rank = None, (False, False, False, False)
         for mask in self._masks:
-            tokens = mask.tokens.mT if sequence_first and not mask.stated else mask.tokens
+            tokens = mask.tokens
+            if sequence_first and not mask.stated:
+                tokens = tokens.mT
             if tokens.ndim != 2 or tokens.shape[1] != length or len(tokens) < self._batch_size:
                 continue
             related = mask.call is not None and (

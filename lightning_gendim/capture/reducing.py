@@ -6,35 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.precision import at_least_float32, rounding_of
-from lightning_gendim._support.structures import Path, at
-from lightning_gendim.capture.masks import MaskFinder, densify
+from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.sampling import Admission
 from lightning_gendim.capture.sketch import Sketcher
-from lightning_gendim.options import Reducer
+from lightning_gendim.planning.layout import Layout
 from lightning_gendim.tracing.hooks import Call
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How to read a module's output."""
-
-    reduce: Reducer
-    path: Path = ()
-    batch_axis: int = 0
-    token_axis: int | None = None
-    """Once the batch axis is first; None unless tokens are pooled."""
-    views: int = 1
-    """Augmented copies stacked along the batch axis. They are not independent: the first counts."""
-
-    @property
-    def pooled(self) -> bool:
-        return self.reduce != "flatten"
-
-
-@dataclass
-class Taken:
+class Activation:
     """The kept samples of one activation. Tokens wait here until the step has shown its masks."""
 
     values: Tensor
@@ -49,45 +30,25 @@ class Taken:
         return self.values.ndim > 2
 
 
-class Taker:
-    """Takes activations during one batch."""
+class ActivationReader:
+    """Copies and reduces the kept samples' activations during one batch."""
 
     def __init__(self, admission: Admission, sketcher: Sketcher, masks: MaskFinder) -> None:
         self._admission, self._sketch, self._masks = admission, sketcher, masks
 
-    def batch_first(self, output: Any, layout: Layout) -> tuple[Tensor, Tensor | None]:
-        size = self._admission.batch_size
-        if callable(layout.reduce):
-            tensor, mask = layout.reduce(output), None
-            if not isinstance(tensor, Tensor) or tensor.shape[:1] != (size,):
-                got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
-                raise UnmeasurableError(f"`reduce` must return {size} vectors, and returned {got}")
-        else:
-            tensor, mask = densify(at(output, layout.path))
-        tensor = tensor.detach()
-        if size == 1 and tensor.ndim < 2:  # squeeze() has taken the batch axis as well
-            return tensor.reshape(1, -1), mask
-        axis = layout.batch_axis if mask is None else 0
-        if tensor.ndim <= axis or tensor.shape[axis] != size * layout.views:
-            raise UnmeasurableError(
-                f"its shape {tuple(tensor.shape)} does not fit a batch of {size}; "
-                "pass a `reduce` function for it"
-            )
-        if axis or layout.views > 1:
-            tensor = tensor.movedim(axis, 0)[:size]
-        return tensor, mask if mask is None else mask[:size]
-
-    def take(self, call: Call, output: Any, layout: Layout) -> Taken:
-        tensor, mask = self.batch_first(output, layout)
+    def read(self, call: Call, output: Any, layout: Layout) -> Activation:
+        tensor, mask = layout.batch_first(output, self._admission.batch_size)
         rounding = rounding_of(tensor.dtype)
         if layout.token_axis is not None:
             tokens = self._admission.pick(tensor.movedim(layout.token_axis, 1))
-            return Taken(tokens, tokens.shape[2], rounding, call, layout, mask)
+            return Activation(tokens, tokens.shape[2], rounding, call, layout, mask)
         if layout.reduce == "mean":
             tensor = tensor.flatten(2).mean(dim=2, dtype=at_least_float32(tensor.dtype))
-        return self.take_vectors(call, tensor, layout, rounding)
+        return self.read_vectors(call, tensor, layout, rounding)
 
-    def take_vectors(self, call: Call, tensor: Tensor, layout: Layout, rounding: float) -> Taken:
+    def read_vectors(
+        self, call: Call, tensor: Tensor, layout: Layout, rounding: float
+    ) -> Activation:
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor.resolve_conj())
         admission, width = self._admission, tensor.shape[1:].numel()
@@ -96,9 +57,11 @@ class Taker:
             vectors = admission.pick(self._sketch(_as_rows(tensor, width)))
         else:
             vectors = self._sketch(_as_rows(admission.pick(tensor), width))
-        return Taken(vectors.to(at_least_float32(vectors.dtype)), width, rounding, call, layout)
+        return Activation(
+            vectors.to(at_least_float32(vectors.dtype)), width, rounding, call, layout
+        )
 
-    def vectors(self, taken: Taken, sequence_first: bool) -> tuple[Tensor, bool]:
+    def vectors(self, taken: Activation, sequence_first: bool) -> tuple[Tensor, bool]:
         """The finished vectors, and whether tokens were pooled without a mask."""
         if not taken.awaits_mask:
             return taken.values, False
@@ -120,4 +83,6 @@ class Taker:
 
 
 def _as_rows(tensor: Tensor, width: int) -> Tensor:
-    return tensor if tensor.ndim == 2 else tensor.reshape(-1, width)
+    if tensor.ndim == 2:
+        return tensor
+    return tensor.reshape(-1, width)

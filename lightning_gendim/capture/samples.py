@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gendim.capture.sampling import Indices
 from lightning_gendim.losses import Loss
 
 LABELS, LABELLED, SAMPLE_LOSSES = ("labels",), ("labelled",), ("losses",)
@@ -47,8 +50,9 @@ class Tally:
         loss = self._loss
         values = loss.value(outputs, labels)
         clipped = values.clamp(max=self.clip or 0)
-        wrong = loss.mistake(outputs, labels) if loss.mistake else torch.zeros_like(labelled)
-        wrong = wrong | outputs.isnan().any(dim=1)
+        wrong = outputs.isnan().any(dim=1)
+        if loss.mistake is not None:
+            wrong = wrong | loss.mistake(outputs, labels)
         gradients = loss.prediction_gradient(outputs, labels), loss.label_gradient(outputs, labels)
         columns = (labelled, invalid, wrong, values, clipped, clipped.square(), *gradients)
         table = torch.where(labelled, torch.stack([c.to(values.dtype) for c in columns]), 0)
@@ -58,7 +62,9 @@ class Tally:
         return values
 
     def totals(self) -> Totals:
-        return Totals() if self._running is None else Totals(*self._running.tolist())
+        if self._running is None:
+            return Totals()
+        return Totals(*self._running.tolist())
 
 
 @dataclass(frozen=True)
@@ -67,24 +73,34 @@ class RowInfo:
 
     width: int = 0
     rounding: float = 0.0
-    notes: tuple[str, ...] = ()
+    unmasked: bool = False
+    """Whether tokens were pooled with no padding mask."""
     problem: str = ""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Samples:
+    """The kept samples of `n`, as one column for each row and each label term."""
+
     n: int
-    order: Tensor
-    """The kept slots, sorted by key: a random order that is the same for any batching."""
+    keys: Indices
+    """Of the kept samples, slot by slot."""
     columns: dict[object, Tensor]
     rows: dict[str, RowInfo]
     loss: str = "none"
     totals: Totals = field(default_factory=Totals)
     loss_clip: float | None = None
     label_problem: str = ""
+    checksum: tuple[float, ...] | None = None
+    """Of all outputs, unless a sampler is known to have split the data among the ranks."""
+
+    @cached_property
+    def order(self) -> Tensor:
+        """The slots by key: a random order that is the same for any batching."""
+        return torch.from_numpy(np.argsort(self.keys))
 
     def __len__(self) -> int:
-        return len(self.order)
+        return len(self.keys)
 
     def __getitem__(self, column: object) -> Tensor:
         stored = self.columns[column]
@@ -93,6 +109,14 @@ class Samples:
     @property
     def has_labels(self) -> bool:
         return self.loss != "none" and not self.label_problem
+
+    @property
+    def has_losses(self) -> bool:
+        return self.has_labels and self.totals.labelled > 0
+
+    @property
+    def captured_rows(self) -> list[str]:
+        return [name for name, info in self.rows.items() if not info.problem]
 
     def labelled_mean_loss(self) -> float:
         return self.totals.loss / self.totals.labelled

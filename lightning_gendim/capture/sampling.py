@@ -54,7 +54,8 @@ class Numbering:
         if self.total_batches is not None and batch * self.ranks + self.rank >= self.total_batches:
             count = 0
         start, stop = first * self.ranks + self.rank, (first + count) * self.ranks
-        stop = stop if self.total is None else min(stop, self.total)
+        if self.total is not None:
+            stop = min(stop, self.total)
         return np.arange(start, stop, self.ranks, dtype=np.int64)
 
 
@@ -81,6 +82,8 @@ class Admission:
 
 
 class Reservoir:
+    """The `capacity` samples with the smallest keys so far, in columns on the device."""
+
     def __init__(self, capacity: int, seed: int) -> None:
         self.keys: Indices = np.empty(0, dtype=np.int64)
         self.columns: dict[object, Tensor] = {}
@@ -101,6 +104,9 @@ class Reservoir:
         self.keys = keys[: self._capacity]
         self.keys[slots] = new[rows]
         return Admission(rows, slots, batch_size)
+
+    def drop(self, column: object) -> None:
+        self.columns.pop(column, None)
 
     def write(self, column: object, admission: Admission, values: Tensor) -> None:
         if column not in self.columns:

@@ -41,7 +41,10 @@ def class_indices(samples: Samples) -> Tensor:
             raise UnmeasurableError("a multi-label sample has no single class")
         if not ((labels == 0) | (labels == 1)).all():
             raise UnmeasurableError("soft labels have no single class")
-        labels = labels[:, 0].long() if is_binary else labels.argmax(dim=1)
+        if is_binary:
+            labels = labels[:, 0].long()
+        else:
+            labels = labels.argmax(dim=1)
     return torch.where(samples[LABELLED], labels, -1)
 
 
@@ -57,6 +60,8 @@ def classes_of(samples: Samples) -> Classes:
 
 @dataclass(frozen=True)
 class PendingClass:
+    """A class whose W1 waits for the transport queue."""
+
     label: int
     n: int
     dimension: float | None
@@ -65,8 +70,11 @@ class PendingClass:
     tickets: list[Ticket]
 
     def result(self) -> ClassResult:
-        wasserstein = mean_transport(self.tickets).value if self.tickets else None
-        loss = self.loss if math.isfinite(self.loss) else None
+        wasserstein = loss = None
+        if self.tickets:
+            wasserstein = mean_transport(self.tickets).value
+        if math.isfinite(self.loss):
+            loss = self.loss
         return ClassResult(self.label, self.n, self.dimension, wasserstein, self.radius, loss)
 
 
@@ -90,12 +98,12 @@ def measure_classes(
             dimension = estimate_dimension(own, options.dimension)
         except UnmeasurableError:
             dimension = None
+        costs: list[Tensor] = []
         if reference is None:
-            costs = list(halves(distances, options.splits, options.seed))
-        else:
-            theirs = reference[1].members.get(label, members[:0])
+            costs += halves(distances, options.splits, options.seed)
+        elif (theirs := reference[1].members.get(label)) is not None:
             m = min(len(members), len(theirs))
-            costs = [cross_distances(points[:m], reference[0][theirs[:m]])] if m else []
+            costs.append(cross_distances(points[:m], reference[0][theirs[:m]]))
         radius = math.sqrt(float(distances.square().mean()) / 2)  # RMS distance to the centroid
         tickets = [queue.add(cost, small=True) for cost in costs]
         loss = classes.losses[label]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -14,68 +14,130 @@ from lightning_gendim.geometry.cloud import Cloud, make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.geometry.noise import label_noise
-from lightning_gendim.geometry.transport import Ticket, TransportQueue
-from lightning_gendim.lipschitz.empirical import empirical_constant
+from lightning_gendim.geometry.transport import Transport, TransportQueue
+from lightning_gendim.measure.attempts import Attempts, finite
 from lightning_gendim.measure.classes import Classes, classes_of, measure_classes
-from lightning_gendim.measure.draft import Draft
-from lightning_gendim.measure.scoring import Scorer
+from lightning_gendim.measure.constants import row_constant
+from lightning_gendim.measure.inputs import Inputs, vectors_of
+from lightning_gendim.measure.scoring import scorer_for_row
 from lightning_gendim.measure.splits import halves, mean_transport
 from lightning_gendim.measure.training_gap import TrainingComparison
-from lightning_gendim.options import Options
-from lightning_gendim.pipeline.tails import Tail
-from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.results.records import OUTPUT, ClassResult, LayerResult
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """Everything that one report is made from."""
+class MeasuredRow:
+    """A row without its bound, which needs the whole model's numbers."""
 
-    held: Samples
-    train: Samples | None
-    reference: Samples | None
-    tails: dict[str, Tail]
-    lipschitz_method: str
-    scorer: Scorer | None
-    options: Options
-
-    @property
-    def transport_size(self) -> int:
-        """m, the samples a side in W1."""
-        if self.reference is None:
-            return len(self.held) // 2
-        return min(len(self.held), len(self.reference))
-
-    @property
-    def gap(self) -> float | None:
-        sides = (self.held, self.train)
-        if self.train is None or not all(s and s.has_labels and s.totals.labelled for s in sides):
-            return None
-        return self.held.labelled_mean_loss() - self.train.labelled_mean_loss()
+    result: LayerResult
+    notes: tuple[Note, ...]
+    gap_score: float | None = None
 
 
-def vectors_of(samples: Samples, name: str, where: str = "") -> Tensor:
-    if samples.rows[name].problem or name not in samples.columns:
-        raise UnmeasurableError(samples.rows[name].problem or "its samples did not arrive")
-    vectors = samples[name]
-    if not torch.stack(torch.aminmax(vectors)).isfinite().all():
-        raise UnmeasurableError(f"it holds NaN or inf{where}; check the model for overflow")
-    return vectors
+def unmeasured_row(name: str, reason: str) -> MeasuredRow:
+    note = Note(Code.NOT_MEASURED, f"not measured: {reason}", name, warns=True)
+    return MeasuredRow(LayerResult(name), (note,))
 
 
-class RowMeasurer:
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence, self._options, self._held = evidence, evidence.options, evidence.held
-        self._queue = TransportQueue(evidence.options.transport)
+def measure_rows(inputs: Inputs, names: Sequence[str]) -> dict[str, MeasuredRow]:
+    """Every row queues its transport problems first, so that they are solved together."""
+    measurer = _RowMeasurer(inputs)
+    with torch.no_grad():
+        finishers = {name: measurer.start(name) for name in names}
+        return {name: finish() for name, finish in finishers.items()}
+
+
+@dataclass(frozen=True)
+class _QueuedTrainingTerms:
+    """The ways to read a row's comparisons with the training subset."""
+
+    shift: Callable[[], float] | None = None
+    shift_by_class: Callable[[], float] | None = None
+    gap_bound: Callable[[], float] | None = None
+
+
+@dataclass(frozen=True)
+class _QueuedRow:
+    """A row's finished values, and the ways to read those that wait for transport."""
+
+    result: LayerResult
+    attempts: Attempts
+    gap_score: float | None
+    transport: Callable[[], Transport] | None
+    classes: Callable[[], tuple[ClassResult, ...]] | None
+    training: _QueuedTrainingTerms = field(default_factory=_QueuedTrainingTerms)
+
+    def finish(self) -> MeasuredRow:
+        attempts, training = self.attempts, self.training
+        result = replace(
+            self._with_transport(),
+            classes=attempts.value("classes", self.classes),
+            train_shift=attempts.number("train_shift", training.shift),
+            train_shift_by_class=attempts.number("train_shift_by_class", training.shift_by_class),
+            gap_bound=attempts.number("gap_bound", training.gap_bound),
+        )
+        return MeasuredRow(result, attempts.notes, self.gap_score)
+
+    def _with_transport(self) -> LayerResult:
+        transport = self.attempts.value("wasserstein", self.transport)
+        if transport is None:
+            return self.result
+        if not transport.converged:
+            self.attempts.note(
+                Code.APPROXIMATE,
+                f"Sinkhorn did not close its bracket: W1 is between {transport.lower:.3g} "
+                f"and {transport.upper:.3g}",
+            )
+        return replace(self.result, wasserstein=transport.value, wasserstein_lower=transport.lower)
+
+
+class _RowMeasurer:
+    """Holds what the rows of one report share."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs, self._options, self._held = inputs, inputs.options, inputs.held
+        self._queue = TransportQueue(inputs.options.transport)
         self._distances: Tensor | None = None  # each row overwrites the last: fresh pages are slow
 
-    def measure(self, names: Sequence[str]) -> dict[str, Draft]:
-        drafts = {name: Draft(name) for name in names}
-        with torch.no_grad():
-            for draft in drafts.values():
-                self._measure(draft)
-            for draft in drafts.values():
-                draft.settle()
-        return drafts
+    def start(self, name: str) -> Callable[[], MeasuredRow]:
+        info = self._held.rows[name]
+        try:
+            vectors = vectors_of(self._held, name)
+            self._distances = self_distances(vectors, out=self._distances)
+            cloud = make_cloud(vectors, self._options.neighbors, info.rounding, self._distances)
+        except Exception as error:
+            return functools.partial(unmeasured_row, name, explain(error))
+        return self._measure(name, cloud).finish
+
+    def _measure(self, name: str, cloud: Cloud) -> _QueuedRow:
+        attempts, method = Attempts(name), self._options.dimension
+        self._describe(name, cloud, attempts)
+        dimension = attempts.number("dimension", lambda: estimate_dimension(cloud, method))
+        diameter = attempts.number("diameter", lambda: _diameter(cloud))
+        transport = attempts.value("wasserstein", lambda: self._queue_transport(name, cloud))
+        lipschitz, lipschitz_method = self._lipschitz(name, cloud, attempts)
+        noise, noise_stderr = self._label_noise(cloud, attempts)
+        result = LayerResult(
+            name,
+            dimension=dimension,
+            diameter=diameter,
+            lipschitz=lipschitz,
+            lipschitz_method=lipschitz_method,
+            lipschitz_spectral=self._inputs.tails[name].spectral.value,
+            label_noise=noise,
+            label_noise_stderr=noise_stderr,
+            width=self._held.rows[name].width,
+            collapsed=cloud.collapsed,
+        )
+        classes = None
+        if self._options.per_class:
+            classes = attempts.value("classes", lambda: self._queue_classes(name, cloud))
+        to_train, training = self._compare_with_training(result, cloud, attempts)
+        gap_score = None
+        if scorer := scorer_for_row(self._inputs, name):
+            gap_score = attempts.value("gap_score", lambda: scorer.score(cloud, to_train))
+        return _QueuedRow(result, attempts, gap_score, transport, classes, training)
 
     @functools.cached_property
     def _output_distances(self) -> Tensor:
@@ -90,128 +152,95 @@ class RowMeasurer:
 
     @functools.cached_property
     def _train_classes(self) -> Classes:
-        assert self._evidence.train is not None
-        return classes_of(self._evidence.train)
+        assert self._inputs.train is not None
+        return classes_of(self._inputs.train)
 
-    def _measure(self, draft: Draft) -> None:
-        info, options = self._held.rows[draft.name], self._options
-        try:
-            vectors = vectors_of(self._held, draft.name)
-            self._distances = self_distances(vectors, out=self._distances)
-            cloud = make_cloud(vectors, options.neighbors, info.rounding, self._distances)
-        except Exception as error:
-            draft.fail(explain(error))
-            return
-        draft.notes += [*info.notes, *self._cloud_notes(cloud, info.width)]
-        draft.values.update(collapsed=cloud.collapsed, width=info.width)
-        with draft.attempt("dimension"):
-            draft.set("dimension", estimate_dimension(cloud, options.dimension))
-        with draft.attempt("diameter"):
-            draft.set("diameter", 0.0 if cloud.collapsed else float(cloud.distances.amax()))
-        with draft.attempt("wasserstein"):
-            self._wasserstein(draft, cloud)
-        with draft.attempt("lipschitz"):
-            self._lipschitz(draft, cloud)
-        if self._held.has_labels:
-            with draft.attempt("label_noise"):
-                noise, error_of_mean = label_noise(cloud, self._held[LABELS], self._held[LABELLED])
-                draft.set("label_noise", noise)
-                draft.set("label_noise_stderr", error_of_mean)
-        if options.per_class:
-            with draft.attempt("classes"):
-                self._classes(draft, cloud, info.rounding)
-        to_train = self._compare_with_training(draft, cloud)
-        scorer = self._evidence.scorer
-        if scorer and scorer.row == draft.name:
-            with draft.attempt("gap_score"):
-                draft.score = scorer.score(cloud, to_train)
-
-    def _cloud_notes(self, cloud: Cloud, width: int) -> list[str]:
-        notes = []
-        if width > SKETCH_WIDTH:
-            notes.append(f"sketched to {SKETCH_WIDTH} values, so distances are approximate")
+    def _describe(self, name: str, cloud: Cloud, attempts: Attempts) -> None:
+        info, wanted = self._held.rows[name], self._options.neighbors
+        if info.unmasked:
+            attempts.note(Code.APPROXIMATE, "no padding mask was found, so every token counts")
+        if info.width > SKETCH_WIDTH:
+            text = f"sketched to {SKETCH_WIDTH} values, so distances are approximate"
+            attempts.note(Code.APPROXIMATE, text)
         if cloud.collapsed:
-            return [*notes, "collapsed: every sample gives the same vector"]
+            attempts.note(Code.SAMPLES, "collapsed: every sample gives the same vector")
+            return
         if cloud.repeats:
-            notes.append(f"duplicates left out of the dimension: {cloud.repeats}")
+            attempts.note(Code.SAMPLES, f"duplicates left out of the dimension: {cloud.repeats}")
         searched = cloud.neighbor_distances.shape[1]
-        if searched < self._options.neighbors:
-            notes.append(
-                f"only {searched} neighbours, not {self._options.neighbors}: too few points"
-            )
-        return notes
+        if searched < wanted:
+            attempts.note(Code.SAMPLES, f"only {searched} neighbours, not {wanted}: too few points")
 
-    def _wasserstein(self, draft: Draft, cloud: Cloud) -> None:
-        reference, m = self._evidence.reference, self._evidence.transport_size
+    def _queue_transport(self, name: str, cloud: Cloud) -> Callable[[], Transport]:
+        reference, m = self._inputs.reference, self._inputs.transport_size
         if reference is not None:
-            theirs = vectors_of(reference, draft.name, " on the reference data")
+            theirs = vectors_of(reference, name, " on the reference data")
             tickets = [self._queue.add(cross_distances(cloud.points[:m], theirs[:m]))]
         elif cloud.collapsed:
-            draft.values.update(wasserstein=0.0, wasserstein_lower=0.0)
-            return
+            return lambda: Transport(0.0, 0.0, "exact")
         else:
             costs = halves(cloud.distances, self._options.splits, self._options.seed)
             tickets = [self._queue.add(cost) for cost in costs]
-        draft.later("wasserstein", functools.partial(_record_transport, draft, tickets))
+        return lambda: mean_transport(tickets)
 
-    def _lipschitz(self, draft: Draft, cloud: Cloud) -> None:
-        tail, method = self._evidence.tails[draft.name], self._evidence.lipschitz_method
-        if tail.spectral.value is not None:
-            draft.set("lipschitz_spectral", tail.spectral.value)
-        elif method != "spectral":
-            draft.notes.append(f"no spectral constant: {tail.spectral.reason}")
-        if method == "jacobian" and not isinstance(tail.jacobian, float):
-            draft.notes.append(f"the constant is empirical, with no Jacobian: {tail.jacobian}")
-            method = "empirical"
-        if draft.name == OUTPUT:
-            value = 1.0
-        elif method == "empirical":
-            value = empirical_constant(cloud, self._output_distances)
-        elif method == "jacobian" and isinstance(tail.jacobian, float):
-            value = tail.jacobian
-        elif tail.spectral.value is not None:
-            value = tail.spectral.value
-        else:
-            raise UnmeasurableError(f"{tail.spectral.reason}; try lipschitz='empirical'")
-        draft.set("lipschitz", value)
-        draft.values["lipschitz_method"] = method
-        if tail.pooled:
-            draft.notes.append("pooled, so its Lipschitz constant is a heuristic")
+    def _lipschitz(
+        self, name: str, cloud: Cloud, attempts: Attempts
+    ) -> tuple[float | None, str | None]:
+        tail, method = self._inputs.tails[name], self._inputs.lipschitz_method
+        if name == OUTPUT:
+            return 1.0, method
+        return row_constant(tail, method, cloud, lambda: self._output_distances, attempts)
 
-    def _classes(self, draft: Draft, cloud: Cloud, rounding: float) -> None:
-        other = self._evidence.reference
-        reference = (vectors_of(other, draft.name), classes_of(other)) if other else None
+    def _label_noise(self, cloud: Cloud, attempts: Attempts) -> tuple[float | None, float | None]:
+        if not self._held.has_labels:
+            return None, None
+
+        def compute() -> tuple[float, float]:
+            noise, stderr = label_noise(cloud, self._held[LABELS], self._held[LABELLED])
+            return finite(noise), finite(stderr)
+
+        return attempts.value("label_noise", compute) or (None, None)
+
+    def _queue_classes(self, name: str, cloud: Cloud) -> Callable[[], tuple[ClassResult, ...]]:
+        other, reference = self._inputs.reference, None
+        if other is not None:
+            reference = vectors_of(other, name), classes_of(other)
+        rounding = self._held.rows[name].rounding
         pending = measure_classes(
             cloud, rounding, self._held_classes, reference, self._options, self._queue
         )
-        draft.later(
-            "classes", lambda: draft.values.update(classes=tuple(c.result() for c in pending))
-        )
+        return lambda: tuple(one_class.result() for one_class in pending)
 
-    def _compare_with_training(self, draft: Draft, cloud: Cloud) -> Tensor | None:
-        train, to_train = self._evidence.train, None
+    def _compare_with_training(
+        self, row: LayerResult, cloud: Cloud, attempts: Attempts
+    ) -> tuple[Tensor | None, _QueuedTrainingTerms]:
+        """The distances to the training subset, and each term as far as the one before it went."""
+        train = self._inputs.train
         if train is None:
-            return None
+            return None, _QueuedTrainingTerms()
 
-        def set_later(quantity: str, read: Callable[[], float]) -> None:
-            draft.later(quantity, lambda: draft.set(quantity, read()))
+        def compare() -> tuple[TrainingComparison, Callable[[], float]]:
+            theirs = vectors_of(train, row.name, " on the training subset")
+            found = TrainingComparison(cloud, cross_distances(cloud.points, theirs), self._queue)
+            return found, found.shift()
 
-        with draft.attempt("train_shift"):
-            theirs = vectors_of(train, draft.name, " on the training subset")
-            to_train = cross_distances(cloud.points, theirs)
-            comparison = TrainingComparison(cloud, to_train, self._queue)
-            set_later("train_shift", comparison.shift())
-            with draft.attempt("train_shift_by_class or gap_bound"):
-                classes = self._held_classes, self._train_classes
-                set_later("train_shift_by_class", comparison.shift_by_class(*classes))
-                with draft.attempt("gap_bound"):
-                    set_later("gap_bound", self._gap_bound(draft, comparison, train))
-        return to_train
+        compared = attempts.value("train_shift", compare)
+        if compared is None:
+            return None, _QueuedTrainingTerms()
+        comparison, shift = compared
+        by_class = attempts.value(
+            "train_shift_by_class or gap_bound",
+            lambda: comparison.shift_by_class(self._held_classes, self._train_classes),
+        )
+        gap_bound = None
+        if by_class is not None:
+            gap_bound = attempts.value("gap_bound", lambda: self._gap_bound(row, comparison, train))
+        return comparison.to_train, _QueuedTrainingTerms(shift, by_class, gap_bound)
 
     def _gap_bound(
-        self, draft: Draft, comparison: TrainingComparison, train: Samples
+        self, row: LayerResult, comparison: TrainingComparison, train: Samples
     ) -> Callable[[], float]:
-        gap = self._evidence.gap
+        gap = self._inputs.gap
         if gap is None or not isinstance(self._options.loss, str):
             raise UnmeasurableError("the loss's values are unknown")
         if self._held.rows[OUTPUT].width > SKETCH_WIDTH:
@@ -220,18 +249,13 @@ class RowMeasurer:
             self._held_classes,
             self._train_classes,
             (vectors_of(self._held, OUTPUT), vectors_of(train, OUTPUT)),
-            draft.values.get("lipschitz", 0.0),
+            row.lipschitz or 0.0,
             self._held.totals.prediction_gradient,
             gap,
         )
 
 
-def _record_transport(draft: Draft, tickets: list[Ticket]) -> None:
-    transport = mean_transport(tickets)
-    draft.set("wasserstein", transport.value)
-    draft.set("wasserstein_lower", transport.lower)
-    if not transport.converged:
-        draft.notes.append(
-            f"Sinkhorn did not close its bracket: W1 is between {transport.lower:.3g} "
-            f"and {transport.upper:.3g}"
-        )
+def _diameter(cloud: Cloud) -> float:
+    if cloud.collapsed:
+        return 0.0
+    return float(cloud.distances.amax())

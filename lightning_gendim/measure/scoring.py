@@ -11,12 +11,14 @@ from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.measure import gap_score
 from lightning_gendim.measure.classes import class_indices
-from lightning_gendim.options import Options
+from lightning_gendim.measure.inputs import Inputs
 from lightning_gendim.results.records import OUTPUT
 
 
 @dataclass(frozen=True)
 class Scorer:
+    """The formula of `gap_score`, and the row whose neighbours it uses."""
+
     row: str
     formula: str
     held: Samples
@@ -24,22 +26,17 @@ class Scorer:
     training_size: int
 
     @classmethod
-    def choose(
-        cls,
-        hidden_rows: list[str],
-        held: Samples,
-        train: Samples | None,
-        training_size: int | None,
-        options: Options,
-    ) -> "Scorer":
+    def choose(cls, inputs: Inputs) -> "Scorer":
+        held, train, training_size = inputs.held, inputs.train, inputs.training_size
         width = held.rows[OUTPUT].width
-        losses = (held.loss, options.loss)
+        losses = (held.loss, inputs.options.loss)
         is_classifier = "cross_entropy" in losses or (
             "binary_cross_entropy" in losses and width == 1
         )
         if not is_classifier or width > SKETCH_WIDTH:
             raise UnmeasurableError(f"it is for classifiers of up to {SKETCH_WIDTH} classes")
-        rows = hidden_rows or [OUTPUT]
+        rows = [name for name in held.captured_rows if not inputs.tails[name].aliases_output]
+        rows = rows or [OUTPUT]
         if train is not None and train.has_labels:
             return cls(rows[-1], gap_score.WITH_TRAINING_DATA, held, train, 0)
         if not training_size:
@@ -61,3 +58,14 @@ class Scorer:
         nearest = to_train[:, known].argmin(dim=1)
         borrowed = gap_score.neighbor_loss_gap(held, train, labels, nearest)
         return borrowed + gap_score.margin_shift(held, train, labels)
+
+
+def scorer_for_row(inputs: Inputs, name: str) -> Scorer | None:
+    """The scorer, if there is one and it uses this row."""
+    try:
+        scorer = Scorer.choose(inputs)
+    except UnmeasurableError:  # the summary says why
+        return None
+    if scorer.row != name:
+        return None
+    return scorer

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gendim.geometry.transport import Ticket, Transport
+from lightning_gendim.measure.attempts import finite
 
 
 def halves(distances: Tensor, splits: int, seed: int) -> Iterator[Tensor]:
@@ -23,4 +24,4 @@ def halves(distances: Tensor, splits: int, seed: int) -> Iterator[Tensor]:
 def mean_transport(tickets: Sequence[Ticket]) -> Transport:
     results = [ticket.result() for ticket in tickets]
     lower, upper = fmean(r.lower for r in results), fmean(r.upper for r in results)
-    return Transport(lower, upper, results[0].method)
+    return Transport(finite(lower), finite(upper), results[0].method)

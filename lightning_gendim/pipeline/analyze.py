@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
+from tqdm.auto import tqdm
 
 from lightning_gendim._support.diagnostics import Warner
 from lightning_gendim._support.isolation import evaluation_mode, private_randomness
 from lightning_gendim._support.structures import Path, map_tensors
-from lightning_gendim.capture.sampling import Numbering
-from lightning_gendim.measure.assembly import Occasion
+from lightning_gendim.measure.inputs import ReportHeader
 from lightning_gendim.options import ForwardFunction, LayerPattern, Options
-from lightning_gendim.pipeline.analysis import Analysis, Pass
-from lightning_gendim.pipeline.host import Host
+from lightning_gendim.pipeline.host import Host, LoaderFacts
+from lightning_gendim.pipeline.loader_pass import LoaderPass
 from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim.pipeline.reporting import make_report
+from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.planning.replay import default_forward
 from lightning_gendim.report import Report
 
@@ -28,19 +30,31 @@ def analyze(
     progress: bool = True,
     **options: Any,
 ) -> Report:
-    """Measure any module on held-out data. The options are those of `GeneralizationMonitor`.
+    """Measure any module on held-out data, without a Trainer.
 
     The model runs in eval mode on its own device, through `forward_fn(model, batch)`; by default
     `model(batch[0])`, `model(**batch)` or `model(batch)`. Each module's mode and the random
-    state are restored. Raises a ValueError if no report can be made.
+    state are restored.
+
+    Args:
+        model: The network.
+        dataloader: Batches of held-out data.
+        layers: Module names, globs or classes. By default they are chosen from the model.
+        progress: Whether to show a progress bar.
+        **options: Any other option of `GeneralizationMonitor`.
+
+    Returns:
+        The report, with the stage `"analyze"`.
+
+    Raises:
+        TypeError: If an option is unknown, or the model cannot be called in the default way.
+        ValueError: If an option has a wrong value, or no report can be made from the data.
 
     >>> model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
     >>> batches = [(torch.randn(100, 8), torch.randint(3, (100,)))]
     >>> [row.name for row in analyze(model, batches, progress=False).layers]
     ['1', 'output']
     """
-    from tqdm.auto import tqdm
-
     if unknown := options.keys() - Options.__dataclass_fields__.keys():
         raise TypeError(
             f"unknown options {sorted(unknown)}; valid are {list(Options.__dataclass_fields__)}"
@@ -52,8 +66,10 @@ def analyze(
         raise ValueError("expected `dataloader` to give batches, received a Dataset")
     host = _host_of(model)
     forward = checked.forward_fn or default_forward
-    measurement = Pass(Analysis(model, checked, Warner()), Ranks())
-    measurement.start(host, Numbering(), dataloader)
+    run = MonitoredRun(model, checked, Warner())
+    measurement = LoaderPass(
+        run, host, LoaderFacts(batch_size=getattr(dataloader, "batch_size", None))
+    )
     with evaluation_mode(model), private_randomness(checked.seed, host.device), torch.no_grad():
         try:
             for raw in tqdm(dataloader, desc="Analyzing", disable=not progress, leave=False):
@@ -65,7 +81,7 @@ def analyze(
                     break
         finally:
             measurement.abandon()
-        return measurement.finish(Occasion("analyze"))
+        return make_report(run, Ranks(), ReportHeader("analyze"), measurement.result())
 
 
 def _run(forward: ForwardFunction, model: nn.Module, batch: Any) -> None:
@@ -80,11 +96,12 @@ def _run(forward: ForwardFunction, model: nn.Module, batch: Any) -> None:
 
 def _host_of(model: nn.Module) -> Host:
     tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
-    device = tensors[0].device if tensors else torch.device("cpu")
+    device = next((tensor.device for tensor in tensors), torch.device("cpu"))
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
 
     def move(_: Path, tensor: Tensor) -> Tensor:
-        cast = tensor.is_floating_point() and len(dtypes) == 1
-        return tensor.to(device, next(iter(dtypes)) if cast else tensor.dtype)
+        if tensor.is_floating_point() and len(dtypes) == 1:
+            return tensor.to(device, next(iter(dtypes)))
+        return tensor.to(device)
 
     return Host(device, lambda batch: map_tensors(batch, move))

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from lightning_gendim.capture.sampling import Numbering
+
 
 @dataclass(frozen=True)
 class Host:
+    """The device, the precision and the training data of a run."""
+
     device: torch.device
     prepare_batch: Callable[[Any], Any]
     """Moves a loader's batch to the model's device and precision."""
@@ -19,3 +23,12 @@ class Host:
     """How many of an unshuffled training loader's samples a limit on batches lets through."""
     in_step: Callable[[], bool] = lambda: True
     """False while other callbacks run the model, which must not count as calls of the step."""
+
+
+@dataclass(frozen=True)
+class LoaderFacts:
+    """One held-out loader, as this rank reads it."""
+
+    index: int = 0
+    numbering: Numbering = field(default_factory=Numbering)
+    batch_size: int | None = None

@@ -1,7 +1,7 @@
 """Which samples of several processes are kept overall, and which process measures each row."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -22,44 +22,22 @@ Parcel = dict[object, Tensor]
 _FOR_EVERY_ROW = (OUTPUT, LABELS, LABELLED, SAMPLE_LOSSES)
 
 
-@dataclass(frozen=True)
-class Share:
-    """One rank's pass, without its vectors."""
+class SampleMerge:
+    """Is computed from the ranks' samples without their vectors, and so the same on every rank."""
 
-    samples: Samples
-    keys: Indices
-    """Of the kept samples, in slot order."""
-    checksum: tuple[float, ...] | None
-    """Of all outputs, unless a sampler is known to have split the data among the ranks."""
-
-    def repeats(self, other: "Share") -> bool:
-        if self.checksum is None or other.checksum is None or self.samples.n != other.samples.n:
-            return False
-        (total, size, squares), theirs = self.checksum, other.checksum
-        margins = (size, size, squares)
-        pairs = zip((total, size, squares), theirs, margins, strict=True)
-        return all(abs(a - b) <= 1e-6 * margin for a, b, margin in pairs)
-
-
-class Pool:
-    """Computed from the shares alone, and so the same on every rank."""
-
-    def __init__(self, shares: dict[int, Share], capacity: int) -> None:
-        self.notes: list[str] = []
-        self._workers = list(shares)
+    def __init__(self, by_rank: dict[int, Samples], capacity: int) -> None:
+        self._workers = list(by_rank)
         self.lead = self._workers[0]
-        shares = {
-            rank: share
-            for rank, share in shares.items()
-            if not any(share.repeats(other) for r, other in shares.items() if r < rank)
+        distinct = {
+            rank: samples
+            for rank, samples in by_rank.items()
+            if not any(_are_the_same(samples, other) for r, other in by_rank.items() if r < rank)
         }
-        if len(shares) < len(self._workers):
-            self.notes.append("several ranks read the same samples, so those are counted once")
-        keys = np.concatenate([share.keys for share in shares.values()])
+        self.has_repeats = len(distinct) < len(by_rank)
+        keys = np.concatenate([samples.keys for samples in distinct.values()])
         largest_kept = np.sort(keys)[:capacity][-1]
-        self._slots = {r: np.flatnonzero(s.keys <= largest_kept) for r, s in shares.items()}
-        order = torch.from_numpy(np.argsort(keys[keys <= largest_kept]))
-        self.samples = _pooled([share.samples for share in shares.values()], order)
+        self._slots = {r: np.flatnonzero(s.keys <= largest_kept) for r, s in distinct.items()}
+        self.samples = _merged(list(distinct.values()), keys[keys <= largest_kept])
 
     def rows_of(self, rank: int) -> list[str]:
         if rank not in self._workers:
@@ -85,7 +63,15 @@ class Pool:
         return replace(self.samples, columns=columns)
 
 
-def _pooled(parts: list[Samples], order: Tensor) -> Samples:
+def _are_the_same(first: Samples, second: Samples) -> bool:
+    if first.checksum is None or second.checksum is None or first.n != second.n:
+        return False
+    _, magnitude, squares = first.checksum
+    pairs = zip(first.checksum, second.checksum, (magnitude, magnitude, squares), strict=True)
+    return all(abs(a - b) <= 1e-6 * margin for a, b, margin in pairs)
+
+
+def _merged(parts: list[Samples], keys: Indices) -> Samples:
     lead = parts[0]
     absent = RowInfo(problem="it was not captured on every rank")
     rows = {
@@ -97,4 +83,4 @@ def _pooled(parts: list[Samples], order: Tensor) -> Samples:
         problem = "the ranks' first batches suggest different losses; pass `loss`"
     totals = functools.reduce(Totals.merged, (part.totals for part in parts))
     n = sum(part.n for part in parts)
-    return Samples(n, order, {}, rows, lead.loss, totals, lead.loss_clip, problem)
+    return Samples(n, keys, {}, rows, lead.loss, totals, lead.loss_clip, problem)

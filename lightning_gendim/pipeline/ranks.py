@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among those that take part."""
+
     rank: int = 0
     size: int = 1
 
@@ -21,6 +23,10 @@ class Ranks:
         return values
 
     def gather(self, value: T, receiver: int) -> list[T]:
+        """Every rank's value on the receiver, and nothing elsewhere."""
+        if self.rank != receiver:
+            dist.gather_object(value, dst=receiver)
+            return []
         values: list[Any] = [None] * self.size
-        dist.gather_object(value, values if self.rank == receiver else None, dst=receiver)
+        dist.gather_object(value, values, dst=receiver)
         return values

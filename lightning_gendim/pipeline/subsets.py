@@ -45,14 +45,19 @@ def dataset_indices(loader: Any) -> Sequence[int] | None:
         return sorted(map(int, sampler.indices))
     if isinstance(sampler, WeightedRandomSampler):
         return [index for index, weight in enumerate(sampler.weights.tolist()) if weight > 0]
-    return range(len(loader.dataset)) if isinstance(sampler, _WHOLE_DATASET) else None
+    if isinstance(sampler, _WHOLE_DATASET):
+        return range(len(loader.dataset))
+    return None
 
 
 def sample_count(loader: Any) -> int | None:
-    indices = dataset_indices(loader)
-    dataset = getattr(loader, "dataset", None) if indices is None else indices
+    samples = dataset_indices(loader)
+    if samples is None:
+        samples = getattr(loader, "dataset", None)
+    if not isinstance(samples, Sized):
+        return None
     try:
-        return len(dataset) if isinstance(dataset, Sized) else None
+        return len(samples)
     except (TypeError, NotImplementedError):  # a stream that declines to know
         return None
 
@@ -86,7 +91,10 @@ class FixedSubset:
     @contextmanager
     def reading(self) -> Iterator[Iterable[Any]]:
         with _restored_generators(self._readers):
-            yield _private_copy(self._loader) if self.is_stream else self._loader
+            if self.is_stream:
+                yield _private_copy(self._loader)
+            else:
+                yield self._loader
 
 
 def _loader_like(source: DataLoader[Any], dataset: Any, **sampling: Any) -> DataLoader[Any]:
@@ -131,9 +139,12 @@ def _reachable(root: Any) -> list[Any]:
 
 
 def _parts(value: Any) -> Iterable[Any]:
-    if isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return items if len(value) <= _LONGEST_SEARCHED_LIST else ()
+    if isinstance(value, list | tuple | dict) and len(value) > _LONGEST_SEARCHED_LIST:
+        return ()
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple):
+        return value
     if isinstance(value, type | type(np) | Tensor):
         return ()
     if isinstance(value, FunctionType):
@@ -144,8 +155,10 @@ def _parts(value: Any) -> Iterable[Any]:
             for name in ("__self__", "__func__", "func", "args", "keywords")
         ]
     methods = [vars(type(value)).get(name) for name in ("__getitem__", "__call__", "forward")]
-    children = value.children() if isinstance(value, nn.Module) else ()
-    return [*getattr(value, "__dict__", {}).values(), *methods, *children]
+    parts = [*getattr(value, "__dict__", {}).values(), *methods]
+    if isinstance(value, nn.Module):
+        parts += value.children()
+    return parts
 
 
 def _used_by(function: FunctionType) -> list[Any]:

@@ -14,11 +14,15 @@ from lightning_gendim.tracing.naming import ROOT
 from lightning_gendim.tracing.operations import CASTS, RESHAPES
 from lightning_gendim.tracing.recorder import Recorder
 
+NEEDS_FORWARD_FN = "pass `forward_fn(module, batch)` that runs the model as the step does"
+
 
 def default_forward(module: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return module(**batch)
-    return module(batch[0] if isinstance(batch, list | tuple) else batch)
+    if isinstance(batch, list | tuple):
+        return module(batch[0])
+    return module(batch)
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,9 @@ class _FromBatch:
 
     def read(self, batch: Any) -> Tensor:
         tensor: Tensor = at(batch, self.path).to(self.dtype)
-        return tensor if self.sample_shape is None else tensor.reshape(-1, *self.sample_shape)
+        if self.sample_shape is None:
+            return tensor
+        return tensor.reshape(-1, *self.sample_shape)
 
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -53,8 +59,9 @@ def describe_arguments(
         origin = origin_of(node, RESHAPES | CASTS)
         if origin.source is None or math.prod(origin.shape) != math.prod(node.shape):
             raise LookupError
-        same_shape = origin.shape == node.shape
-        return _FromBatch(origin.source, node.dtype, None if same_shape else node.shape[1:])
+        if origin.shape == node.shape:
+            return _FromBatch(origin.source, node.dtype, None)
+        return _FromBatch(origin.source, node.dtype, node.shape[1:])
 
     try:
         return tuple(map(describe, args)), {key: describe(item) for key, item in kwargs.items()}
@@ -64,6 +71,8 @@ def describe_arguments(
 
 @dataclass(frozen=True)
 class Replay:
+    """The module that the step called, and its arguments if they can be rebuilt."""
+
     module: str = ROOT
     arguments: Arguments | None = None
 
@@ -73,7 +82,9 @@ class Replay:
             return
 
         def read(value: Any) -> Any:
-            return value.read(batch) if isinstance(value, _FromBatch) else value
+            if isinstance(value, _FromBatch):
+                return value.read(batch)
+            return value
 
         args, kwargs = self.arguments
         modules[self.module](*map(read, args), **{key: read(item) for key, item in kwargs.items()})

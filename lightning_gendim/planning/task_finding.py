@@ -8,13 +8,6 @@ from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim._support.structures import Path, leaves
-from lightning_gendim.capture.labels import (
-    Link,
-    Task,
-    check_labels_fit,
-    fetch_labels,
-    per_sample_axes,
-)
 from lightning_gendim.options import Options
 from lightning_gendim.planning.step_loss import (
     SeenLoss,
@@ -23,6 +16,14 @@ from lightning_gendim.planning.step_loss import (
     looks_like,
     scalar_factor,
 )
+from lightning_gendim.planning.task import (
+    Link,
+    Task,
+    check_labels_fit,
+    fetch_labels,
+    per_sample_axes,
+)
+from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.tracing.graph import Graph, Node, origin_of
 from lightning_gendim.tracing.operations import SAME_VALUES
 
@@ -39,6 +40,8 @@ class _UnusedLabelsError(UnmeasurableError):
 
 @dataclass(frozen=True)
 class FirstBatch:
+    """The first batch, and the output that the model made of it."""
+
     batch: Any
     outputs: Tensor
     """Batch first."""
@@ -51,21 +54,31 @@ class FirstBatch:
         return {node.source for node in upstream if node.source is not None}
 
 
-def find_task(options: Options, first: FirstBatch) -> tuple[Task, str | None]:
-    """The task, and a problem worth a warning if there are labels that cannot be used."""
-    seen = next(iter(find_losses(first.graph, first.output)), None) if first.output else None
-    task, problem = Task(), None
+def find_task(options: Options, first: FirstBatch) -> tuple[Task, list[Note]]:
+    """The task, and what the report says about it. Labels that cannot be used give a warning."""
+    seen = None
+    if first.output is not None:
+        seen = next(iter(find_losses(first.graph, first.output)), None)
+    task, notes = Task(), list[Note]()
     try:
         if options.loss != "none":
-            task = _labelled_task(options, first, seen)
+            task, notes = _labelled_task(options, first, seen)
     except Exception as error:
-        task = Task(notes=(f"the bound is label-free: {explain(error)}",))
         asked = options.loss != "auto" or options.targets is not None
-        problem = task.notes[0] if asked or isinstance(error, _UnusedLabelsError) else None
-    return _with_link(task, first, seen), problem
+        warns = asked or isinstance(error, _UnusedLabelsError)
+        notes = [Note(Code.LABEL_FREE, f"the bound is label-free: {explain(error)}", warns=warns)]
+    link = _find_link(task, first, seen)
+    if link == "sigmoid":
+        notes.append(Note(Code.CHOICE, "the output's sigmoid is undone, to logits"))
+    elif link is not None:
+        text = f"the output's {link} is undone, to centred log-probabilities"
+        notes.append(Note(Code.CHOICE, text))
+    return replace(task, link=link), notes
 
 
-def _labelled_task(options: Options, first: FirstBatch, seen: SeenLoss | None) -> Task:
+def _labelled_task(
+    options: Options, first: FirstBatch, seen: SeenLoss | None
+) -> tuple[Task, list[Note]]:
     named = options.loss if isinstance(options.loss, str) and options.loss != "auto" else None
     # With both options the user vouches for treating the whole map as one vector.
     vouched = named not in (None, "cross_entropy") and options.targets is not None
@@ -85,7 +98,7 @@ def _labelled_task(options: Options, first: FirstBatch, seen: SeenLoss | None) -
     if seen and first.output:
         notes += _differences(seen, first.output, first.graph)
     ignore_index = seen.node.kwargs.get("ignore_index", -100) if seen else -100
-    return Task(loss, path, ignore_index, notes=tuple(notes))
+    return Task(loss, path, ignore_index), [Note(Code.CHOICE, text) for text in notes]
 
 
 def _check_the_output_is_the_prediction(
@@ -166,7 +179,7 @@ def _differences(seen: SeenLoss, output: Node, graph: Graph) -> list[str]:
     return notes
 
 
-def _with_link(task: Task, first: FirstBatch, seen: SeenLoss | None) -> Task:
+def _find_link(task: Task, first: FirstBatch, seen: SeenLoss | None) -> Link | None:
     outputs, output = first.outputs, first.output
     last = origin_of(output, SAME_VALUES).op if output else None
     link: Link | None = None
@@ -180,11 +193,7 @@ def _with_link(task: Task, first: FirstBatch, seen: SeenLoss | None) -> Task:
             link = "log_softmax"
         elif last == "softmax" or _are_probabilities(outputs):
             link = "softmax"
-    if link is None:
-        return task
-    form = "logits" if link == "sigmoid" else "centred log-probabilities"
-    note = f"the output's {link} is undone, to {form}"
-    return replace(task, link=link, notes=(*task.notes, note))
+    return link
 
 
 def _are_probabilities(outputs: Tensor) -> bool:

@@ -38,11 +38,15 @@ class Node:
     """For an input, its place in the batch."""
 
     def arg(self, position: int, name: str, default: Any = None) -> Any:
-        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+        if position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(name, default)
 
 
 @dataclass
 class Graph:
+    """Every tensor of one step that depends on its batch."""
+
     nodes: list[Node] = field(default_factory=list)
     """In execution order, which is a topological order."""
     escapes: list[Node] = field(default_factory=list)

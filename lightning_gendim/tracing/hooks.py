@@ -9,15 +9,17 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
 from lightning_gendim._support.isolation import eager_execution
-from lightning_gendim.tracing.naming import ROOT, CallKey
+from lightning_gendim.tracing.naming import CallKey
+from lightning_gendim.tracing.recorder import Recorder
 
 
 @dataclass(eq=False)
 class Call:
+    """One run of a module: the `occurrence`-th in its batch, from 0."""
+
     name: str
     occurrence: int
     module: nn.Module = field(repr=False)
@@ -37,6 +39,8 @@ class Call:
 
 
 class Observer:
+    """Is told of each watched call."""
+
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Before the module runs."""
 
@@ -45,6 +49,8 @@ class Observer:
 
 
 class _OpenWatches(threading.local):
+    """This thread's watches, oldest first."""
+
     def __init__(self) -> None:
         self.stack: list[Watch] = []
 
@@ -59,34 +65,50 @@ def close_all_watches() -> None:
 
 
 class Watch:
-    """Hooks on `modules`, from construction to `close`. An observer's fault stays in `failure`."""
+    """Hooks on `modules`, and `recorder` running, from construction to `close`.
+
+    An observer's fault never reaches the step: `finish` raises it.
+    """
 
     def __init__(
         self,
         modules: Mapping[str, nn.Module],
         wrapped: frozenset[str],
         observers: Sequence[Observer],
-        quiet: Callable[[], AbstractContextManager[None]] = nullcontext,
+        recorder: Recorder | None = None,
         in_step: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.failure: Exception | None = None
-        self.cleanup = ExitStack()
-        self._observers, self._quiet, self._in_step = observers, quiet, in_step
+        self._failure: Exception | None = None
+        self._cleanup = ExitStack()
+        self._observers, self._in_step = observers, in_step
+        self._unrecorded: Callable[[], AbstractContextManager[None]] = nullcontext
         self._running: list[Call] = []
         self._counts: Counter[str] = Counter()
         self._thread: int | None = threading.get_ident()
         _open.stack.append(self)
-        self.cleanup.callback(self._forget)
+        self._cleanup.callback(self._forget)
         try:
-            self.cleanup.enter_context(eager_execution())
+            self._cleanup.enter_context(eager_execution())
             for name, module in modules.items():
-                (self._wrap if name in wrapped else self._hook)(name, module)
+                if name in wrapped:
+                    self._wrap(name, module)
+                else:
+                    self._hook(name, module)
+            if recorder is not None:
+                self._unrecorded = recorder.deaf
+                recorder.start()
+                self._cleanup.callback(recorder.stop)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        self.cleanup.close()
+        self._cleanup.close()
+
+    def finish(self) -> None:
+        self.close()
+        if self._failure is not None:
+            raise self._failure
 
     def _forget(self) -> None:
         self._thread = None
@@ -98,17 +120,19 @@ class Watch:
                 self.enter(name, module, args, kwargs)
 
         def after(caller: nn.Module, _: Any, output: Any) -> Any:
-            return self.exit(name, output) if caller is module else None
+            if caller is module:
+                return self.exit(name, output)
+            return None
 
-        self.cleanup.callback(module.register_forward_pre_hook(before, with_kwargs=True).remove)
-        self.cleanup.callback(module.register_forward_hook(after).remove)
+        self._cleanup.callback(module.register_forward_pre_hook(before, with_kwargs=True).remove)
+        self._cleanup.callback(module.register_forward_hook(after).remove)
 
     def _wrap(self, name: str, module: nn.Module) -> None:
         attributes = vars(module)
         if "forward" in attributes:
-            self.cleanup.callback(attributes.__setitem__, "forward", attributes["forward"])
+            self._cleanup.callback(attributes.__setitem__, "forward", attributes["forward"])
         else:
-            self.cleanup.callback(attributes.pop, "forward", None)
+            self._cleanup.callback(attributes.pop, "forward", None)
         attributes["forward"] = _WatchedForward(self, name, module)
 
     def enter(
@@ -116,7 +140,7 @@ class Watch:
     ) -> None:
         if self._thread != threading.get_ident() or not self._in_step():
             return
-        call = Call(name, self._counts[name], module, self._running[-1] if self._running else None)
+        call = Call(name, self._counts[name], module, next(reversed(self._running), None))
         self._counts[name] += 1
         self._running.append(call)
         self._tell(lambda observer: observer.enter(call, args, kwargs))
@@ -131,17 +155,20 @@ class Watch:
 
     def _tell(self, message: Callable[[Observer], Any]) -> Any:
         replacement = None
-        with self._quiet():
+        with self._unrecorded():
             for observer in self._observers:
                 try:
                     answer = message(observer)
-                    replacement = replacement if answer is None else answer
+                    if answer is not None:
+                        replacement = answer
                 except Exception as error:
-                    self.failure = self.failure or error
+                    self._failure = self._failure or error
         return replacement
 
 
 class _WatchedForward:
+    """Stands in for a module's `forward`, and does what its hooks would."""
+
     def __init__(self, watch: Watch, name: str, module: nn.Module) -> None:
         self._watch, self._name, self._module = watch, name, module
         self.__wrapped__ = module.forward
@@ -150,7 +177,9 @@ class _WatchedForward:
         self._watch.enter(self._name, self._module, args, kwargs)
         output = self.__wrapped__(*args, **kwargs)
         replacement = self._watch.exit(self._name, output)
-        return output if replacement is None else replacement
+        if replacement is None:
+            return output
+        return replacement
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -160,31 +189,12 @@ class _WatchedForward:
         return getattr, (self._module, "forward")
 
 
-def needing_a_wrapper(modules: Mapping[str, nn.Module]) -> frozenset[str]:
-    """The modules whose `forward` is wrapped, because a registered hook would not do.
-
-    `self.forward(x)` and `self.net.forward(x)` skip hooks, DDP routes the whole step through the
-    root's, and any hook switches off an encoder layer's fused kernel, which changes its rounding.
-    """
-    fused = {
-        id(inner)
-        for module in modules.values()
-        if isinstance(module, nn.TransformerEncoderLayer | torch.jit.ScriptModule)
-        for inner in module.modules()
-    }
-    return frozenset(
-        name
-        for name, module in modules.items()
-        if name == ROOT
-        or id(module) in fused
-        or ("." not in name and any(True for _ in module.children()))
-    )
-
-
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
     """Of the module's `forward`. TorchScript has no Python signature, and so none."""
     forward = inspect.getattr_static(type(module), "forward")
-    return _names_after_self(forward) if inspect.isfunction(forward) else ()
+    if not inspect.isfunction(forward):
+        return ()
+    return _names_after_self(forward)
 
 
 @functools.lru_cache(maxsize=512)

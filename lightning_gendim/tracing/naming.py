@@ -4,7 +4,9 @@ import difflib
 import re
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
+import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
@@ -56,12 +58,22 @@ def _is_loss_or_metric(module: nn.Module) -> bool:
 def split_call(name: str) -> tuple[str, int | None]:
     """`"block#1"` is the second call of `block`."""
     match = re.fullmatch(r"(.*)#(\d+)", name)
-    return (match[1], int(match[2])) if match else (name, None)
+    if match is None:
+        return name, None
+    return match[1], int(match[2])
+
+
+def _joined_call(name: str, call: int | None) -> str:
+    if call is None:
+        return name
+    return f"{name}#{call}"
 
 
 def row_name(key: CallKey, calls: Container[CallKey]) -> str:
     name = key[0] or "model"
-    return f"{name}#{key[1]}" if (key[0], 1) in calls or name == OUTPUT else name
+    if (key[0], 1) in calls or name == OUTPUT:
+        return f"{name}#{key[1]}"
+    return name
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -83,13 +95,38 @@ class Selection:
     layers: tuple[tuple[str, int | None], ...] | None
     output: tuple[str, int | None] | None
 
+    @cached_property
+    def wrapped(self) -> frozenset[str]:
+        return _needing_a_wrapper(self.modules)
+
     def includes(self, name: str, occurrence: int) -> bool:
         return any(key in (self.layers or ()) for key in ((name, None), (name, occurrence)))
 
     def never_ran(self, calls: Iterable[CallKey]) -> list[str]:
         ran = {key for name, occurrence in calls for key in ((name, occurrence), (name, None))}
         missing = [key for key in self.layers or () if key not in ran]
-        return [repr(name if call is None else f"{name}#{call}") for name, call in missing]
+        return [repr(_joined_call(name, call)) for name, call in missing]
+
+
+def _needing_a_wrapper(modules: Mapping[str, nn.Module]) -> frozenset[str]:
+    """The modules whose `forward` is wrapped, because a registered hook would not do.
+
+    `self.forward(x)` and `self.net.forward(x)` skip hooks, DDP routes the whole step through the
+    root's, and any hook switches off an encoder layer's fused kernel, which changes its rounding.
+    """
+    fused = {
+        id(inner)
+        for module in modules.values()
+        if isinstance(module, nn.TransformerEncoderLayer | torch.jit.ScriptModule)
+        for inner in module.modules()
+    }
+    return frozenset(
+        name
+        for name, module in modules.items()
+        if name == ROOT
+        or id(module) in fused
+        or ("." not in name and any(True for _ in module.children()))
+    )
 
 
 def select(model: nn.Module, options: Options, *, check_size: bool = True) -> Selection:
@@ -105,13 +142,19 @@ def select(model: nn.Module, options: Options, *, check_size: bool = True) -> Se
         if len(outputs) > 1 or outputs[0][0] not in everything:
             raise ValueError(f"expected `output` to name one module, received {options.output!r}")
         output = outputs[0]
-    for pattern in options.reduce if isinstance(options.reduce, Mapping) else ():
-        _resolve(pattern, everything, parts, "reduce")
+    if isinstance(options.reduce, Mapping):
+        for pattern in options.reduce:
+            _resolve(pattern, everything, parts, "reduce")
     if check_size:
-        options.check_size(AUTOMATIC_ROWS if layers is None else len(layers) + 1)
+        rows = AUTOMATIC_ROWS
+        if layers is not None:
+            rows = len(layers) + 1
+        options.check_size(rows)
 
     # A module with two names goes by the one that the user wrote.
-    chosen = [name for name, _ in (*(layers or ()), *([output] if output else ()))]
+    chosen = [name for name, _ in layers or ()]
+    if output is not None:
+        chosen.append(output[0])
     names = {id(module): name for name, module in parts.items()}
     names.update({id(everything[name]): name for name in reversed(chosen)})
     if layers is not None:
@@ -135,7 +178,9 @@ def _resolve(
                 f"`{option}`: the model has no {pattern.__name__}. It has {_listing(classes)}."
             )
         return [(name, None) for name in found]
-    name, call = (pattern, None) if pattern in everything else split_call(pattern)
+    name, call = split_call(pattern)
+    if pattern in everything:  # a name may itself end in a number
+        name, call = pattern, None
     name = clean_name(name)
     if name in everything:
         if isinstance(everything[name], _CONTAINERS):
@@ -150,14 +195,17 @@ def _resolve(
         known = [candidate for candidate in parts if candidate]
         close = [candidate for candidate in known if candidate.endswith("." + name)][:5]
         close = close or difflib.get_close_matches(name, known, n=5, cutoff=0.5)
-        hint = f" The nearest names are {_listing(close)}." if close else ""
-        raise ValueError(
-            f"`{option}`: no module matches {pattern!r}.{hint} The model has {_listing(known)}."
-        )
+        message = f"`{option}`: no module matches {pattern!r}."
+        if close:
+            message += f" The nearest names are {_listing(close)}."
+        raise ValueError(f"{message} The model has {_listing(known)}.")
     return [(candidate, call) for candidate in found]
 
 
 def _listing(names: Iterable[str], most: int = 30) -> str:
     items = [repr(name) for name in names]
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return (", ".join(items[:most]) or "no submodules") + more
+    if not items:
+        return "no submodules"
+    if len(items) > most:
+        return f"{', '.join(items[:most])} and {len(items) - most} more"
+    return ", ".join(items)

@@ -61,5 +61,7 @@ def operation_name(func: Callable[..., Any]) -> str:
         return f"torch.{name}"
     if type(func).__module__ == "torch._ops":
         return str(func)
-    name = name.strip("_") if name.endswith("__") else name.removesuffix("_")
+    if name.endswith("__"):
+        name = name.strip("_")
+    name = name.removesuffix("_")
     return _SYNONYMS.get(name, name)

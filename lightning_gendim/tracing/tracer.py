@@ -7,7 +7,7 @@ from torch import nn
 
 from lightning_gendim._support.structures import Path, candidate_tensors, leaves
 from lightning_gendim.tracing.graph import ATTENTION, Node
-from lightning_gendim.tracing.hooks import Call, Observer, Watch
+from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.naming import CallKey
 from lightning_gendim.tracing.recorder import Recorder
 
@@ -28,6 +28,8 @@ def is_sharded(model: nn.Module) -> bool:
 
 @dataclass
 class TracedCall:
+    """A call, with the nodes that went in and came out."""
+
     call: Call
     inputs: list[Node]
     first_node: int
@@ -36,6 +38,8 @@ class TracedCall:
 
 
 class Tracer(Observer):
+    """Records one batch, and finds each call's tensors in the graph."""
+
     def __init__(self, model: nn.Module, batch: Any) -> None:
         self.recorder = Recorder(model, copy_weights=is_sharded(model))
         self.graph = self.recorder.graph
@@ -54,10 +58,6 @@ class Tracer(Observer):
     def main_node(self, key: CallKey) -> Node | None:
         """The node of the tensor that is likeliest to be the call's result."""
         return self.node(key, self.calls[key].main_path)
-
-    def record_during(self, watch: Watch) -> None:
-        self.recorder.start()
-        watch.cleanup.callback(self.recorder.stop)
 
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         recorder = self.recorder
@@ -89,7 +89,8 @@ class Tracer(Observer):
                 node = recorder.bind(tensor, self._latest[0])  # the last layer's result, padded
             elif node is None and region:
                 node = recorder.add_opaque(ATTENTION, tensor, self._latest)
-                self._latest = self._latest if call is region else [node]
+                if call is not region:
+                    self._latest = [node]
             elif node is None and traced.inputs and not recorder.is_constant(tensor):
                 node = recorder.add_opaque(type(call.module).__name__, tensor, traced.inputs)
             if node is not None:

@@ -11,6 +11,8 @@ _MOST_OWNED_BYTES = 2**29
 
 
 class WeightKeeper:
+    """Borrows weights, and copies one only before the step overwrites it."""
+
     def __init__(self, copy_all: bool) -> None:
         self.overwritten = False
         """Whether the step changed weights after using them, as one that swaps in an EMA does."""
@@ -38,7 +40,8 @@ class WeightKeeper:
         if weight.tensor is None:
             return
         size = weight.tensor.numel() * weight.tensor.element_size()
-        weight.tensor = weight.tensor.clone() if copy else weight.tensor
+        if copy:
+            weight.tensor = weight.tensor.clone()
         self._owned.append((weight, size))
         self._owned_bytes += size
         while self._owned_bytes > _MOST_OWNED_BYTES:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_gendim.capture.sampling import Numbering
-from lightning_gendim.pipeline.host import Host
+from lightning_gendim.pipeline.host import Host, LoaderFacts
 from lightning_gendim.pipeline.ranks import Ranks
 from lightning_gendim.pipeline.subsets import dataset_indices
 
@@ -35,11 +35,13 @@ def host_of(trainer: "Trainer", module: "LightningModule") -> Host:
         return not running.endswith(("_batch_start", "_batch_end"))
 
     loader = trainer.train_dataloader
+    if not isinstance(loader, DataLoader):
+        loader = None
     return Host(
         trainer.strategy.root_device,
         prepare_batch,
         trainer.precision_plugin.val_step_context,
-        loader if isinstance(loader, DataLoader) else None,
+        loader,
         _trained_samples(trainer),
         in_step,
     )
@@ -56,30 +58,44 @@ def _trained_samples(trainer: "Trainer") -> int | None:
     return int(trainer.num_training_batches) * loader.batch_size * trainer.world_size
 
 
-def evaluation_loaders(trainer: "Trainer") -> list[Any]:
+def _evaluation_loaders(trainer: "Trainer") -> list[Any]:
     """The loaders of the running stage, in the order of `dataloader_idx`."""
 
     def flattened(value: Any) -> list[Any]:
         value = getattr(value, "flattened", value)  # a CombinedLoader
-        items = list(value.values()) if isinstance(value, Mapping) else value
+        items = value
+        if isinstance(value, Mapping):
+            items = list(value.values())
         if isinstance(items, list | tuple) and any(isinstance(i, DataLoader) for i in items):
             return [loader for item in items for loader in flattened(item)]
         return [value]
 
-    return flattened(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
+    if trainer.testing:
+        return flattened(trainer.test_dataloaders)
+    return flattened(trainer.val_dataloaders)
 
 
 def expected_batches(trainer: "Trainer") -> list[float]:
-    return list(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)
+    if trainer.testing:
+        return list(trainer.num_test_batches)
+    return list(trainer.num_val_batches)
 
 
-def numbering_of(loader: Any, ranks: Ranks) -> Numbering:
+def loader_facts(trainer: "Trainer", index: int, ranks: Ranks) -> LoaderFacts:
+    loader = dict(enumerate(_evaluation_loaders(trainer))).get(index)
+    return LoaderFacts(index, _numbering_of(loader, ranks), getattr(loader, "batch_size", None))
+
+
+def _numbering_of(loader: Any, ranks: Ranks) -> Numbering:
     batcher = getattr(loader, "batch_sampler", None)
-    sampler = getattr(loader if batcher is None else batcher, "sampler", None)
+    sampler = getattr(loader, "sampler", None)
+    if batcher is not None:
+        sampler = getattr(batcher, "sampler", None)
     if not (isinstance(sampler, DistributedSampler) and isinstance(sampler.dataset, Sized)):
         return Numbering(ranks.rank, ranks.size)
-    unit = "total_batches" if batcher is None else "total"
-    return Numbering(sampler.rank, sampler.num_replicas, **{unit: len(sampler.dataset)})
+    if batcher is None:
+        return Numbering(sampler.rank, sampler.num_replicas, total_batches=len(sampler.dataset))
+    return Numbering(sampler.rank, sampler.num_replicas, total=len(sampler.dataset))
 
 
 def logged_step(trainer: "Trainer") -> int:
@@ -106,5 +122,7 @@ def log_folders(trainer: "Trainer") -> list[str]:
     if folders or trainer.logger is None or getattr(trainer, "fast_dev_run", False):
         return list(dict.fromkeys(folders))
     logger = trainer.logger  # a hosted one: use the folder that checkpoints go to
-    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    version = logger.version
+    if not isinstance(version, str):
+        version = f"version_{version}"
     return [os.path.join(logger.save_dir or trainer.default_root_dir, str(logger.name), version)]

@@ -7,6 +7,7 @@ import os
 import tempfile
 import uuid
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from lightning_gendim.storage import formats
 
 
 class History:
+    """Every report of a monitor, and which of them belong to the current run."""
+
     def __init__(self) -> None:
         self.validations = 0
         """Of the current fit, measured or not: the t in δ / (t (t + 1))."""
@@ -33,6 +36,12 @@ class History:
     @property
     def of_this_run(self) -> list[Report]:
         return self.reports[self._run_start :]
+
+    def add(self, reports: Sequence[Report]) -> None:
+        self.reports.extend(reports)
+
+    def count_validation(self) -> None:
+        self.validations += 1
 
     def start_fit(self) -> None:
         """A fit from step 0 is a new run: its files leave out the reports of an earlier fit."""

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.structures import Path, at, candidate_tensors, children, leaves
-from lightning_gendim.capture.reducing import Layout
 from lightning_gendim.options import Options, Reducer
+from lightning_gendim.planning.layout import Layout
 from lightning_gendim.results.records import OUTPUT
 from lightning_gendim.tracing.hooks import Call
 from lightning_gendim.tracing.naming import matches, split_call
@@ -41,7 +41,9 @@ class BatchSize:
         value = at(batch, self.path)
         if isinstance(value, PackedSequence):
             return int(value.batch_sizes[0])
-        return value.size(self.axis) if isinstance(value, Tensor) else len(value)
+        if isinstance(value, Tensor):
+            return value.size(self.axis)
+        return len(value)
 
     @classmethod
     def find(cls, batch: Any, sequence_first: bool, announced: int | None) -> "BatchSize":
@@ -69,7 +71,9 @@ class BatchSize:
 
 
 def reducer_for_output(options: Options) -> Reducer:
-    return options.reduce.get(OUTPUT, "auto") if isinstance(options.reduce, Mapping) else "auto"
+    if isinstance(options.reduce, Mapping):
+        return options.reduce.get(OUTPUT, "auto")
+    return "auto"
 
 
 def reducer_for(options: Options, call: Call) -> Reducer:
@@ -83,6 +87,8 @@ def reducer_for(options: Options, call: Call) -> Reducer:
 
 
 class LayoutFinder:
+    """Finds the layout of each call's result. It must `notice` every call, in order."""
+
     def __init__(self, model: nn.Module, batch_size: int) -> None:
         self.sequence_first = is_sequence_first(model)
         self._batch_size = batch_size

@@ -1,0 +1,89 @@
+"""The Jacobians of the output by each row, from one differentiable forward pass."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.structures import Path, at, map_tensors
+from lightning_gendim.capture.labels import to_logits
+from lightning_gendim.lipschitz.jacobian import differentiable, jacobian_norms
+from lightning_gendim.planning.layout import Layout
+from lightning_gendim.planning.plan import Plan
+from lightning_gendim.planning.replay import NEEDS_FORWARD_FN
+from lightning_gendim.tracing.hooks import Call, Observer, Watch
+from lightning_gendim.tracing.naming import CallKey, Selection
+
+JACOBIAN_SAMPLES = 16
+
+
+def largest_jacobians(
+    selection: Selection, plan: Plan, forward: Callable[[Any], None], batch: Any, count: int
+) -> dict[str, float | str]:
+    """For each hidden row, the largest norm over the first `count` samples, or a reason."""
+    layout, size = plan.output.layout, plan.batch_size.of(batch)
+    if layout is None or layout.pooled:
+        raise UnmeasurableError("the output is pooled")
+    shifts = _Shifts(plan)
+
+    def first_samples(_: object, tensor: Tensor) -> Tensor:
+        if not plan.sequence_first and tensor.shape[:1] == (size,):
+            tensor = tensor[:count]
+        return tensor.clone()  # no longer an inference tensor
+
+    with differentiable():
+        batch = map_tensors(batch, first_samples)
+        modules = {row.key[0]: selection.modules[row.key[0]] for row in plan.rows}
+        watch = Watch(modules, selection.wrapped, [shifts])
+        try:
+            forward(batch)
+        finally:
+            watch.finish()
+        if shifts.output is None:
+            raise UnmeasurableError(NEEDS_FORWARD_FN)
+        outputs = shifts.output.movedim(layout.batch_axis, 0)
+        outputs = outputs.reshape(plan.batch_size.of(batch) * layout.views, -1)
+        logits = to_logits(outputs, plan.task.link)
+        return {row.name: shifts.largest_norm(row.key, logits, count) for row in plan.hidden}
+
+
+class _Shifts(Observer):
+    """Adds a zero to each row's activation, to differentiate the output by."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.output: Tensor | None = None
+        self._plan = plan
+        self._layouts = {row.key: row.layout for row in plan.hidden}
+        self._shifts: dict[CallKey, Tensor] = {}
+
+    def exit(self, call: Call, output: Any) -> Any:
+        layout = self._layouts.get(call.key)
+        if layout and layout.reduce in ("flatten", "mean"):
+            output = map_tensors(output, partial(self._shifted, call, layout))
+        if call.key == self._plan.output.key and self._plan.output.layout:
+            self.output = at(output, self._plan.output.layout.path).clone()
+        return output
+
+    def _shifted(self, call: Call, layout: Layout, path: Path, activation: Tensor) -> Tensor:
+        if path != layout.path:
+            return activation
+        if layout.token_axis and activation.ndim != 3:  # a packed sequence
+            return activation
+        shape = list(activation.movedim(layout.batch_axis, 0).shape)
+        # Moving every position by the same vector moves their mean by it.
+        if layout.token_axis:
+            shape[layout.token_axis] = 1
+        elif layout.pooled:
+            shape[2:] = [1] * (len(shape) - 2)
+        shift = self._shifts[call.key] = activation.new_zeros(shape, requires_grad=True)
+        return activation + shift.movedim(0, layout.batch_axis)
+
+    def largest_norm(self, key: CallKey, outputs: Tensor, count: int) -> float | str:
+        if key not in self._shifts:
+            return "a Jacobian needs a dense activation that is flattened or averaged"
+        try:
+            return float(jacobian_norms(outputs, self._shifts[key])[:count].max())
+        except Exception as error:
+            return explain(error)

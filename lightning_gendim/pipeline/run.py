@@ -1,0 +1,81 @@
+"""What lasts from one validation to the next."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import nn
+
+from lightning_gendim._support.diagnostics import UnmeasurableError, Warner
+from lightning_gendim._support.isolation import private_randomness
+from lightning_gendim.lipschitz.norms import NormCache
+from lightning_gendim.lipschitz.tails import Tail, automatic_method
+from lightning_gendim.options import Options
+from lightning_gendim.pipeline.host import Host
+from lightning_gendim.pipeline.subsets import FixedSubset
+from lightning_gendim.planning.plan import Plan
+from lightning_gendim.results.notes import Note
+from lightning_gendim.tracing.naming import select
+from lightning_gendim.tracing.tracer import is_sharded
+
+
+class MonitoredRun:
+    """A model with its options, and the choices that are made once for it.
+
+    Construction raises a ValueError if the options do not fit the model.
+    """
+
+    def __init__(self, model: nn.Module, options: Options, warner: Warner) -> None:
+        self.model, self.options, self.warner = model, options, warner
+        self.selection = select(model, options)
+        self.norms = NormCache()
+        self._plans: dict[int, Plan] = {}
+        self._methods: dict[int, tuple[str, str]] = {}
+        self._subsets: dict[str, FixedSubset] = {}
+        if self.needs_extra_passes and is_sharded(model):
+            raise ValueError(
+                "`train_data`, `reference_data` and lipschitz='jacobian' run the model outside "
+                "the wrapper that gathers its sharded weights, which is not supported. "
+                "Use `analyze` on a checkpoint."
+            )
+
+    @property
+    def needs_extra_passes(self) -> bool:
+        options = self.options
+        has_data = options.train_data is not None or options.reference_data is not None
+        return has_data or options.lipschitz == "jacobian"
+
+    def warn_about(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            if note.warns:
+                self.warner.warn(note.topic, note.warning)
+
+    def plan_of(self, loader: int) -> Plan | None:
+        return self._plans.get(loader)
+
+    def keep_plan(self, loader: int, plan: Plan) -> None:
+        self._plans[loader] = plan
+
+    def lipschitz_method(
+        self, loader: int, tails: dict[str, Tail], rows: Sequence[str]
+    ) -> tuple[str, str]:
+        """What `"auto"` means, and why. The first choice stays, so that the curves compare."""
+        return self._methods.setdefault(loader, automatic_method(tails, rows))
+
+    def subset(self, option: str, host: Host) -> FixedSubset:
+        """The fixed samples of `train_data` or `reference_data`."""
+        if option not in self._subsets:
+            with private_randomness(self.options.seed, host.device):
+                self._subsets[option] = self._draw_subset(getattr(self.options, option), host)
+        return self._subsets[option]
+
+    def _draw_subset(self, source: Any, host: Host) -> FixedSubset:
+        if isinstance(source, str):
+            source = host.train_loader
+            if source is None:
+                raise UnmeasurableError("'trainer' needs a fit with a single DataLoader")
+        if callable(source) and not hasattr(source, "__iter__"):
+            source = source()
+        limit = None
+        if source is host.train_loader:
+            limit = host.trained_samples
+        return FixedSubset(source, self.options.max_samples, self.options.seed, limit)

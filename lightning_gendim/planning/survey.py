@@ -1,0 +1,141 @@
+"""Watches every module during the first batch, and keeps what a plan is made from.
+
+The model is not run a second time, which could change its state. So whatever might become the
+output is kept until the plan says what does.
+"""
+
+from collections import deque
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_gendim._support.diagnostics import explain
+from lightning_gendim._support.structures import candidate_tensors, map_tensors
+from lightning_gendim.options import Options
+from lightning_gendim.planning.choosing import merges_paths, repeated_modules
+from lightning_gendim.planning.layout import Layout
+from lightning_gendim.planning.layout_finding import (
+    BatchSize,
+    LayoutFinder,
+    is_sequence_first,
+    reducer_for,
+)
+from lightning_gendim.planning.replay import Arguments, describe_arguments
+from lightning_gendim.tracing.hooks import Call, Observer
+from lightning_gendim.tracing.naming import ROOT, CallKey, Selection
+from lightning_gendim.tracing.tracer import Tracer
+
+_SMALL_INNER_OUTPUT, _SMALL_OUTER_OUTPUT = 2**20, 2**24
+_RECENT_OUTPUTS = 16
+
+
+class Survey(Observer):
+    """The calls of one batch that could become rows, or the output."""
+
+    def __init__(
+        self,
+        selection: Selection,
+        options: Options,
+        tracer: Tracer,
+        batch: Any,
+        announced_batch_size: int | None,
+    ) -> None:
+        model = selection.modules[ROOT]
+        self.selection, self.options, self.tracer, self.batch = selection, options, tracer, batch
+        self.batch_size = BatchSize.find(batch, is_sequence_first(model), announced_batch_size)
+        self.size = self.batch_size.of(batch)
+        self.layouts = LayoutFinder(model, self.size)
+        self.candidates: dict[CallKey, Layout | str] = {}
+        """The layout of each possible row, or why it has none."""
+        self.outputs: dict[CallKey, Any] = {}
+        """The results of calls that may turn out to be the prediction."""
+        self.returned: list[Call] = []
+        self.blocks: set[Call] = set()
+        self.arguments: dict[CallKey, Arguments | None] = {}
+        self._repeated = repeated_modules(model)
+        self._recent: deque[CallKey] = deque()
+        self._large: list[CallKey] = []
+
+    def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        while self._large:  # the model goes on, so these were not its output
+            del self.outputs[self._large.pop()]
+        if call.parent is None:
+            self.arguments[call.key] = describe_arguments(args, kwargs, self.tracer.recorder)
+
+    def exit(self, call: Call, output: Any) -> None:
+        self.returned.append(call)
+        self.layouts.notice(call, output)
+        self._hold(call, output)
+        if self.selection.layers is None:
+            self._close_block(call)
+            wanted = not self._inside_known_block(call)
+        else:
+            wanted = self.selection.includes(*call.key)
+        if not wanted:
+            return
+        try:
+            reducer = reducer_for(self.options, call)
+            self.candidates[call.key] = self.layouts.find(call, output, reducer, self.views())
+        except Exception as error:
+            self.candidates[call.key] = explain(error)
+
+    def _hold(self, call: Call, output: Any) -> None:
+        sizes = [tensor.numel() for _, tensor in candidate_tensors(output) if not tensor.is_nested]
+        if not sizes:
+            return
+        if self.selection.output is not None:
+            name, occurrence = self.selection.output
+            if name == call.name and occurrence in (None, call.occurrence):
+                self.outputs[call.key] = _copy_of(output, max(sizes))
+            return
+        limit = _SMALL_OUTER_OUTPUT
+        if call.parent is not None:
+            limit = _SMALL_INNER_OUTPUT
+        self.outputs[call.key] = _copy_of(output, limit)
+        if min(sizes) > limit:
+            self._large.append(call.key)
+        elif call.parent is not None:
+            self._recent.append(call.key)
+        if len(self._recent) > _RECENT_OUTPUTS:
+            del self.outputs[self._recent.popleft()]
+
+    def _close_block(self, call: Call) -> None:
+        """A block is the innermost repeated module that merges paths. No row lies inside one."""
+        if id(call.module) not in self._repeated:
+            return
+        if any(call in block.enclosing() for block in self.blocks):
+            return
+        fused = isinstance(call.module, nn.TransformerEncoderLayer)
+        if fused or merges_paths(self.tracer.graph.nodes[self.tracer.calls[call.key].first_node :]):
+            self.blocks.add(call)
+            for key in [
+                k for k in self.candidates if call in self.tracer.calls[k].call.enclosing()
+            ]:
+                del self.candidates[key]
+
+    def _inside_known_block(self, call: Call) -> bool:
+        classes = {type(block.module) for block in self.blocks} - {nn.Sequential}
+        return call.parent is not None and any(
+            type(outer.module) in classes for outer in call.parent.enclosing()
+        )
+
+    def views(self) -> int:
+        """How many batches the step has stacked along the batch axis."""
+        for node in self.tracer.graph.nodes:
+            if node.op in ("cat", "vstack") and node.carries_features and node.shape:
+                parts = node.parents
+                stacked = node.shape[0] == self.size * len(parts)
+                if stacked and all(part.shape[0] == self.size for part in parts):
+                    return len(parts)
+        return 1
+
+
+def _copy_of(output: Any, most_values: int) -> Any:
+    """The step may go on to change its output in place. Larger tensors are only borrowed."""
+
+    def copy(_: object, tensor: Tensor) -> Tensor:
+        if tensor.numel() > most_values:
+            return tensor
+        return tensor.detach().clone()
+
+    return map_tensors(output, copy)

@@ -1,0 +1,72 @@
+"""One measured validation: a pass over each of its loaders."""
+
+import math
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from lightning_gendim._support.diagnostics import explain
+from lightning_gendim.measure.inputs import ReportHeader
+from lightning_gendim.pipeline.loader_pass import LoaderPass
+from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim.pipeline.reporting import make_report
+from lightning_gendim.pipeline.run import MonitoredRun
+from lightning_gendim.report import Report
+from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.trainer import facts
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+_COMBINED = "the loaders are combined into one batch; use the 'sequential' mode"
+
+
+class Validation:
+    """Sends each batch to its loader's pass. A pass that could not start is its reason."""
+
+    def __init__(
+        self, trainer: "Trainer", module: "LightningModule", run: MonitoredRun, ranks: Ranks
+    ) -> None:
+        self._trainer, self._run, self._ranks = trainer, run, ranks
+        self._expected = facts.expected_batches(trainer)
+        self._batches: Counter[int] = Counter()
+        self.loaders = range(len(self._expected))
+        self._passes = {index: self._start_pass(module, index) for index in self.loaders}
+
+    def _start_pass(self, module: "LightningModule", index: int) -> LoaderPass | str:
+        """Never raises: a rank that made no report would leave the others waiting."""
+        try:
+            loader = facts.loader_facts(self._trainer, index, self._ranks)
+            return LoaderPass(self._run, facts.host_of(self._trainer, module), loader)
+        except Exception as error:
+            return explain(error)
+
+    def start_batch(self, batch: Any, index: int | None) -> None:
+        if index is None and len(self._passes) > 1:
+            self._passes = dict.fromkeys(self._passes, _COMBINED)
+        self._batches[index or 0] += 1
+        if isinstance(found := self._passes.get(index or 0), LoaderPass):
+            found.before_batch(batch)
+
+    def end_batch(self, index: int | None) -> None:
+        if isinstance(found := self._passes.get(index or 0), LoaderPass):
+            found.after_batch()
+
+    def report(self, header: ReportHeader) -> Report:
+        """Every rank must call this, once for each loader."""
+        found = self._passes.pop(header.dataloader_idx)
+        if isinstance(found, str):
+            return make_report(self._run, self._ranks, header, found)
+        notes = self._notes(header.dataloader_idx)
+        self._run.warn_about(notes)
+        return make_report(self._run, self._ranks, header, found.result(notes))
+
+    def _notes(self, index: int) -> list[Note]:
+        notes = []
+        if self._ranks.size < self._trainer.world_size:
+            text = "not every rank takes part, so this is one rank's share of the samples"
+            notes.append(Note(Code.SAMPLES, text, warns=True, subject="absent ranks"))
+        seen, expected = self._batches[index], self._expected[index]
+        if seen < expected < math.inf:
+            text = f"this pass was cut short: {seen} of {expected} batches"
+            notes.append(Note(Code.SAMPLES, text))
+        return notes
