@@ -166,3 +166,7 @@ def digit_classifier():
     x, y = digits()
     with torch.random.fork_rng(devices=[]), torch.enable_grad():  # whichever test asks first
         return train_on(mlp(64, 48, 32, 10), x[:600], y[:600])
+
+
+def diameter(x):
+    return pytest.approx(float(torch.pdist(x.detach().flatten(1).double()).max()), rel=1e-5)

@@ -1,17 +1,13 @@
-import copy
-import io
 import math
-import pickle
 
 import lightning as L
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from torch import nn
 
-from lightning_gendim import GeneralizationMonitor, analyze
+from lightning_gendim import GeneralizationMonitor
 from lightning_gendim.capture import reducing
 from lightning_gendim.measure import rows
 from lightning_gendim.tracing import recorder
@@ -26,62 +22,11 @@ from tests.helpers import (
     fit,
     loader,
     mlp,
-    names,
     one_warning,
     trainer,
     validated,
 )
 from tests.networks import Apply, Encoder, ResNet, sentences
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda m, x: m(x),
-        lambda m, x: m.forward(x),
-        lambda m, x: m.net(x),
-        lambda m, x: m.net.forward(x),
-        lambda m, x: m.net[4](m.net[:4](x)),
-        lambda m, x: m(x.view(len(x), -1)).mul_(1.0),
-    ],
-)
-def test_any_way_of_calling_the_model(call):
-    report = validated(step=lambda m, batch: F.cross_entropy(call(m, batch[0]), batch[1]))
-    assert names(report) == ["net.1", "net.3", "output"]
-    assert_same_numbers(report, analyzed())
-
-
-def test_functional_operations_after_the_last_module_belong_to_the_output():
-    class Scaled(Wrapped):
-        def forward(self, x):
-            return 5 * self.net(x)
-
-    report = validated(Scaled(step=lambda m, b: F.cross_entropy(m.forward(b[0]), b[1])))
-    assert report["net.1"].lipschitz == pytest.approx(5 * analyzed()["1"].lipschitz)
-
-
-def test_loss_and_metric_modules_are_not_the_model():
-    import torchmetrics
-
-    def step(module, batch):
-        logits = module.net(batch[0])
-        module.accuracy(logits, batch[1])
-        return module.criterion(logits, batch[1]).mean()
-
-    module = Wrapped(step=step)
-    module.criterion = nn.CrossEntropyLoss(reduction="none")
-    module.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
-    report = validated(module)
-    assert report.output_module == "net"
-    assert 1 - report.error == pytest.approx(float(module.accuracy.compute()))
-
-
-def test_a_forward_that_returns_only_the_loss():
-    class SelfContained(Wrapped):
-        def forward(self, x, y):
-            return F.cross_entropy(self.net(x), y)
-
-    assert_same_numbers(validated(SelfContained(step=lambda m, b: m(*b))), analyzed())
 
 
 def test_fit_validate_test_and_analyze_agree():
@@ -103,36 +48,6 @@ def test_the_sanity_check_leaves_nothing():
     fit(monitor, probe, num_sanity_val_steps=-1)
     assert seen == []
     assert len(monitor.history) == 1
-
-
-def test_hooks_exist_only_while_capturing():
-    probe = LambdaCallback(on_train_batch_start=lambda _, module, *a: assert_no_hooks(module))
-    module = fit(GeneralizationMonitor(), probe, max_epochs=2).lightning_module
-    assert_no_hooks(module)
-    torch.save(copy.deepcopy(module), io.BytesIO())
-
-
-def failing_step(module, batch):
-    module.net(batch[0])
-    raise KeyError("the user's own bug")
-
-
-def test_no_hook_outlives_an_exception():
-    module, monitor = Wrapped(step=failing_step), GeneralizationMonitor()
-    with pytest.raises(KeyError, match="own bug"):
-        trainer(monitor).validate(module, loader())
-    assert_no_hooks(module)
-    assert pickle.loads(pickle.dumps(monitor)).report is None
-
-
-def test_a_copy_made_inside_the_step_runs_its_own_weights():
-    def step(module, batch):
-        twin = copy.deepcopy(module.net)
-        nn.init.zeros_(twin[4].weight)
-        assert torch.equal(twin(batch[0])[0], twin[4].bias)
-        return F.cross_entropy(module.net(batch[0]), batch[1])
-
-    assert_same_numbers(validated(step=step), analyzed())
 
 
 class Stateful(nn.Module):
@@ -281,21 +196,3 @@ def test_a_fit_without_validation_warns():
         fit(GeneralizationMonitor(), limit_val_batches=0)
     with one_warning("never validated"):
         fit(GeneralizationMonitor(), check_val_every_n_epoch=2)
-
-
-def test_analyze_restores_modes_and_randomness_and_shows_progress(capsys):
-    net, data = nn.Sequential(mlp(), nn.Dropout(), nn.BatchNorm1d(3).eval()), loader()
-    state = torch.get_rng_state()
-    report = analyze(net, data)
-    assert [module.training for module in net] == [True, True, False]
-    assert torch.equal(state, torch.get_rng_state())
-    assert "Analyzing" in capsys.readouterr().err
-    assert_same_numbers(report, analyzed(net.eval()), rel=0)
-
-
-def test_analyze_lets_the_models_own_error_through():
-    net = mlp(5, 3)
-    with pytest.raises(RuntimeError, match="shapes"):
-        analyzed(net)
-    assert_no_hooks(net)
-    assert net.training

@@ -16,15 +16,7 @@ from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.options import Options
 from lightning_gendim.tracing.naming import select
 from lightning_gendim.tracing.tracer import Tracer
-from tests.helpers import (
-    Wrapped,
-    analyzed,
-    assert_same_numbers,
-    blobs,
-    loader,
-    mlp,
-    trainer,
-)
+from tests.helpers import Wrapped, analyzed, assert_same_numbers, blobs, loader, mlp, trainer
 from tests.networks import Encoder, Recurrent, ResNet, sentences
 
 WAITS_FOR_THE_DEVICE = {

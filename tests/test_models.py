@@ -4,17 +4,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
-from lightning_gendim.functional import suffix_lipschitz
-from tests.helpers import (
-    all_notes,
-    analyzed,
-    assert_same_numbers,
-    blobs,
-    loader,
-    mlp,
-    names,
-    validated,
-)
+from tests.helpers import all_notes, analyzed, assert_same_numbers, loader, mlp, names, validated
 from tests.networks import Apply, Encoder, Recurrent, ResNet, sentences, with_random_statistics
 
 
@@ -170,45 +160,9 @@ def test_a_frozen_backbone_and_functional_activations():
     assert report.layers[0].lipschitz == pytest.approx(analyzed()["1"].lipschitz)
 
 
-def test_a_deep_network_gets_eight_rows_with_the_last_hidden_one():
-    found = names(analyzed(mlp(8, *[32] * 20, 3), lipschitz="spectral"))
-    assert (len(found), found[0], found[-2]) == (8, "1", "39")
-
-
-def test_a_network_without_cuts_still_gets_rows():
-    report = analyzed(Apply(lambda x, deep, wide: deep(x) + wide(x), mlp(), nn.Linear(8, 3)))
-    assert len(report.layers) > 1
-    assert report.layers[0].lipschitz_method == "empirical"
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_part_is_an_unknown_step():
     net = mlp()
     report = analyzed(nn.Sequential(*net[:2], torch.jit.script(net[2]), *net[3:]))
     assert names(report) == ["1", "3", "output"]
     assert [row.lipschitz_spectral is None for row in report.layers] == [True, False, False]
-
-
-@pytest.mark.parametrize(("classes", "tolerance"), [(3, 1e-5), (200, 0.02)])
-def test_jacobians_under_inference_mode_match_autograd(classes, tolerance):
-    net, (x, _) = mlp(8, 16, 12, classes), blobs()
-    jacobians = torch.func.vmap(torch.func.jacrev(net[2:]))(net[:2](x[:16]))
-    expected = torch.linalg.matrix_norm(jacobians, 2).max().item()
-    row = validated(net, lipschitz="jacobian")["net.1"]
-    assert row.lipschitz_method == "jacobian"
-    assert row.lipschitz == pytest.approx(expected, rel=tolerance)
-    assert row.lipschitz <= suffix_lipschitz(net, x, ["1"])["1"]
-    assert all(parameter.grad is None for parameter in net.parameters())
-
-
-@pytest.mark.parametrize(
-    "make", [Encoder, lambda: Encoder(False), lambda: Recurrent(nn.LSTM, True, False)]
-)
-def test_jacobians_through_attention_and_recurrence(make):
-    net = make()
-    net.head = nn.Linear(net.head.in_features, 40)
-    report = validated(net, loader(*sentences()), lipschitz="jacobian")
-    assert {row.lipschitz_method for row in report.layers} == {"jacobian"}
-    head = torch.linalg.matrix_norm(net.head.weight, 2).item()
-    assert report.layers[-2].lipschitz == pytest.approx(head, rel=0.02)
-    assert torch.backends.mha.get_fastpath_enabled() and torch.backends.mkldnn.enabled

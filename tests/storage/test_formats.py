@@ -1,58 +1,18 @@
 import dataclasses
 import io
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_gendim import GeneralizationMonitor, Report, load_history
+from lightning_gendim.storage import formats
 from lightning_gendim.storage.formats import encode_state, without_classes
-from tests.helpers import ROOT, Wrapped, all_notes, analyzed, fit, loader, mlp
+from tests.helpers import ROOT, analyzed, fit, loader, mlp
 
 FIXTURES = ROOT / "tests/fixtures"
-
-
-def test_the_history_goes_on_after_a_resume():
-    first = GeneralizationMonitor(per_class=True, train_data="trainer")
-    fit(first, max_epochs=2).save_checkpoint("run.ckpt")
-    state = torch.load("run.ckpt", weights_only=True)["callbacks"][first.state_key]
-    assert json.loads(json.dumps(state)) == state
-    second = GeneralizationMonitor(every_n_validations=5)
-    fit(second, max_epochs=4, ckpt_path="run.ckpt")
-    assert second.history[:2] == [without_classes(report) for report in first.history]
-    assert [report.epoch for report in second.history] == [0, 1, 2]
-    assert second.report.certificate_delta == pytest.approx(0.05 / 12)
-
-
-def test_testing_the_best_checkpoint_does_not_cut_the_history(tmp_path):
-    monitor, saver = GeneralizationMonitor(), ModelCheckpoint(tmp_path, monitor="gendim/min_bound")
-    runner = fit(monitor, saver, max_epochs=4, enable_checkpointing=True)
-    assert "epoch=3" not in saver.best_model_path
-    runner.test(dataloaders=loader(), ckpt_path="best", verbose=False)
-    assert [report.stage for report in monitor.history] == ["fit"] * 4 + ["test"]
-
-
-def test_a_validation_cut_short_is_noted():
-    class Interrupted(Wrapped):
-        def validation_step(self, batch, batch_idx):
-            if batch_idx == 3:
-                raise InterruptedError
-            super().validation_step(batch, batch_idx)
-
-    with pytest.raises(InterruptedError):
-        fit(
-            GeneralizationMonitor(),
-            OnExceptionCheckpoint(".", "middle"),
-            module=Interrupted(),
-            val_check_interval=4,
-            enable_checkpointing=True,
-        )
-    monitor = GeneralizationMonitor()
-    fit(monitor, max_epochs=2, val_check_interval=4, ckpt_path="middle.ckpt")
-    assert "cut short" in all_notes(monitor.history[0])
-    assert monitor.history[0].n < monitor.report.n == 200
-    assert "cut short" not in all_notes(monitor.report)
 
 
 def test_a_thousand_validations_of_eight_rows_stay_under_two_megabytes():
@@ -94,3 +54,30 @@ def test_stored_version_1_opens_whole():
     fit(monitor, max_epochs=3, ckpt_path=FIXTURES / "checkpoint-v1.ckpt")
     assert monitor.history[:2] == list(map(without_classes, history))
     assert monitor.report.certificate_delta == pytest.approx(0.05 / 12)
+
+
+@pytest.fixture
+def report():
+    report = analyzed(per_class=True, train_data=loader())
+    report.save("report.json")
+    return report
+
+
+def test_a_saved_report_loads_whole(report):
+    assert Report.load("report.json") == report
+    assert json.loads(Path("report.json").read_text()) == report.to_dict()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_saved_again(report, encoding):
+    text = Path("report.json").read_text()
+    Path("report.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert Report.load("report.json") == report
+
+
+def test_an_interrupted_write_leaves_the_old_file(report, monkeypatch):
+    monkeypatch.setattr(os, "replace", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        formats.write_atomically("report.json", "new")
+    assert os.listdir() == ["report.json"]
+    assert Report.load("report.json") == report

@@ -1,13 +1,9 @@
-import random
-
 import numpy as np
 import ot
 import pytest
 import torch
 import torch.nn.functional as F
 from scipy.spatial.distance import cdist
-from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
 
 from lightning_gendim import GeneralizationMonitor
 from lightning_gendim.functional import intrinsic_dimension
@@ -21,9 +17,7 @@ from tests.helpers import (
     fit,
     loader,
     mlp,
-    one_warning,
     train_on,
-    validated,
 )
 
 X, Y = digits()
@@ -153,76 +147,3 @@ def test_regression_has_a_gap_but_no_classes():
     assert report.gap == pytest.approx(0, abs=1e-9)
     assert (report["1"].gap_bound, report["1"].classes) == (None, None)
     assert "needs class labels" in all_notes(report)
-
-
-def test_the_subset_is_fixed_and_respects_a_sampler():
-    net, (x, y) = mlp(), blobs(400, seed=2)
-    part = loader(x, y, sampler=SubsetRandomSampler(range(100, 200)))
-    assert analyzed(net, train_data=part).train_loss == pytest.approx(
-        loss_of(net, x[100:200], y[100:200])
-    )
-    losses = {
-        analyzed(net, train_data=loader(x, y, shuffle=flag), max_samples=50).train_loss
-        for flag in (True, False)
-    }
-    assert len(losses) == 1
-
-
-class Augmented(Dataset):
-    def __init__(self):
-        self.x, self.y = blobs()
-        self.generators = [np.random.default_rng(0), random.Random(0)]
-
-    def __len__(self):
-        return len(self.x)
-
-    def __getitem__(self, index):
-        return self.x[index] + sum(g.random() for g in self.generators), self.y[index]
-
-
-class Resumable(IterableDataset):
-    def __init__(self):
-        self.x, self.y = blobs(2000)
-        self.position = 0
-
-    def __iter__(self):
-        for _ in range(100):
-            self.position += 1
-            yield self.x[self.position], self.y[self.position]
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: DataLoader(Augmented(), 32),
-        lambda: DataLoader(Resumable(), 32),
-        lambda: loader(shuffle=True, generator=torch.Generator().manual_seed(0)),
-        lambda: loader(shuffle=True, num_workers=1, persistent_workers=True),
-    ],
-)
-def test_reading_the_trainers_loader_does_not_change_training(make):
-    def weights(*callbacks):
-        runner = fit(*callbacks, module=Wrapped(), train=make(), max_epochs=2, val_check_interval=2)
-        return runner.lightning_module.state_dict()
-
-    monitor = GeneralizationMonitor(train_data="trainer")
-    torch.testing.assert_close(weights(monitor), weights(), rtol=0, atol=0)
-    assert monitor.report.gap is not None
-
-
-def test_a_step_that_prepares_its_input_needs_forward_fn():
-    def step(module, batch):
-        return F.cross_entropy(module(3 * batch[0]), batch[1])
-
-    with one_warning("another output.*forward_fn"):
-        assert validated(step=step, train_data=loader()).gap is None
-    report = validated(step=step, train_data=loader(), forward_fn=lambda m, b: m(3 * b[0]))
-    assert report.gap == pytest.approx(0, abs=1e-9)
-
-
-def test_a_step_that_only_reshapes_does_not():
-    x, y = blobs()
-    data = loader(y, x.view(-1, 2, 4))
-    step = lambda m, b: F.cross_entropy(m.net(b[1].flatten(1)), b[0])  # noqa: E731
-    report = validated(nn.Sequential(mlp()), data, step, train_data=data)
-    assert report.gap == pytest.approx(0, abs=1e-9)

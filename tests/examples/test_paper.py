@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +17,9 @@ import torch
 from PIL import Image
 
 from examples.paper import data
+from tests.helpers import ROOT
 
-SCRIPTS = Path(__file__).parents[1] / "examples" / "paper"
+SCRIPTS = ROOT / "examples" / "paper"
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghij"]
 
 

@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +8,8 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_gendim import GeneralizationMonitor, Report, load_history
+from lightning_gendim import GeneralizationMonitor, load_history
 from lightning_gendim.cli import main
-from lightning_gendim.storage import formats
 from tests.helpers import analyzed, fit, loader
 
 
@@ -20,26 +18,6 @@ def report():
     report = analyzed(per_class=True, train_data=loader())
     report.save("report.json")
     return report
-
-
-def test_a_saved_report_loads_whole(report):
-    assert Report.load("report.json") == report
-    assert json.loads(Path("report.json").read_text()) == report.to_dict()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_that_an_editor_saved_again(report, encoding):
-    text = Path("report.json").read_text()
-    Path("report.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert Report.load("report.json") == report
-
-
-def test_an_interrupted_write_leaves_the_old_file(report, monkeypatch):
-    monkeypatch.setattr(os, "replace", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        formats.write_atomically("report.json", "new")
-    assert os.listdir() == ["report.json"]
-    assert Report.load("report.json") == report
 
 
 def test_show_reads_folders_files_and_checkpoints(capsys):

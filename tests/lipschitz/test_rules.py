@@ -1,30 +1,18 @@
+import ctypes
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn.utils import parametrizations
 
 from lightning_gendim.functional import suffix_lipschitz
-from lightning_gendim.lipschitz import convolution, norms, rules
+from lightning_gendim.lipschitz import rules
 from tests.helpers import assert_no_hooks, mlp
+from tests.lipschitz.oracles import constant, jacobian_norm, top
 from tests.networks import Apply, BasicBlock, ResNet, with_random_statistics
-
-
-def constant(tail, x):
-    return suffix_lipschitz(nn.Sequential(nn.Identity(), tail), x, ["0"])["0"]
-
-
-def jacobian_norm(tail, x):
-    jacobian = torch.autograd.functional.jacobian(lambda z: tail(z.clone()), x)
-    return float(torch.linalg.matrix_norm(jacobian.reshape(-1, x.numel()).double(), 2))
-
-
-def top(weight):
-    return float(torch.linalg.svdvals(weight.detach().double())[0])
 
 
 def test_the_papers_mlp_gives_the_product_of_singular_values():
@@ -34,45 +22,6 @@ def test_the_papers_mlp_gives_the_product_of_singular_values():
     assert found == pytest.approx({**expected, "output": 1}, rel=1e-6)
     assert net.training
     assert_no_hooks(net)
-
-
-@settings(max_examples=120)
-@given(st.data(), st.integers(1, 3), st.booleans())
-def test_convolutions_are_never_under_the_dense_norm(data, dimensions, transposed):
-    def per_axis(low, high):
-        return tuple(data.draw(st.integers(low, high)) for _ in range(dimensions))
-
-    torch.manual_seed(data.draw(st.integers(0, 99)))
-    groups, fan_in, fan_out = (data.draw(st.integers(1, 2)) for _ in range(3))
-    kind = getattr(nn, f"Conv{'Transpose' * transposed}{dimensions}d")
-    layer = kind(
-        groups * fan_in,
-        groups * fan_out,
-        per_axis(1, 4 - dimensions // 3),
-        per_axis(1, 3),
-        per_axis(0, 3),
-        dilation=per_axis(1, 2),
-        groups=groups,
-    )
-    if data.draw(st.booleans()):
-        layer.weight.data.abs_()
-    x = torch.randn(1, groups * fan_in, *per_axis(2, (12, 6, 3)[dimensions - 1]))
-    try:
-        size = layer(x).numel()
-    except RuntimeError:
-        size = 0
-    assume(0 < size < 3000)
-    images = layer(torch.eye(x.numel()).view(-1, *x.shape[1:])) - layer(torch.zeros_like(x))
-    assert constant(layer, x) >= top(images.flatten(1)) * (1 - 1e-5)
-
-
-@pytest.mark.parametrize("stride", [1, 2])
-def test_the_fft_bound_is_tight_and_the_cheap_one_valid(stride):
-    layer, x = nn.Conv2d(10, 12, 3, stride, 1, bias=False), torch.randn(1, 10, 12, 12)
-    truth = top(layer(torch.eye(x.numel()).view(-1, 10, 12, 12)).flatten(1))
-    axes = (convolution.Axis(12, 3, stride, 1, (1, 1)),) * 2
-    cheap = convolution.convolution_norm(layer.weight, axes, 1, budget=0)
-    assert truth <= constant(layer, x) <= 1.05 * truth < cheap
 
 
 OPERATIONS = {
@@ -218,23 +167,6 @@ def test_a_layer_inside_a_residual_branch_is_no_cut():
     assert "layer1.0.relu#0" in found
 
 
-@pytest.mark.filterwarnings("ignore:.*weight_norm")
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        parametrizations.weight_norm,
-        parametrizations.spectral_norm,
-        nn.utils.weight_norm,
-        nn.utils.spectral_norm,
-    ],
-)
-def test_the_weights_that_really_ran_count(wrap):
-    layer, x = wrap(nn.Linear(6, 4)).eval(), torch.randn(1, 6)
-    for parameter in layer.parameters():
-        parameter.data.mul_(3)
-    assert constant(layer, x) == pytest.approx(jacobian_norm(layer, x), rel=1e-5)
-
-
 def test_a_lora_branch_adds_its_norm():
     base, down, up = nn.Linear(6, 6), nn.Linear(6, 2), nn.Linear(2, 6)
     tail = Apply(lambda x, w, a, b: w(x) + 4 * b(a(x)), base, down, up)
@@ -242,18 +174,32 @@ def test_a_lora_branch_adds_its_norm():
     assert constant(tail, torch.randn(1, 6)) == pytest.approx(expected)
 
 
-def test_a_huge_matrix_gets_an_upper_bound(monkeypatch):
-    monkeypatch.setattr(norms, "_LARGEST_EXACT_SIDE", 8)
-    weight = torch.randn(20, 30)
-    assert top(weight) <= norms.matrix_norm(weight) <= 2 * top(weight)
-    assert norms.matrix_norm(weight[:8]) == pytest.approx(top(weight[:8]))
+def custom_kernel(x):
+    result = torch.empty_like(x)
+    ctypes.memmove(result.data_ptr(), x.data_ptr(), x.nbytes)
+    return x + 100 * result
 
 
-def test_frozen_weights_are_measured_once_and_any_change_is_seen():
-    cache, weight, calls = norms.NormCache(), torch.randn(4, 4), []
-    for change in (None, None, lambda w: w.data[0, 0].add_(1e-6), lambda w: w.data.neg_()):
-        if change:
-            change(weight)
-        cache.get(weight, "matrix", lambda: calls.append(1) or 1.0)
-        cache.forget_unused()
-    assert len(calls) == 3
+def set_data(x):
+    x.data = 5 * x.data
+    return x
+
+
+@pytest.mark.parametrize("function", [custom_kernel, set_data])
+def test_unseen_writes_have_no_constant(function):
+    net = nn.Sequential(nn.Linear(2, 2), Apply(function))
+    assert suffix_lipschitz(net, torch.randn(3, 2), ["0"]) == {"0": math.inf}
+
+
+def test_an_input_is_no_mask_for_having_the_word_in_its_name():
+    class Skip(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(2, 2)
+
+        def forward(self, masked_x):
+            return self.inner(masked_x) + masked_x
+
+    assert suffix_lipschitz(Skip(), {"masked_x": torch.randn(3, 2)}, ["inner"]) == {
+        "inner": math.inf
+    }

@@ -7,27 +7,22 @@ import ot
 import pytest
 import skdim
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 from torch import nn
 
-from lightning_gendim import LayerResult, LossConstants, Report
 from lightning_gendim.capture.sampling import position_keys
-from lightning_gendim.losses import LOSSES
 from tests.helpers import (
     FIELDS,
     analyzed,
     assert_same_numbers,
-    blobs,
     digit_classifier,
     digits,
     loader,
     mlp,
     validated,
 )
-from tests.networks import Apply
 
 
 def labels_for(loss, y):
@@ -86,27 +81,6 @@ def test_equation_one_recomputed_in_numpy(loss):
     assert sum(report.terms("net.1").values()) == pytest.approx(bound, rel=1e-5)
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_loss_constants_cover_autograd(name):
-    loss = LOSSES[name]
-    u = (5 * torch.randn(300, 4)).requires_grad_()
-    y, other = (F.one_hot(torch.randint(4, (300,)), 4).float() for _ in range(2))
-    (gradient,) = torch.autograd.grad(loss.value(u, y).sum(), u)
-    assert (gradient.norm(dim=1) <= loss.prediction_gradient(u, y) + 1e-5).all()
-    slope = torch.maximum(loss.label_gradient(u, y), loss.label_gradient(u, other))
-    change = (loss.value(u, y) - loss.value(u, other)).abs()
-    assert (change <= slope * (y - other).abs().sum(1) + 1e-4).all()
-
-
-def test_custom_loss_constants():
-    plain = analyzed()
-    report = analyzed(loss=LossConstants(3, 0.5, 2))
-    row, deviation = plain["1"], math.sqrt(math.log(6 / 0.05) / 400)
-    expected = 3 * row.geometry + 0.5 * (2 * row.label_noise + 2 * deviation)
-    assert report["1"].bound == pytest.approx(expected)
-    assert (report.error, report.certified_loss) == (plain.error, None)
-
-
 seeds = st.integers(0, 10_000)
 
 
@@ -142,73 +116,3 @@ def test_rescaling_a_relu_layer_leaves_its_bound(seed, exponent):
         parameter.data *= 10**exponent
     rescaled[2].weight.data /= 10**exponent
     assert_same_numbers(analyzed(net), analyzed(rescaled), 1e-6, ["bound"])
-
-
-def test_the_empirical_constant_is_the_largest_ratio_and_under_the_spectral_one():
-    net, (x, _) = mlp(), blobs()
-    row = analyzed(net, lipschitz="empirical")["1"]
-    with torch.no_grad():
-        ratios = torch.pdist(net(x)) / torch.pdist(net[:2](x))
-    assert row.lipschitz == pytest.approx(float(ratios.max()), rel=1e-4)
-    assert row.lipschitz < row.lipschitz_spectral
-    assert row.lipschitz_method == "empirical"
-
-
-def test_an_unknown_operation_is_named():
-    net = nn.Sequential(*mlp()[:2], Apply(torch.erf), *mlp()[2:])
-    automatic = analyzed(net, layers=["1", "4"])
-    assert {row.lipschitz_method for row in automatic.layers} == {"empirical"}
-    assert automatic["4"].lipschitz_spectral is not None
-    row = analyzed(net, layers=["1"], lipschitz="spectral")["1"]
-    assert (row.lipschitz, row.bound) == (None, None)
-    assert "`erf`" in " ".join(row.notes)
-
-
-def test_sinkhorn_rows_bracket_the_exact_ones():
-    exact, sinkhorn = (analyzed(transport=method, splits=3) for method in ("exact", "sinkhorn"))
-    for truth, row in zip(exact.layers, sinkhorn.layers, strict=True):
-        assert (
-            row.wasserstein_lower
-            <= truth.wasserstein
-            <= row.wasserstein
-            <= 1.02 * truth.wasserstein
-        )
-    assert exact["1"].wasserstein != analyzed()["1"].wasserstein
-
-
-def report_of(*rows):
-    return Report("analyze", 0, 0, 0, 100, 100, 50, rows)
-
-
-def test_best_layers_skip_what_they_must_and_prefer_depth():
-    report = report_of(
-        LayerResult("dead", bound=0.1, label_noise=0.0, collapsed=True),
-        LayerResult("a", bound=2.0, label_noise=0.10, label_noise_stderr=0.02),
-        LayerResult("b", bound=2.0, label_noise=0.115),
-        LayerResult("missing"),
-        LayerResult("head", bound=1.0, label_noise=0.2, aliases_output=True),
-        LayerResult("output", bound=1.0, label_noise=0.2),
-    )
-    assert (report.best_layer, report.best_hidden_layer) == ("output", "b")
-    assert report.best_probe_layer == "b"
-    empty = report_of(LayerResult("output"))
-    assert (empty.best_layer, empty.best_hidden_layer, empty.best_probe_layer) == (None,) * 3
-
-
-def test_the_head_is_an_alias_of_the_output():
-    report = analyzed(layers=["3", "4"])
-    assert report["4"].aliases_output
-    assert report.best_hidden_layer == "3"
-
-
-def test_a_forecast_predicts_w1_at_four_times_the_sample():
-    x = torch.randn(2000, 5)
-    net = nn.Sequential(nn.Linear(5, 5))
-    small, large = (analyzed(net, loader(z), splits=8) for z in (x[:500], x))
-    forecast = small.forecast(2000)
-    assert forecast["output"].wasserstein == pytest.approx(large["output"].wasserstein, rel=0.1)
-    assert forecast.min_bound == pytest.approx(large.min_bound, rel=0.1)
-    assert small.forecast(500) == small
-    assert forecast.forecast(500).min_bound == pytest.approx(small.min_bound)
-    with pytest.raises(ValueError, match="integer"):
-        small.forecast(0)

@@ -15,6 +15,7 @@ from lightning_gendim import GeneralizationMonitor, load_history
 from tests.helpers import (
     QUIET,
     Wrapped,
+    all_notes,
     analyzed,
     assert_no_hooks,
     assert_same_numbers,
@@ -28,6 +29,8 @@ from tests.helpers import (
     trainer,
 )
 from tests.networks import Apply, Encoder, sentences
+
+X, Y = blobs()
 
 
 @pytest.mark.parametrize(
@@ -212,3 +215,17 @@ def test_a_second_fit_is_a_new_run(tmp_path):
     assert math.isclose(monitor.report.certificate_delta, 0.025)
     with open(f"{runner.logger.log_dir}/gendim_history.json") as file:
         assert len(json.load(file)["reports"]) == 1
+
+
+def test_a_training_stream_that_declines_its_length():
+    class Unsized(IterableDataset):
+        def __iter__(self):
+            return zip(X, Y, strict=True)
+
+        def __len__(self):
+            raise TypeError
+
+    monitor = GeneralizationMonitor()
+    fit(monitor, train=DataLoader(Unsized(), 32))
+    assert monitor.report.min_bound > 0
+    assert "training set's size is unknown" in all_notes(monitor.report)

@@ -1,0 +1,38 @@
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.distance import cdist
+
+from lightning_gendim.geometry import neighbors
+from lightning_gendim.geometry.distances import self_distances
+from tests.geometry.clouds import CLOUDS
+
+
+def spy(monkeypatch, module, name):
+    monkeypatch.setattr(module, name, watched := Mock(wraps=getattr(module, name)))
+    return watched
+
+
+@pytest.mark.parametrize("kind", CLOUDS)
+@pytest.mark.parametrize(("n", "count"), [(1024, 20), (1000, 20), (1021, 20), (384, 1), (640, 25)])
+def test_neighbours_are_those_of_a_full_sort(kind, n, count, monkeypatch):
+    grouped = spy(monkeypatch, neighbors, "_nearest_by_groups")
+    points = CLOUDS[kind](n)
+    distances = self_distances(points)
+    before = distances.clone()
+    radii, indices = neighbors.nearest(distances, count)
+    assert torch.equal(distances, before)
+    assert grouped.called == (n != 1021)
+    truth = cdist(points.double(), points.double()) + np.diag(np.full(n, np.inf))
+    expected = np.sort(truth)[:, :count]
+    np.testing.assert_allclose(radii, expected, rtol=1e-6)
+    np.testing.assert_allclose(np.take_along_axis(truth, indices.numpy(), 1), expected, rtol=1e-6)
+    assert (indices.sort().values.diff() > 0).all()
+
+
+def test_neighbours_within_a_corner_of_a_larger_matrix():
+    points = torch.randn(1280, 5).double()
+    radii, _ = neighbors.nearest(self_distances(points)[256:, 256:], 20)
+    np.testing.assert_allclose(radii, np.sort(cdist(points[256:], points[256:]))[:, 1:21])

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.helpers import all_notes, analyzed, blobs, loader, mlp, one_warning, validated
+from tests.networks import Apply
+
+
+def test_the_empirical_constant_is_the_largest_ratio_and_under_the_spectral_one():
+    net, (x, _) = mlp(), blobs()
+    row = analyzed(net, lipschitz="empirical")["1"]
+    with torch.no_grad():
+        ratios = torch.pdist(net(x)) / torch.pdist(net[:2](x))
+    assert row.lipschitz == pytest.approx(float(ratios.max()), rel=1e-4)
+    assert row.lipschitz < row.lipschitz_spectral
+    assert row.lipschitz_method == "empirical"
+
+
+def test_an_unknown_operation_is_named():
+    net = nn.Sequential(*mlp()[:2], Apply(torch.erf), *mlp()[2:])
+    automatic = analyzed(net, layers=["1", "4"])
+    assert {row.lipschitz_method for row in automatic.layers} == {"empirical"}
+    assert automatic["4"].lipschitz_spectral is not None
+    row = analyzed(net, layers=["1"], lipschitz="spectral")["1"]
+    assert (row.lipschitz, row.bound) == (None, None)
+    assert "`erf`" in " ".join(row.notes)
+
+
+def test_sinkhorn_rows_bracket_the_exact_ones():
+    exact, sinkhorn = (analyzed(transport=method, splits=3) for method in ("exact", "sinkhorn"))
+    for truth, row in zip(exact.layers, sinkhorn.layers, strict=True):
+        assert (
+            row.wasserstein_lower
+            <= truth.wasserstein
+            <= row.wasserstein
+            <= 1.02 * truth.wasserstein
+        )
+    assert exact["1"].wasserstein != analyzed()["1"].wasserstein
+
+
+def test_a_dead_layer_is_collapsed_and_never_best():
+    net = mlp()
+    net[2].bias.data.fill_(-100)
+    report = analyzed(net)
+    assert (report["3"].dimension, report["3"].wasserstein, report["3"].collapsed) == (0, 0, True)
+    assert report["3"].label_noise == pytest.approx(2 * 2 / 3, abs=0.2)
+    assert "collapsed" in all_notes(report)
+    assert report.best_layer == report.best_probe_layer == "1"
+
+
+def test_repeats_and_few_samples_are_noted():
+    x, y = blobs(15)
+    report = analyzed(data=loader(torch.cat([x, x[:2]]), torch.cat([y, y[:2]])))
+    assert "duplicates left out of the dimension: 2" in report["1"].notes
+    assert "only 14 neighbours" in all_notes(report)
+    with one_warning("7 samples are too few; at least 8"):
+        assert validated(data=loader(*blobs(7))) is None

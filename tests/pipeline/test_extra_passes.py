@@ -1,0 +1,55 @@
+import pytest
+import torch.nn.functional as F
+import torchmetrics
+from torch import nn
+
+from lightning_gendim import GeneralizationMonitor
+from tests.helpers import Wrapped, blobs, loader, mlp, one_warning, trainer, validated
+
+X, Y = blobs()
+
+
+def test_a_step_that_prepares_its_input_needs_forward_fn():
+    def step(module, batch):
+        return F.cross_entropy(module(3 * batch[0]), batch[1])
+
+    with one_warning("another output.*forward_fn"):
+        assert validated(step=step, train_data=loader()).gap is None
+    report = validated(step=step, train_data=loader(), forward_fn=lambda m, b: m(3 * b[0]))
+    assert report.gap == pytest.approx(0, abs=1e-9)
+
+
+def test_a_step_that_only_reshapes_does_not():
+    x, y = blobs()
+    data = loader(y, x.view(-1, 2, 4))
+    step = lambda m, b: F.cross_entropy(m.net(b[1].flatten(1)), b[0])  # noqa: E731
+    report = validated(nn.Sequential(mlp()), data, step, train_data=data)
+    assert report.gap == pytest.approx(0, abs=1e-9)
+
+
+def test_an_input_prepared_in_place_needs_forward_fn():
+    with one_warning("forward_fn"):
+        report = validated(
+            step=lambda m, b: F.cross_entropy(m(b[0].div_(9)), b[1]), train_data=loader()
+        )
+    assert report.gap is None
+
+
+def test_extra_passes_leave_logs_metrics_and_lists_alone():
+    class Talkative(Wrapped):
+        def forward(self, x):
+            logits = self.net(x)
+            self.log("size", x.norm(), batch_size=1)
+            self.total.update(x.norm())
+            self.seen.append(len(x))
+            return logits
+
+    def run(**options):
+        module = Talkative(step=lambda m, b: F.cross_entropy(m(b[0]), b[1]))
+        module.total, module.seen = torchmetrics.SumMetric(), []
+        (logged,) = trainer(GeneralizationMonitor(**options)).validate(
+            module, loader(), verbose=False
+        )
+        return logged["size"], float(module.total.compute()), module.seen
+
+    assert run(train_data=loader(9 * X, Y)) == run()

@@ -1,0 +1,136 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from lightning_gendim import GeneralizationMonitor
+from tests.helpers import Wrapped, analyzed, blobs, fit, loader, mlp
+
+X, Y = blobs()
+GLOBAL_GENERATOR = np.random.default_rng()
+
+
+class Transformed(Dataset):
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index] + self.transform(index), Y[index]
+
+
+class LazyFile:
+    file = None
+
+    def __call__(self, index):
+        self.file = self.file or open(__file__, "rb", buffering=0)  # noqa: SIM115
+        return self.file.read(1)[0] / 100
+
+
+def with_a_global():
+    GLOBAL_GENERATOR.bit_generator.state = np.random.default_rng(0).bit_generator.state
+    return DataLoader(Transformed(lambda _: GLOBAL_GENERATOR.random()), 32)
+
+
+def with_a_deep_closure():
+    generator = np.random.default_rng(0)
+    dataset = Transformed(lambda _: generator.random())
+    for _ in range(5):
+        dataset = torch.utils.data.Subset(dataset, range(200))
+    return DataLoader(dataset, 32)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_a_global,
+        with_a_deep_closure,
+        lambda: DataLoader(Transformed(LazyFile()), 32, num_workers=1),
+    ],
+)
+def test_data_sets_with_state_of_their_own_train_the_same(make):
+    def weights(*callbacks):
+        return fit(*callbacks, train=make(), max_epochs=2).lightning_module.state_dict()
+
+    torch.testing.assert_close(
+        weights(GeneralizationMonitor(train_data="trainer")), weights(), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("sampler", "limit"), [(None, 2), (WeightedRandomSampler([1] * 64 + [0] * 136, 200), 1.0)]
+)
+def test_the_training_loss_is_over_samples_that_were_trained_on(sampler, limit):
+    monitor = GeneralizationMonitor(train_data="trainer")
+    net = fit(monitor, train=loader(sampler=sampler), limit_train_batches=limit).lightning_module
+    assert monitor.report.train_loss == pytest.approx(F.cross_entropy(net(X[:64]), Y[:64]).item())
+
+
+def loss_of(net, x, y):
+    return F.cross_entropy(net(x), y).item()
+
+
+def test_the_subset_is_fixed_and_respects_a_sampler():
+    net, (x, y) = mlp(), blobs(400, seed=2)
+    part = loader(x, y, sampler=SubsetRandomSampler(range(100, 200)))
+    assert analyzed(net, train_data=part).train_loss == pytest.approx(
+        loss_of(net, x[100:200], y[100:200])
+    )
+    losses = {
+        analyzed(net, train_data=loader(x, y, shuffle=flag), max_samples=50).train_loss
+        for flag in (True, False)
+    }
+    assert len(losses) == 1
+
+
+class Augmented(Dataset):
+    def __init__(self):
+        self.x, self.y = blobs()
+        self.generators = [np.random.default_rng(0), random.Random(0)]
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index] + sum(g.random() for g in self.generators), self.y[index]
+
+
+class Resumable(IterableDataset):
+    def __init__(self):
+        self.x, self.y = blobs(2000)
+        self.position = 0
+
+    def __iter__(self):
+        for _ in range(100):
+            self.position += 1
+            yield self.x[self.position], self.y[self.position]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(Augmented(), 32),
+        lambda: DataLoader(Resumable(), 32),
+        lambda: loader(shuffle=True, generator=torch.Generator().manual_seed(0)),
+        lambda: loader(shuffle=True, num_workers=1, persistent_workers=True),
+    ],
+)
+def test_reading_the_trainers_loader_does_not_change_training(make):
+    def weights(*callbacks):
+        runner = fit(*callbacks, module=Wrapped(), train=make(), max_epochs=2, val_check_interval=2)
+        return runner.lightning_module.state_dict()
+
+    monitor = GeneralizationMonitor(train_data="trainer")
+    torch.testing.assert_close(weights(monitor), weights(), rtol=0, atol=0)
+    assert monitor.report.gap is not None
