@@ -2,8 +2,10 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -125,16 +127,27 @@ def test_a_device_without_float64_is_never_asked_for_it(work, monkeypatch):
 
 
 def test_sinkhorn_runs_batched_and_checks_rarely():
-    costs = torch.stack([cross_distances(*torch.randn(2, 100, 2)) for _ in range(8)])
-    with Counted() as counted:
-        lower, upper = sinkhorn.sinkhorn_brackets(costs)
-    assert (upper <= 1.02 * lower).all()
-    checks = counted.calls["nonzero"] - 1
-    assert counted.calls["bmm"] == checks * (2 * sinkhorn.STEPS_PER_CHECK + 1)
-    with Counted() as one_block:
-        sinkhorn.sinkhorn_brackets(costs, max_steps=1)
-    assert counted.waits - one_block.waits == checks - 1 > 0
+    def device_work(costs, steps):
+        with Counted() as counted:
+            lower, upper = sinkhorn.sinkhorn_brackets(costs, max_steps=steps)
+        assert (upper > 1.02 * lower).all()  # so that no problem stopped early
+        return counted.calls.total(), counted.waits
+
+    def a_hundred_more_steps(costs):
+        return np.subtract(device_work(costs, 200), device_work(costs, 100))
+
+    slow = cross_distances(*torch.randn(2, 200, 1))[None]
+    operations, waits = a_hundred_more_steps(slow.repeat(8, 1, 1))
+    assert operations <= a_hundred_more_steps(slow)[0]
+    assert waits == 1
+
+
+def test_a_gpus_solver_brackets_each_problem_of_a_batch():
     assert transport.choose_solver("auto", torch.device("cuda")) == "sinkhorn"
+    costs = torch.stack([cross_distances(*torch.randn(2, 100, 2)) for _ in range(8)])
+    exact = torch.stack([cost[linear_sum_assignment(cost)].mean() for cost in costs])
+    lower, upper = sinkhorn.sinkhorn_brackets(costs)
+    assert ((lower <= exact) & (exact <= upper) & (upper <= 1.02 * lower)).all()
 
 
 @pytest.mark.cuda

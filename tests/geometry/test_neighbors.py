@@ -1,5 +1,3 @@
-from unittest.mock import Mock
-
 import numpy as np
 import pytest
 import torch
@@ -10,21 +8,23 @@ from lightning_gendim.geometry.distances import self_distances
 from tests.geometry.clouds import CLOUDS
 
 
-def spy(monkeypatch, module, name):
-    monkeypatch.setattr(module, name, watched := Mock(wraps=getattr(module, name)))
-    return watched
-
-
 @pytest.mark.parametrize("kind", CLOUDS)
-@pytest.mark.parametrize(("n", "count"), [(1024, 20), (1000, 20), (1021, 20), (384, 1), (640, 25)])
-def test_neighbours_are_those_of_a_full_sort(kind, n, count, monkeypatch):
-    grouped = spy(monkeypatch, neighbors, "_nearest_by_groups")
+@pytest.mark.parametrize(
+    ("n", "count"),
+    [
+        pytest.param(1024, 20, id="groups of 16"),
+        pytest.param(1000, 20, id="groups of 10"),
+        pytest.param(640, 25, id="groups of 8"),
+        pytest.param(384, 1, id="one neighbour"),
+        pytest.param(1021, 20, id="a prime size has no groups"),
+    ],
+)
+def test_neighbours_are_those_of_a_full_sort(kind, n, count):
     points = CLOUDS[kind](n)
     distances = self_distances(points)
     before = distances.clone()
     radii, indices = neighbors.nearest(distances, count)
     assert torch.equal(distances, before)
-    assert grouped.called == (n != 1021)
     truth = cdist(points.double(), points.double()) + np.diag(np.full(n, np.inf))
     expected = np.sort(truth)[:, :count]
     np.testing.assert_allclose(radii, expected, rtol=1e-6)

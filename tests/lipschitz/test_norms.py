@@ -1,7 +1,10 @@
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
+from lightning_gendim import GeneralizationMonitor
 from lightning_gendim.lipschitz import norms
+from tests.helpers import Wrapped, fit, mlp
 from tests.lipschitz.oracles import top
 
 
@@ -12,11 +15,30 @@ def test_a_huge_matrix_gets_an_upper_bound(monkeypatch):
     assert norms.matrix_norm(weight[:8]) == pytest.approx(top(weight[:8]))
 
 
-def test_frozen_weights_are_measured_once_and_any_change_is_seen():
-    cache, weight, calls = norms.NormCache(), torch.randn(4, 4), []
-    for change in (None, None, lambda w: w.data[0, 0].add_(1e-6), lambda w: w.data.neg_()):
-        if change:
-            change(weight)
-        cache.get(weight, "matrix", lambda: calls.append(1) or 1.0)
+@pytest.mark.parametrize("change", [lambda w: w[0, 0].add_(1e-6), torch.Tensor.neg_])
+def test_frozen_weights_are_measured_once_and_any_change_is_seen(change):
+    cache, weight = norms.NormCache(), torch.randn(4, 4)
+
+    def validation(fresh_norm):
+        norm = cache.get(weight, "matrix", lambda: fresh_norm)
         cache.forget_unused()
-    assert len(calls) == 3
+        return norm
+
+    assert [validation(1.0), validation(2.0), validation(3.0)] == [1, 1, 1]
+    change(weight.data)
+    assert [validation(4.0), validation(5.0)] == [4, 4]
+
+
+def test_a_frozen_head_that_is_edited_during_a_fit_gets_its_new_norm():
+    net, monitor = mlp(), GeneralizationMonitor()
+    head = net[4].requires_grad_(False).weight
+    norm = top(head)
+
+    def triple_in_the_last_epoch(trainer, module):
+        if trainer.current_epoch == 2:
+            head.data.mul_(3)
+
+    editor = LambdaCallback(on_train_epoch_start=triple_in_the_last_epoch)
+    fit(monitor, editor, module=Wrapped(net), max_epochs=3)
+    found = [report["net.3"].lipschitz for report in monitor.history]
+    assert found == pytest.approx([norm, norm, 3 * norm])

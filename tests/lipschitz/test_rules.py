@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_gendim.functional import suffix_lipschitz
-from lightning_gendim.lipschitz import rules
 from tests.helpers import assert_no_hooks, mlp
 from tests.lipschitz.oracles import constant, jacobian_norm, top
 from tests.networks import Apply, BasicBlock, ResNet, with_random_statistics
@@ -94,7 +93,8 @@ def test_each_rule_is_finite_and_above_autograd(name):
 def test_activation_slopes_are_the_steepest(name):
     x = torch.linspace(-6, 6, 400_001, dtype=torch.float64, requires_grad=True)
     (slope,) = torch.autograd.grad(getattr(F, name)(x).sum(), x)
-    assert slope.max() <= rules._SLOPES[name] <= slope.max() * 1.0002
+    found = constant(Apply(getattr(F, name)), torch.randn(1, 4))
+    assert slope.max() <= found <= slope.max() * 1.0002
 
 
 SHAPE_KEEPING = ["ReLU", "GELU", "SiLU", "leaky", "max pool", "reflect conv", "same conv"]
