@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+# No test, nor any process that it starts, may ask the Hugging Face Hub for a model or a data set.
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 for name in ("lightning", "lightning.pytorch", "pytorch_lightning"):

@@ -1,60 +1,43 @@
 """The data sets of the examples and benchmarks.
 
-A missing file is downloaded once and kept in the data folder, as `NAME.npz` or
-`NAME_validation.jsonl`. ImageNet is the exception: see `load_imagenet`.
+A missing file is made once from the Hugging Face Hub and kept in the data folder, as `NAME.npz`
+or `NAME_validation.jsonl`. ImageNet is the exception: see `load_imagenet`.
 """
 
 import csv
-import gzip
 import io
 import json
 import random
-import tarfile
-import urllib.request
 import zipfile
-import zlib
-from http.client import HTTPException
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-URLS = {
-    "mnist": "https://ossci-datasets.s3.amazonaws.com/mnist",
-    "cifar10": "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
-    "cifar100": "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz",
-    "mnli": "https://dl.fbaipublicfiles.com/glue/data/MNLI.zip",
-    "sst2": "https://dl.fbaipublicfiles.com/glue/data/SST-2.zip",
+# Each set's id on the Hub, and its columns of images and of labels.
+IMAGE_SETS = {
+    "mnist": ("ylecun/mnist", "image", "label"),
+    "cifar10": ("uoft-cs/cifar10", "img", "label"),
+    "cifar100": ("uoft-cs/cifar100", "img", "fine_label"),
 }
-IMAGE_SETS = ("mnist", "cifar10", "cifar100")
+GLUE_SPLITS = {"sst2": "validation", "mnli": "validation_matched"}
 MNLI_LABELS = ("entailment", "neutral", "contradiction")
 
 _ARRAYS = ("x_train", "y_train", "x_test", "y_test")
-_MNIST_FILES = ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1")
-_BAD_DOWNLOAD = (
-    OSError,
-    EOFError,
-    HTTPException,
-    KeyError,
-    ValueError,
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 
 
 class MissingDataError(FileNotFoundError):
-    """The data are not in the folder, and could not be downloaded."""
+    """The data are not in the folder, and cannot be downloaded."""
 
 
 def load_images(name: str, folder: Path) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return x_train, y_train, x_test, y_test; images are (N, C, H, W) floats in [0, 1]."""
     if name not in IMAGE_SETS:
-        raise ValueError(f"expected `name` to be one of {IMAGE_SETS}, received {name!r}")
-    with np.load(_stored(name, Path(folder) / f"{name}.npz")) as arrays:
+        raise ValueError(f"expected `name` to be one of {tuple(IMAGE_SETS)}, received {name!r}")
+    with np.load(_stored(name, Path(folder) / f"{name}.npz", _download_images)) as arrays:
         x_train, y_train, x_test, y_test = (torch.from_numpy(arrays[key]) for key in _ARRAYS)
     return _channels_first(x_train), y_train.long(), _channels_first(x_test), y_test.long()
 
@@ -116,98 +99,35 @@ def _channels_first(images: Tensor) -> Tensor:
 
 
 def _text_rows(name: str, folder: Path) -> list[dict[str, Any]]:
-    path = _stored(name, Path(folder) / f"{name}_validation.jsonl")
+    path = _stored(name, Path(folder) / f"{name}_validation.jsonl", _download_glue)
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def _stored(name: str, path: Path) -> Path:
+def _stored(name: str, path: Path, download: Callable[[str], bytes]) -> Path:
     if path.exists():
         return path
-    convert = {"mnist": _mnist, "cifar10": _cifar10, "cifar100": _cifar100}
-    convert |= {"mnli": _mnli, "sst2": _sst2}
+    path.parent.mkdir(parents=True, exist_ok=True)
     # An interrupted run must not leave a file that looks complete.
     partial = path.with_name(f"{path.name}.part")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(convert[name](URLS[name]))
-    except _BAD_DOWNLOAD as error:
-        raise MissingDataError(
-            f"{path} is missing, and making it from {URLS[name]} failed: {error!r}"
-        ) from error
+    partial.write_bytes(download(name))
     return partial.replace(path)
 
 
-def _download(url: str) -> bytes:
+def _download_images(name: str) -> bytes:
+    from datasets import load_dataset
+
+    hub_id, image_column, label_column = IMAGE_SETS[name]
+    splits, arrays = load_dataset(hub_id), {}
+    for part in ("train", "test"):
+        arrays[f"x_{part}"] = np.stack([np.asarray(image) for image in splits[part][image_column]])
+        arrays[f"y_{part}"] = np.array(list(splits[part][label_column]))
     content = io.BytesIO()
-    with urllib.request.urlopen(url, timeout=60) as response:
-        size = int(response.headers.get("Content-Length", 0)) or None
-        with tqdm(desc=url.rsplit("/", 1)[-1], total=size, unit="B", unit_scale=True) as bar:
-            while block := response.read(2**20):
-                bar.update(content.write(block))
+    np.savez(content, **arrays)
     return content.getvalue()
 
 
-def _npz(*arrays: np.ndarray) -> bytes:
-    content = io.BytesIO()
-    np.savez(content, **dict(zip(_ARRAYS, arrays, strict=True)))
-    return content.getvalue()
+def _download_glue(name: str) -> bytes:
+    from datasets import load_dataset
 
-
-def _mnist(url: str) -> bytes:
-    return _npz(*(_idx(gzip.decompress(_download(f"{url}/{n}-ubyte.gz"))) for n in _MNIST_FILES))
-
-
-def _idx(content: bytes) -> np.ndarray:
-    axes = content[3]
-    shape = np.frombuffer(content, ">u4", count=axes, offset=4)
-    return np.frombuffer(content, np.uint8, offset=4 + 4 * axes).reshape(shape)
-
-
-def _cifar10(url: str) -> bytes:
-    train = [f"data_batch_{index}.bin" for index in range(1, 6)]
-    return _cifar(url, "cifar-10-batches-bin", train, ["test_batch.bin"], label_bytes=1)
-
-
-def _cifar100(url: str) -> bytes:
-    return _cifar(url, "cifar-100-binary", ["train.bin"], ["test.bin"], label_bytes=2)
-
-
-def _cifar(url: str, root: str, train: list[str], test: list[str], label_bytes: int) -> bytes:
-    arrays = []
-    # Decompressed whole, because only then is gzip's checksum compared.
-    with tarfile.open(fileobj=io.BytesIO(gzip.decompress(_download(url)))) as archive:
-        for names in (train, test):
-            content = b"".join(archive.extractfile(f"{root}/{name}").read() for name in names)
-            records = np.frombuffer(content, np.uint8).reshape(-1, label_bytes + 3 * 32 * 32)
-            images = records[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-            arrays += [images, records[:, label_bytes - 1]]  # The fine label is the last.
-    return _npz(*arrays)
-
-
-def _mnli(url: str) -> bytes:
-    return _jsonl(
-        [
-            {
-                "premise": row["sentence1"],
-                "hypothesis": row["sentence2"],
-                "label": MNLI_LABELS.index(row["gold_label"]),
-            }
-            for row in _glue_table(url, "MNLI/dev_matched.tsv")
-        ]
-    )
-
-
-def _sst2(url: str) -> bytes:
-    rows = _glue_table(url, "SST-2/dev.tsv")
-    return _jsonl([{"sentence": row["sentence"], "label": int(row["label"])} for row in rows])
-
-
-def _glue_table(url: str, member: str) -> list[dict[str, str]]:
-    with zipfile.ZipFile(io.BytesIO(_download(url))) as archive:
-        text = io.StringIO(archive.read(member).decode())
-    # Sentences hold unpaired quotation marks.
-    return list(csv.DictReader(text, delimiter="\t", quoting=csv.QUOTE_NONE))
-
-
-def _jsonl(rows: list[dict[str, Any]]) -> bytes:
+    rows = load_dataset("nyu-mll/glue", name, split=GLUE_SPLITS[name])
     return "".join(json.dumps(row) + "\n" for row in rows).encode()

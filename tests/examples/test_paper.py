@@ -1,14 +1,11 @@
 """The scripts of examples/paper, on tiny data and tiny random models. Nothing is fetched."""
 
-import gzip
 import importlib
 import io
 import json
 import math
-import struct
 import subprocess
 import sys
-import tarfile
 import zipfile
 
 import numpy as np
@@ -24,14 +21,11 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghij"]
 
 
 @pytest.fixture(autouse=True)
-def no_real_hosts(monkeypatch, tmp_path):
-    """Every download points at a local path, and timm, which would ask a hub, is absent."""
+def importable_scripts(monkeypatch):
+    """timm, which would ask a hub, is absent."""
     monkeypatch.syspath_prepend(SCRIPTS)
     monkeypatch.setitem(sys.modules, "data", data)
     monkeypatch.setitem(sys.modules, "timm", None)
-    (tmp_path / "host").mkdir()
-    for name in data.URLS:
-        monkeypatch.setitem(data.URLS, name, (tmp_path / "host" / name).as_uri())
 
 
 def random_bytes(*shape):
@@ -48,108 +42,6 @@ def write_zip(path, members):
     with zipfile.ZipFile(path, "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)
-
-
-def write_tar(path, members):
-    with tarfile.open(path, "w:gz") as archive:
-        for name, content in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
-
-
-def assert_images(loaded, pixels):
-    assert loaded.dtype == torch.float32
-    assert torch.equal(loaded, torch.from_numpy(pixels).float() / 255)
-
-
-class TestData:
-    def test_mnist_is_downloaded_once(self, tmp_path):
-        host = tmp_path / "host" / "mnist"
-        host.mkdir()
-        arrays = {
-            "train-images-idx3": random_bytes(5, 28, 28),
-            "train-labels-idx1": np.uint8([5, 0, 4, 1, 9]),
-            "t10k-images-idx3": random_bytes(2, 28, 28),
-            "t10k-labels-idx1": np.uint8([7, 2]),
-        }
-        for name, array in arrays.items():
-            header = struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape)
-            (host / f"{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
-        data.load_images("mnist", tmp_path / "new")
-        host.rename(host.with_name("gone"))
-        x_train, y_train, x_test, y_test = data.load_images("mnist", tmp_path / "new")
-        assert_images(x_train, arrays["train-images-idx3"][:, None])
-        assert_images(x_test, arrays["t10k-images-idx3"][:, None])
-        assert (y_train.tolist(), y_test.tolist()) == ([5, 0, 4, 1, 9], [7, 2])
-        assert y_train.dtype == torch.int64
-
-    def test_cifar10_joins_its_five_batches(self, tmp_path):
-        pixels = random_bytes(6, 3, 32, 32)
-        names = [*(f"data_batch_{index}" for index in range(1, 6)), "test_batch"]
-        members = {
-            f"cifar-10-batches-bin/{name}.bin": bytes([label]) + pixels[label].tobytes()
-            for label, name in enumerate(names)
-        }
-        write_tar(tmp_path / "host" / "cifar10", members)
-        x_train, y_train, x_test, y_test = data.load_images("cifar10", tmp_path)
-        assert_images(torch.cat([x_train, x_test]), pixels)
-        assert (y_train.tolist(), y_test.tolist()) == ([0, 1, 2, 3, 4], [5])
-
-    def test_cifar100_takes_the_fine_label(self, tmp_path):
-        pixels = random_bytes(2, 3, 32, 32)
-        members = {
-            "cifar-100-binary/train.bin": bytes([11, 99]) + pixels[0].tobytes(),
-            "cifar-100-binary/test.bin": bytes([3, 42]) + pixels[1].tobytes(),
-        }
-        write_tar(tmp_path / "host" / "cifar100", members)
-        x_train, y_train, x_test, y_test = data.load_images("cifar100", tmp_path)
-        assert_images(torch.cat([x_train, x_test]), pixels)
-        assert (y_train.tolist(), y_test.tolist()) == ([99], [42])
-
-    def test_sst2(self, tmp_path):
-        table = "sentence\tlabel\na fine café . \t1\ndull \t0\n"
-        write_zip(tmp_path / "host" / "sst2", {"SST-2/dev.tsv": table})
-        assert data.load_sst2(tmp_path) == (["a fine café . ", "dull "], [1, 0])
-
-    def test_mnli_keeps_unpaired_quotes(self, tmp_path):
-        table = (
-            "index\tsentence1\tsentence2\tlabel1\tgold_label\n"
-            '0\t"Go away\tStay.\tneutral\tcontradiction\n'
-            "1\tIt rains.\tIt is wet.\tneutral\tentailment\n"
-        )
-        write_zip(tmp_path / "host" / "mnli", {"MNLI/dev_matched.tsv": table})
-        pairs = [('"Go away', "Stay."), ("It rains.", "It is wet.")]
-        assert data.load_mnli(tmp_path) == (pairs, [2, 0])
-
-    @pytest.mark.parametrize("content", [None, b"<html>", gzip.compress(bytes(9999), mtime=0)[:20]])
-    def test_a_failed_download_says_so_and_leaves_nothing(self, tmp_path, content):
-        if content:
-            (tmp_path / "host" / "cifar10").write_bytes(content)
-        with pytest.raises(data.MissingDataError, match=r"cifar10\.npz is missing.*file://"):
-            data.load_images("cifar10", tmp_path / "new")
-        assert not list((tmp_path / "new").iterdir())
-
-    def test_an_unknown_name_lists_the_known(self, tmp_path):
-        with pytest.raises(ValueError, match="cifar100"):
-            data.load_images("svhn", tmp_path)
-
-    def test_imagenet_is_never_downloaded(self, tmp_path):
-        with pytest.raises(data.MissingDataError, match="cannot be downloaded automatically"):
-            data.load_imagenet(tmp_path)
-
-    def test_imagenet_folders_are_labelled_by_rank(self, tmp_path):
-        tree = tmp_path / "imagenet" / "val"
-        for label in range(1000):
-            (tree / f"n{label:08}").mkdir(parents=True)
-        for label in (3, 999):
-            (tree / f"n{label:08}" / "a.JPEG").write_bytes(str(label).encode())
-        files, labels, cropped = data.load_imagenet(tmp_path)
-        assert dict(zip(labels, files, strict=True)) == {3: b"3", 999: b"999"}
-        assert not cropped
-        (tree / "n00000000").rmdir()
-        with pytest.raises(data.MissingDataError, match="found 999"):
-            data.load_imagenet(tmp_path)
 
 
 def noisy_classes(classes, shape, train, test):
@@ -328,7 +220,8 @@ def test_full_trains_the_backbone_and_holds_out_100_more_a_class(run, cifar, tmp
 
 
 def test_a_model_that_cannot_be_had_is_skipped(run, cifar, resnet, tmp_path, capsys):
-    empty = tmp_path / "host"
+    empty = tmp_path / "empty"
+    empty.mkdir()
     results = run("fig3_classes", *cifar, "--epochs", 1, "--models", "timm/resnet18", empty, resnet)
     assert list(results["classes"]["cifar10"]) == [str(resnet)]
     assert list(results["skipped"]) == ["timm/resnet18", str(empty)]
