@@ -15,9 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gendim import GeneralizationMonitor
 from lightning_gendim.capture import collector
-from lightning_gendim.measure import rows
 from lightning_gendim.metrics import IntrinsicDimension
-from lightning_gendim.pipeline import merging
+from lightning_gendim.pipeline import merging, reporting
 from lightning_gendim.trainer import facts, roll_call
 from tests.helpers import Wrapped, analyzed, blobs, fit, loader, mlp, trainer
 
@@ -51,10 +50,8 @@ def failing_on_second_rank(owner, name):
 
 
 def whole_fit():
-    measured, original = [], rows.RowMeasurer.measure
-    rows.RowMeasurer.measure = lambda self, names: (measured.append(names), original(self, names))[
-        1
-    ]
+    measured, original = [], reporting.measure_rows
+    reporting.measure_rows = lambda i, names: measured.append(names) or original(i, names)
     monitor, module = GeneralizationMonitor(train_data="trainer", **OPTIONS), Wrapped()
     fit(
         monitor,
@@ -64,7 +61,7 @@ def whole_fit():
         max_epochs=2,
         **DDP,
     )
-    rows.RowMeasurer.measure = original
+    reporting.measure_rows = original
     alone = analyzed(module, odd_loader(), train_data=loader(*blobs(seed=1)), **OPTIONS)
     return {"fit": monitor.report.to_dict(), "alone": alone.to_dict(), "measured": measured[-1]}
 
@@ -104,10 +101,10 @@ def main():
         "no batches": validate(DataLoader(OnFirstRank(), 20)),
         "unsplit": validate(loader(), settings={"use_distributed_sampler": False}, max_samples=64),
         "whole batches": validate(DataLoader(list(loader()), batch_size=None)),
-        "preparing fails": failing_on_second_rank(facts, "numbering_of"),
-        "capture fails": failing_on_second_rank(collector.Collector, "_store_hidden"),
-        "sending fails": failing_on_second_rank(merging.Pool, "parcel"),
-        "measuring fails": failing_on_second_rank(rows.RowMeasurer, "measure"),
+        "preparing fails": failing_on_second_rank(facts, "loader_facts"),
+        "capture fails": failing_on_second_rank(collector.Collector, "add"),
+        "sending fails": failing_on_second_rank(merging.SampleMerge, "parcel"),
+        "measuring fails": failing_on_second_rank(reporting, "measure_rows"),
         "empty loader": empty_loader_on_second_rank(),
         "metrics": metrics(),
         **sharded(),

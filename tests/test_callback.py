@@ -8,8 +8,9 @@ from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelChec
 from torch import nn
 
 from lightning_gendim import GeneralizationMonitor
-from lightning_gendim.capture import reducing
 from lightning_gendim.measure import rows
+from lightning_gendim.pipeline import reporting
+from lightning_gendim.planning.layout import Layout
 from lightning_gendim.tracing import recorder
 from lightning_gendim.trainer import session
 from tests.helpers import (
@@ -152,8 +153,8 @@ def test_a_huge_constant_is_logged_as_its_logarithm():
     [
         (rows, "label_noise", True),
         (rows, "make_cloud", True),
-        (reducing.Taker, "batch_first", False),
-        (rows.RowMeasurer, "measure", False),
+        (Layout, "batch_first", False),
+        (reporting, "measure_rows", False),
         (session, "scalars", True),
         (session.Board, "show", True),
         (session.formats, "write_atomically", True),

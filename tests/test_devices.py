@@ -11,12 +11,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gendim import GeneralizationMonitor
 from lightning_gendim._support import precision
+from lightning_gendim._support.diagnostics import Warner
+from lightning_gendim.capture.batch import Sampler
 from lightning_gendim.capture.collector import Collector
+from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.functional import wasserstein
 from lightning_gendim.geometry import sinkhorn, transport
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.options import Options
-from lightning_gendim.tracing.naming import select
+from lightning_gendim.pipeline.host import Host, LoaderFacts
+from lightning_gendim.pipeline.loader_pass import LoaderPass
+from lightning_gendim.pipeline.run import MonitoredRun
+from lightning_gendim.pipeline.steps import PlannedStep
 from lightning_gendim.tracing.tracer import Tracer
 from tests.helpers import Wrapped, analyzed, assert_same_numbers, blobs, loader, mlp, trainer
 from tests.networks import Encoder, Recurrent, ResNet, sentences
@@ -60,19 +66,26 @@ CASES = [
 @pytest.mark.parametrize(("make_net", "make_data"), CASES)
 @torch.no_grad()
 def test_hooks_never_wait_for_the_device(make_net, make_data):
-    net, batch, options = make_net().eval(), make_data(), Options(max_samples=16)
-    with Counted() as alone:
+    net, batch = make_net().eval(), make_data()
+    alone, whole_batch, steps = Counted(), Counted(), []
+    with alone:
         net(batch[0])
-    collector = Collector(select(net, options), options, None)
-    for _ in range(2):  # the batch that makes the plan, and a later one
-        collector.open(batch)
+
+    def forward(model, batch):
         with Counted() as watched:
-            net(batch[0])
-        collector.close()
+            model(batch[0])
+        steps.append(watched)
+
+    def batches():
+        yield batch  # it makes the plan
+        with whole_batch:
+            yield batch
+
+    analyzed(net, batches(), max_samples=16, forward_fn=forward)
+    for watched in steps:
         assert watched.calls.total() > alone.calls.total()
         assert watched.waits == alone.waits
-    with Counted() as whole_batch, collector.capturing(batch):
-        net(batch[0])
+    assert whole_batch.calls.total() > steps[1].calls.total()
     assert whole_batch.waits == alone.waits
 
 
@@ -80,19 +93,22 @@ def test_hooks_never_wait_for_the_device(make_net, make_data):
 @torch.no_grad()
 def test_embeddings_stay_on_the_models_device(make_net, make_data):
     """The meta device holds no values: a read, a copy to the host or a stray CPU tensor fails."""
-    net, batch, options = make_net().eval(), make_data(), Options(max_samples=16)
-    first = Collector(select(net, options), options, None)
-    with first.capturing(batch):
-        net(batch[0])
+    net, batch = make_net().eval(), make_data()
+    run = MonitoredRun(net, Options(max_samples=16), Warner())
+    first = LoaderPass(run, Host(torch.device("cpu"), lambda batch: batch), LoaderFacts())
+    first.before_batch(batch)
+    net(batch[0])
+    first.after_batch()
     net, batch = net.to("meta"), [tensor.to("meta") for tensor in batch]
-    collector = Collector(select(net, options), options, first.plan)
+    sampler = Sampler(16, 0, Numbering())
+    collector = Collector(run.plan_of(0), sampler, None)
     for tracer in (Tracer(net, batch), None):
-        collector.open(batch, tracer)
+        step = PlannedStep(run.selection, collector, batch, tracer)
         net(batch[0])
-        collector.close()
+        collector.add(step.finish()[1])
     collector._labels.flush()
-    assert first.samples().columns.keys() == collector.reservoir.columns.keys()
-    assert {column.device.type for column in collector.reservoir.columns.values()} == {"meta"}
+    assert first.result().held.columns.keys() == sampler.reservoir.columns.keys()
+    assert {column.device.type for column in sampler.reservoir.columns.values()} == {"meta"}
 
 
 @pytest.mark.parametrize("method", ["exact", "sinkhorn"])
@@ -166,16 +182,15 @@ def test_cuda_agrees_with_the_cpu(make_net, make_data, setting):
 @torch.no_grad()
 def test_cuda_hooks_do_not_synchronise(make_net, make_data):
     net, batch = make_net().cuda().eval(), [tensor.cuda() for tensor in make_data()]
-    collector = Collector(select(net, Options()), Options(), None)
-    for _ in range(2):
-        collector.open(batch)
+
+    def forward(model, batch):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            net(batch[0])
+            model(batch[0])
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        collector.close()
-    assert not any(info.problem for info in collector.samples().rows.values())
+
+    assert all(row.bound for row in analyzed(net, [batch] * 2, forward_fn=forward).layers)
 
 
 @pytest.mark.cuda

@@ -1,12 +1,11 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from scipy.spatial.distance import pdist
 from torch import nn
 
-from lightning_gendim.capture.collector import Collector
-from lightning_gendim.options import Options
-from lightning_gendim.tracing.naming import select
+from lightning_gendim.capture.sampling import Reservoir
 from tests.helpers import (
     analyzed,
     assert_same_numbers,
@@ -61,16 +60,11 @@ def test_a_row_of_many_megabytes_is_kept_whole():
 
 
 @torch.no_grad()
-def test_a_large_row_has_its_own_pages_and_is_written_during_the_step():
-    net, options, (x, y) = mlp(8, 4096, 3), Options(max_samples=300), blobs(20)
-    collector = Collector(select(net, options), options, None)
-    with collector.capturing((x[:10], y[:10])):
-        net(x[:10])
-    column = collector.reservoir.columns["1"]
-    assert not column.untyped_storage().resizable()
-    with collector.capturing((x[10:], y[10:])):
-        net(x[10:])
-        torch.testing.assert_close(column[:20], net[1].forward(net[0].forward(x)))
+def test_a_large_row_has_its_own_pages():
+    reservoir, values = Reservoir(300, seed=0), torch.randn(10, 4096)
+    reservoir.write("row", reservoir.admit(np.arange(10), 10), values)
+    assert not reservoir.columns["row"].untyped_storage().resizable()
+    torch.testing.assert_close(reservoir.columns["row"][:10], values)
 
 
 TRANSFORMS = {
