@@ -40,6 +40,19 @@ def intrinsic_dimension(
     For "mle" it is (K - 1) / mean_i sum_j log(r_iK / r_ij), with r the distances to the K
     nearest neighbours. All methods read low at high dimension. Equal rows give 0.
 
+    Args:
+        x: A tensor, array or nested list of shape (n, ...). Each row is flattened.
+        method: "mle", "mom", "tle", "twonn", or an instance of a scikit-dimension estimator.
+        neighbors: K, at least 2. Fewer are used if there are too few distinct rows.
+
+    Returns:
+        The estimated dimension.
+
+    Raises:
+        ValueError: If `method` or `neighbors` is invalid; if `x` is empty, complex or not finite;
+            if it has only 2 or 3 distinct rows; or if neighbours are so nearly equidistant that
+            the estimate means nothing.
+
     >>> points = torch.rand(1000, 2, generator=torch.Generator().manual_seed(0))
     >>> round(intrinsic_dimension(points @ torch.ones(2, 5).triu()))
     2
@@ -52,8 +65,22 @@ def intrinsic_dimension(
 def dimension_sweep(
     x: Any, neighbors: Iterable[int], methods: Iterable[str] = ("mle",)
 ) -> dict[str, dict[int, float]]:
-    """`intrinsic_dimension` for each method and each K, from one search: `result[method][K]`."""
-    counts, names = list(neighbors), [methods] if isinstance(methods, str) else list(methods)
+    """`intrinsic_dimension` for each method and each K, from one search for neighbours.
+
+    Args:
+        x: A tensor, array or nested list of shape (n, ...). Each row is flattened.
+        neighbors: The values of K, each at least 2.
+        methods: Any of "mle", "mom", "tle" and "twonn".
+
+    Returns:
+        The estimates, as `result[method][K]`.
+
+    Raises:
+        ValueError: If `neighbors` is empty, or wherever `intrinsic_dimension` would.
+    """
+    if isinstance(methods, str):
+        methods = [methods]
+    counts, names = list(neighbors), list(methods)
     if not counts:
         raise ValueError("expected `neighbors` to hold at least one count")
     for name in names:
@@ -69,6 +96,19 @@ def wasserstein(x: Any, y: Any, method: TransportMethod = "auto") -> Transport:
 
     It is the least sum_ij P_ij ‖x_i − y_j‖₂ over plans P, with no entropy term. The exact value
     lies between `.lower` and `.upper`, and `.value` is `.upper`.
+
+    Args:
+        x: A tensor, array or nested list of shape (n, ...). Each row is flattened.
+        y: The same, of shape (m, ...). It is moved to the device of `x`.
+        method: "exact"; "sinkhorn", which aims for a bracket of 2%; or "auto", which is exact on
+            a CPU and Sinkhorn on a GPU.
+
+    Returns:
+        A `Transport`, with the distance and its bracket.
+
+    Raises:
+        ValueError: If `method` is unknown; if `x` or `y` is empty, complex or not finite; if their
+            rows differ in size; or if the solver fails.
 
     >>> wasserstein([[0.0], [1.0]], [[0.5], [3.0]]).value
     1.25
@@ -87,8 +127,21 @@ def suffix_lipschitz(
 ) -> dict[str, float]:
     """An upper bound on the Lipschitz constant from each layer to the model's output.
 
-    It covers the operations that run, in eval mode, on `example_input` (a tensor, a tuple of
-    arguments or a dict of keywords) at that size. It is `inf` where there is no finite bound.
+    It covers the operations that run, in eval mode, on `example_input` at that size. The model is
+    called once, and an exception of its own is passed on.
+
+    Args:
+        model: The network. Each of its modules gets its mode back afterwards.
+        example_input: A tensor, a tuple of arguments or a dict of keywords for `model`.
+        layers: Module names, globs or module classes.
+
+    Returns:
+        The bound for each layer, by the name that a report would give it. It is `inf` where there
+        is no finite bound, as before attention or where a path goes around the layer.
+
+    Raises:
+        ValueError: If `layers` is invalid, or names a module that does not exist or did not run;
+            or if the model returns no tensor that depends on its input.
 
     >>> model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
     >>> _ = model[2].weight.data.copy_(torch.tensor([[3.0, 0.0], [0.0, 1.0]]))
@@ -106,24 +159,32 @@ def suffix_lipschitz(
     if missing := selection.never_ran(tracer.calls):
         raise ValueError(f"{', '.join(missing)} did not run on `example_input`")
     products = SuffixProducts(tracer.graph, output, NormCache())
-    values = {
-        row_name(key, tracer.calls): products.of(tracer.main_node(key)).value
-        for key in tracer.calls
-        if selection.includes(*key)
-    }
-    found = {name: math.inf if value is None else value for name, value in values.items()}
-    return found | ({OUTPUT: 1.0} if OUTPUT in options.layers else {})
+    found = {}
+    for key in tracer.calls:
+        if selection.includes(*key):
+            value = products.of(tracer.main_node(key)).value
+            found[row_name(key, tracer.calls)] = math.inf if value is None else value
+    if OUTPUT in options.layers:
+        found[OUTPUT] = 1.0
+    return found
+
+
+def _call(model: nn.Module, example: Any) -> None:
+    if isinstance(example, Mapping):
+        model(**example)
+    elif type(example) is tuple:  # a named tuple is one argument
+        model(*example)
+    else:
+        model(example)
 
 
 def _trace(model: nn.Module, example: Any, selection: Selection) -> Tracer:
-    args = () if isinstance(example, Mapping) else example if type(example) is tuple else (example,)
-    kwargs = example if isinstance(example, Mapping) else {}
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
     tracer = Tracer(model, example)
     with evaluation_mode(model), private_randomness(0, device), torch.no_grad():
         watch = Watch(selection.modules, selection.wrapped, [tracer], tracer.recorder)
         try:
-            model(*args, **kwargs)
+            _call(model, example)
         finally:
             watch.finish()
     if tracer.recorder.failure:
@@ -133,11 +194,15 @@ def _trace(model: nn.Module, example: Any, selection: Selection) -> Tracer:
 
 def _as_points(values: Any, name: str) -> tuple[Tensor, float]:
     """(n, width) rows, and the rounding of the dtype that they came in."""
-    points = values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    if not isinstance(values, Tensor):
+        values = torch.from_numpy(np.array(values))
+    points = values.detach()
     if points.ndim == 0 or points.numel() == 0 or points.is_complex():
         shape = tuple(points.shape)
         raise ValueError(f"expected `{name}` to be real, of shape (n, ...), received {shape}")
     if points.is_floating_point() and not torch.stack(points.aminmax()).isfinite().all():
         raise ValueError(f"expected `{name}` to be finite, but it holds NaN or inf")
-    dtype = at_least_float32(points.dtype) if points.is_floating_point() else torch.float64
+    dtype = torch.float64
+    if points.is_floating_point():
+        dtype = at_least_float32(points.dtype)
     return points.reshape(len(points), -1).to(dtype), rounding_of(points.dtype)

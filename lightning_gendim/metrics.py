@@ -25,7 +25,17 @@ def _gather_any_shape(tensor: Tensor, group: Any = None) -> list[Tensor]:
     """The default gather aborts the process when one rank has had no update."""
     parts: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(parts, tensor.cpu(), group=group)
-    return [part.to(tensor.device) for part in parts if part.numel()] or [tensor]
+    filled = [part.to(tensor.device) for part in parts if part.numel()]
+    if not filled:
+        return [tensor]
+    return filled
+
+
+def _joined(state: Tensor | list[Tensor]) -> Tensor:
+    """A list state is one tensor while it is synchronized."""
+    if isinstance(state, Tensor):
+        return state
+    return torch.cat(state)
 
 
 class _SampledMetric(Metric):
@@ -54,26 +64,39 @@ class _SampledMetric(Metric):
             raise ValueError(
                 f"expected rows of size {rows[0].shape[1]}, received {values.shape[1]}"
             )
-        shared = dist.is_available() and dist.is_initialized()
-        numbering = Numbering(dist.get_rank(), dist.get_world_size()) if shared else Numbering()
+        numbering = Numbering()
+        if dist.is_available() and dist.is_initialized():
+            numbering = Numbering(dist.get_rank(), dist.get_world_size())
         positions = numbering.positions(int(seen), len(values))
         rows.append(values.clone())
         keys.append(torch.from_numpy(position_keys(positions, self.seed)).to(values.device))
         setattr(self, f"{cloud}_seen", seen + len(values))
         if sum(map(len, keys)) > 2 * self.max_samples:
-            rows[:], keys[:] = ([part] for part in self._kept(cloud))
+            kept_rows, kept_keys = self._kept(cloud)
+            rows[:], keys[:] = [kept_rows], [kept_keys]
 
     def _kept(self, cloud: str) -> tuple[Tensor, Tensor]:
         states = getattr(self, f"{cloud}_rows"), getattr(self, f"{cloud}_keys")
         if len(states[0]) == 0:
             raise ValueError("`compute` needs samples: call `update` first")
-        rows, keys = (state if isinstance(state, Tensor) else torch.cat(state) for state in states)
+        rows, keys = map(_joined, states)
         order = keys.argsort()[: self.max_samples]
         return rows[order], keys[order]
 
 
 class IntrinsicDimension(_SampledMetric):
     """`functional.intrinsic_dimension` of a uniform sample of all rows seen.
+
+    Args:
+        method: "mle", "mom", "tle", "twonn", or an instance of a scikit-dimension estimator.
+        neighbors: The number of nearest neighbours, at least 2.
+        max_samples: The size of the sample, from 8 to 16,384. Up to twice as many rows, and one
+            batch, are held between updates.
+        seed: Decides which rows are sampled; an integer of at least 0.
+        **kwargs: Passed to `torchmetrics.Metric`.
+
+    Raises:
+        ValueError: If an argument is invalid.
 
     >>> metric = IntrinsicDimension()
     >>> metric.update(torch.rand(1000, 3, generator=torch.Generator().manual_seed(0)))
@@ -95,16 +118,41 @@ class IntrinsicDimension(_SampledMetric):
         self.method, self.neighbors = method, neighbors
 
     def update(self, x: Tensor) -> None:
-        """Add rows of shape (n, ...)."""
+        """Add a batch of rows.
+
+        Args:
+            x: A tensor of shape (n, ...). Each row is flattened.
+
+        Raises:
+            ValueError: If the rows differ in size from earlier ones.
+        """
         self._add("x", x)
 
     def compute(self) -> Tensor:
+        """Estimate the dimension of the sampled rows.
+
+        Returns:
+            A 0-d tensor on the metric's device.
+
+        Raises:
+            ValueError: If no row was added, or wherever `functional.intrinsic_dimension` would.
+        """
         value = intrinsic_dimension(self._kept("x")[0], self.method, self.neighbors)
         return torch.tensor(value, device=self.device)
 
 
 class WassersteinDistance(_SampledMetric):
     """`functional.wasserstein` between uniform samples of all `x` and of all `y` seen.
+
+    Args:
+        method: "exact", "sinkhorn", or "auto", which is exact on a CPU and Sinkhorn on a GPU.
+        max_samples: The size of each sample, from 8 to 16,384. Up to twice as many rows, and one
+            batch, are held between updates.
+        seed: Decides which rows are sampled; an integer of at least 0.
+        **kwargs: Passed to `torchmetrics.Metric`.
+
+    Raises:
+        ValueError: If an argument is invalid.
 
     >>> metric = WassersteinDistance()
     >>> metric.update(torch.zeros(4, 1), torch.ones(4, 1))
@@ -127,10 +175,26 @@ class WassersteinDistance(_SampledMetric):
         self.method = method
 
     def update(self, x: Tensor, y: Tensor) -> None:
-        """Add rows of shapes (n, ...) and (m, ...)."""
+        """Add a batch of rows to each side.
+
+        Args:
+            x: A tensor of shape (n, ...). Each row is flattened.
+            y: A tensor of shape (m, ...). Either may be empty.
+
+        Raises:
+            ValueError: If a side's rows differ in size from its earlier ones.
+        """
         self._add("x", x)
         self._add("y", y)
 
     def compute(self) -> Tensor:
+        """Measure W1 between the two samples.
+
+        Returns:
+            A 0-d tensor on the metric's device: with Sinkhorn, the upper end of the bracket.
+
+        Raises:
+            ValueError: If a side has no rows, or wherever `functional.wasserstein` would.
+        """
         value = wasserstein(self._kept("x")[0], self._kept("y")[0], self.method).value
         return torch.tensor(value, device=self.device)

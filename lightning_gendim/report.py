@@ -16,31 +16,106 @@ __all__ = ["ClassResult", "LayerResult", "Report", "load_history"]
 
 
 class Report(ReportData):
-    """One pass over one held-out loader. docs/report.md says what each field means."""
+    """What one pass over one held-out loader measured, for each layer and for the whole model.
+
+    `print(report)` shows the table, `report["name"]` gives one layer's `LayerResult`, and
+    `best_layer`, `best_hidden_layer` and `best_probe_layer` name the best rows. A report is
+    frozen. A value that was not asked for, or could not be measured, is None; `notes` and each
+    row's own notes say what went wrong.
+
+    Attributes:
+        stage: "fit", "validate", "test" or "analyze".
+        dataloader_idx: The held-out loader's index.
+        epoch: The Trainer's epoch at the time.
+        step: The Trainer's `global_step` at the time.
+        n: The number of held-out samples seen.
+        n_kept: How many of them were kept to measure the layers, at most `max_samples`.
+        transport_size: The number of samples on each side of W1.
+        layers: A `LayerResult` for each layer, in execution order with the output last.
+        n_labeled: The number of held-out samples with a label.
+        output_module: The module whose result is the output; empty for the model itself.
+        loss: The loss that the bound assumes: its name, "custom", or "none" if it is label-free.
+        loss_constants: That loss's `LossConstants`, or None if they could not be found.
+        delta: The probability with which the bound may fail.
+        certificate_delta: The probability with which each certificate may fail. In a fit it is
+            this validation's share of `delta`, so that all validations hold at once.
+        rate_epsilon: The option of that name, which the bound adds to the dimension.
+        bayes_lipschitz_ratio: The option of that name: the best possible predictor's assumed
+            Lipschitz constant, as a multiple of the network's.
+        error: The share of labelled samples that the model got wrong.
+        certified_error: An upper confidence bound on the true error.
+        held_out_loss: The mean loss over the labelled samples.
+        certified_loss: An upper confidence bound on the true mean of min(loss, `loss_clip`).
+        loss_clip: The level at which `certified_loss` clips the loss.
+        train_loss: The mean loss over a fixed subset of `train_data`.
+        gap: `held_out_loss` minus `train_loss`.
+        gap_score: A heuristic that needs no held-out labels: higher suggests a larger gap.
+        gap_score_formula: Its formula. Compare only scores that have the same one.
+        classes_skipped: With `per_class=True`, the number of classes with too few kept samples.
+        notes: Why a value is missing, and what else to know about the whole report.
+    """
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values with a format version, as `save` writes them."""
+        """Convert the report to plain values, as `save` writes them.
+
+        Returns:
+            Every field, the three best layers, `min_bound`, and the `format` and its `version`.
+        """
         return formats.encode_report(self)
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Write the report as JSON, which `Report.load` and `gendim show` read.
+
+        Args:
+            path: The file, or a URL that fsspec knows. Missing folders are made, and an existing
+                local file is replaced atomically.
+
+        Raises:
+            OSError: If the file cannot be written.
+        """
         formats.save_report(self, path)
 
     @staticmethod
     def load(path: str | PathLike[str]) -> "Report":
-        """A saved report, or the first loader's latest in a history, log folder or checkpoint."""
+        """Read one report.
+
+        Args:
+            path: A saved report, or one run's log folder, history file or checkpoint.
+
+        Returns:
+            The saved report, or the latest one of the run's first loader.
+
+        Raises:
+            OSError: If `path` does not exist or cannot be read.
+            ValueError: If it holds no report or several runs, is damaged, or has a newer format.
+        """
         return loading.latest(load_history(path))[0]
 
     def to_dataframe(self) -> "pandas.DataFrame":
-        """One row a layer, indexed by name. Needs pandas."""
+        """Convert the layers to a pandas data frame.
+
+        Returns:
+            One row a layer, indexed by name, with a column for each other field of `LayerResult`
+            but `classes`. A measurement that is None becomes NaN.
+
+        Raises:
+            ImportError: If pandas is not installed.
+        """
         return tables.dataframe(self)
 
     def plot(self) -> "Figure":
-        """Each quantity against depth, with the bound split into its terms."""
+        """Draw the main quantities against depth, with the bound split into its terms.
+
+        Returns:
+            A matplotlib figure that pyplot does not know of: call its `savefig`, or let a notebook
+            show it.
+        """
         from lightning_gendim.display.plots import depth_figure  # matplotlib is slow to import
 
         return depth_figure(self)
 
     def __repr__(self) -> str:
+        """The table of layers, the summary and the notes, as plain text."""
         return tables.as_text(self)
 
     def _repr_html_(self) -> str:
@@ -52,5 +127,18 @@ def as_report(data: ReportData) -> Report:
 
 
 def load_history(path: str | PathLike[str]) -> list[Report]:
-    """Every report of one run, from its log folder, its JSON file or a checkpoint."""
+    """Read every report of one run.
+
+    Args:
+        path: The run's log folder, its JSON file or a checkpoint, which is opened with
+            `weights_only=True`.
+
+    Returns:
+        The reports, oldest first. In a history file only the latest have `classes`, and in a
+        checkpoint none has.
+
+    Raises:
+        OSError: If `path` does not exist or cannot be read.
+        ValueError: If it holds no report or several runs, is damaged, or has a newer format.
+    """
     return [as_report(data) for data in loading.read_one_run(path)]

@@ -5,7 +5,9 @@ import math
 
 def delta_at(delta: float, validation: int | None) -> float:
     """The share of δ for a fit's t-th validation. The shares sum to δ, so all hold at once."""
-    return delta if validation is None else delta / (validation * (validation + 1))
+    if validation is None:
+        return delta
+    return delta / (validation * (validation + 1))
 
 
 def clopper_pearson(mistakes: float, n: float, delta: float) -> float:
@@ -16,7 +18,9 @@ def clopper_pearson(mistakes: float, n: float, delta: float) -> float:
     """
     from scipy.special import betaincinv
 
-    return 1.0 if mistakes >= n else float(betaincinv(mistakes + 1, n - mistakes, 1 - delta))
+    if mistakes >= n:
+        return 1.0
+    return float(betaincinv(mistakes + 1, n - mistakes, 1 - delta))
 
 
 def empirical_bernstein(mean: float, variance: float, n: float, clip: float, delta: float) -> float:

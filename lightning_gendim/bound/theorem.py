@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LossConstants:
-    """What the bound needs to know about a loss(u, y).
+    """What the bound needs to know about a loss(u, y). Pass one as `loss` for a loss of your own.
 
     Attributes:
         prediction_gradient: M_F, the largest l2 norm of the gradient in the prediction u.
         label_gradient: M*, the largest change of the loss for a unit l1 change of the label y.
         label_diameter: Δ, the largest l1 distance between two labels.
+
+    Raises:
+        ValueError: If one of them is not a finite number of at least 0.
     """
 
     prediction_gradient: float
@@ -76,7 +79,9 @@ class Theorem:
         self, loss: LossConstants, lipschitz: float, rate: float, diameter: float, noise: float
     ) -> Terms:
         slope = loss.prediction_gradient + self.bayes_lipschitz_ratio * loss.label_gradient
-        label_deviation = self.deviation(self.n_labeled or self.n)
+        label_deviation = self.deviation(self.n)
+        if self.n_labeled:
+            label_deviation = self.deviation(self.n_labeled)
         return Terms(
             transport=slope * lipschitz * rate,
             concentration=slope * lipschitz * diameter * self.deviation(self.n),

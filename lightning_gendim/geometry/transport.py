@@ -16,7 +16,13 @@ _WAITING_BYTES_ELSEWHERE = 2**28
 
 @dataclass(frozen=True)
 class Transport:
-    """`lower <= exact W1 <= upper`, and `value == upper`: too small a W1 makes a bound false."""
+    """A W1 distance, as a bracket: `lower <= exact W1 <= upper`.
+
+    Attributes:
+        lower: A proven lower bound on W1.
+        upper: A proven upper bound on W1. The exact solver makes the two equal.
+        method: The solver that ran: "exact" or "sinkhorn".
+    """
 
     lower: float
     upper: float
@@ -24,18 +30,21 @@ class Transport:
 
     @property
     def value(self) -> float:
+        """The distance to use. It is `upper`, because too small a W1 makes a bound false."""
         return self.upper
 
     @property
     def converged(self) -> bool:
-        """Whether the bracket is within 2%."""
+        """Whether `upper` is within 2% of `lower`. The bracket holds either way."""
         return self.upper <= (1 + TOLERANCE + 1e-9) * self.lower
 
 
 def choose_solver(method: str, device: torch.device) -> str:
-    if method == "auto":
-        return "exact" if device.type == "cpu" else "sinkhorn"
-    return method
+    if method != "auto":
+        return method
+    if device.type == "cpu":
+        return "exact"
+    return "sinkhorn"
 
 
 class Ticket:
@@ -54,6 +63,8 @@ class Ticket:
 
 
 class TransportQueue:
+    """Cost matrices that wait to be solved, grouped by what can share a batch."""
+
     def __init__(self, method: str) -> None:
         self._method = method
         self._waiting: dict[object, list[tuple[Ticket, Tensor]]] = defaultdict(list)
@@ -61,13 +72,18 @@ class TransportQueue:
 
     def add(self, cost: Tensor, *, small: bool = False) -> Ticket:
         """Queue a float64 cost matrix. `small` ones, of which there are many, suit no GPU."""
-        solver = choose_solver(self._method, torch.device("cpu") if small else cost.device)
+        device = cost.device
+        if small:
+            device = torch.device("cpu")
         ticket = Ticket(self)
         # A view of a distance matrix would be overwritten by the next row. `_base` cannot tell:
         # it is None in inference mode.
         if cost.untyped_storage().nbytes() > cost.nbytes:
             cost = cost.clone(memory_format=torch.contiguous_format)
-        self._waiting["exact" if solver == "exact" else cost.shape].append((ticket, cost))
+        if choose_solver(self._method, device) == "exact":
+            self._waiting["exact"].append((ticket, cost))
+        else:  # Sinkhorn stacks problems of one shape
+            self._waiting[cost.shape].append((ticket, cost))
         self._bytes += cost.nbytes
         if self._bytes >= _WAITING_BYTES.get(cost.device.type, _WAITING_BYTES_ELSEWHERE):
             self.solve_waiting()
@@ -80,7 +96,10 @@ class TransportQueue:
             costs = [cost for _, cost in group]
             outcomes: list[Transport | str]
             try:
-                outcomes = [*(_solve_exact(costs) if kind == "exact" else _solve_sinkhorn(costs))]
+                if kind == "exact":
+                    outcomes = list(_solve_exact(costs))
+                else:
+                    outcomes = list(_solve_sinkhorn(costs))
             except Exception as error:
                 outcomes = [explain(error)] * len(group)
             for (ticket, _), outcome in zip(group, outcomes, strict=True):
@@ -92,8 +111,9 @@ def _solve_exact(costs: list[Tensor]) -> list[Transport]:
 
 
 def _solve_sinkhorn(costs: list[Tensor]) -> list[Transport]:
-    # On a CPU one problem fits the cache, and a batch does not.
-    batches = [[cost] for cost in costs] if costs[0].device.type == "cpu" else [costs]
+    batches = [costs]
+    if costs[0].device.type == "cpu":  # one problem fits the cache, and a batch does not
+        batches = [[cost] for cost in costs]
     with torch.no_grad():
         brackets = [torch.stack(sinkhorn_brackets(torch.stack(batch)), dim=1) for batch in batches]
     return [Transport(low, high, "sinkhorn") for low, high in torch.cat(brackets).tolist()]

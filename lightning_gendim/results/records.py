@@ -11,13 +11,23 @@ from lightning_gendim.bound.theorem import LABEL_FREE, LossConstants, Terms, The
 
 OUTPUT = "output"
 """The name of a report's last row."""
+MISSING_TERM_NOTE = "no bound: one of its terms is missing"
 AnyReport = TypeVar("AnyReport", bound="ReportData")
 _TIE = 1e-9
 
 
 @dataclass(frozen=True)
 class ClassResult:
-    """One class in one layer, from its `n` kept samples."""
+    """One class in one layer, measured with `per_class=True`. An unmeasured value is None.
+
+    Attributes:
+        label: The class's index.
+        n: The number of its kept samples, which the other values come from.
+        dimension: The intrinsic dimension of its vectors.
+        wasserstein: W1 between two halves of its vectors, or to its vectors in `reference_data`.
+        radius: The root mean square distance of its vectors from their centre.
+        loss: Its mean loss, which is the same in every layer.
+    """
 
     label: int
     n: int
@@ -29,7 +39,33 @@ class ClassResult:
 
 @dataclass(frozen=True)
 class LayerResult:
-    """One row. docs/report.md says what each field means."""
+    """One row of a report. A value that was not measured, or not asked for, is None.
+
+    Attributes:
+        name: The layer's name; "output" for the last row.
+        dimension: The intrinsic dimension: in how many directions the vectors really vary.
+        wasserstein: W1 between two halves of the kept vectors, or to those of `reference_data`.
+        wasserstein_lower: The lower end of W1's bracket, of which `wasserstein` is the upper.
+        diameter: The largest distance between two kept vectors.
+        lipschitz: The most that the rest of the network stretches a distance; 1 at the output.
+        lipschitz_method: How that was found: "spectral" is an upper bound, and "empirical" and
+            "jacobian" are estimates from below.
+        lipschitz_spectral: The spectral constant wherever it is finite, whatever the method.
+        label_noise: The mean l1 distance from a label to its nearest neighbour's. For classes it
+            is twice the nearest-neighbour error.
+        label_noise_stderr: The standard error of `label_noise`.
+        geometry: The part of the bound that needs no labels.
+        bound: An estimate of a loose upper bound on the true loss minus the held-out loss.
+        gap_bound: An upper bound on the size of the report's `gap`. Needs `train_data`.
+        train_shift: W1 from held-out to training vectors, over W1 between two held-out samples.
+            It is near 1 if the layer treats both alike. Needs `train_data`.
+        train_shift_by_class: The same within each class, which shows memorisation.
+        width: The size of the layer's vector, before any sketching.
+        collapsed: Whether every sample gives the same vector.
+        aliases_output: Whether the row is the output under another name.
+        classes: With `per_class=True`, a `ClassResult` for each class, highest loss first.
+        notes: Why a value is missing, and what else to know about this row.
+    """
 
     name: str
     dimension: float | None = None
@@ -55,7 +91,7 @@ class LayerResult:
 
 @dataclass(frozen=True, repr=False)
 class ReportData:
-    """The numbers of a `Report`, without the ways to store and show them."""
+    """The numbers of a `Report`, which describes them, without the ways to store and show them."""
 
     stage: str
     dataloader_idx: int
@@ -86,6 +122,17 @@ class ReportData:
     notes: tuple[str, ...] = ()
 
     def __getitem__(self, name: str) -> LayerResult:
+        """Look a row up by name, as in `report["output"]`.
+
+        Args:
+            name: The row's name, as the table shows it.
+
+        Returns:
+            The row.
+
+        Raises:
+            KeyError: If no row has that name.
+        """
         for row in self.layers:
             if row.name == name:
                 return row
@@ -93,22 +140,29 @@ class ReportData:
 
     @property
     def best_layer(self) -> str | None:
-        """The row with the smallest bound. It is nearly always the output."""
+        """The name of the row with the least bound. It is nearly always the output.
+
+        Collapsed rows never win, and a tie goes to the deepest. None if no other row has a bound.
+        """
         return _least_bound(self.layers)
 
     @property
     def best_hidden_layer(self) -> str | None:
-        """The row with the smallest bound, leaving out the output and its aliases."""
+        """As `best_layer`, but leaving out the output and its aliases."""
         return _least_bound(row for row in self.layers[:-1] if not row.aliases_output)
 
     @property
     def best_probe_layer(self) -> str | None:
-        """The deepest row whose label noise is within one standard error of the least."""
-        noises = [
-            (row.label_noise, row.label_noise_stderr or 0.0, row.name)
-            for row in self.layers
-            if row.label_noise is not None and not row.collapsed
-        ]
+        """The name of the row to take features from, or None if no label noise was measured.
+
+        It is the deepest row whose label noise is within one standard error of the least.
+        Collapsed rows never win.
+        """
+        noises = []
+        for row in self.layers:
+            if row.label_noise is not None and not row.collapsed:
+                stderr = 0.0 if row.label_noise_stderr is None else row.label_noise_stderr
+                noises.append((row.label_noise, stderr, row.name))
         if not noises:
             return None
         least, error, _ = min(noises)
@@ -116,13 +170,27 @@ class ReportData:
 
     @property
     def min_bound(self) -> float | None:
-        return None if self.best_layer is None else self[self.best_layer].bound
+        """The bound of `best_layer`, or None if there is no such layer."""
+        if self.best_layer is None:
+            return None
+        return self[self.best_layer].bound
 
     def forecast(self: AnyReport, n: int) -> AnyReport:
         """The report to expect from `n` held-out samples of the same model.
 
         W1 follows n^(-1/dimension), with its two sides growing in proportion to `n`. This says
         nothing about training on more data.
+
+        Args:
+            n: The number of held-out samples, at least 2.
+
+        Returns:
+            A report with new values of `wasserstein`, `geometry`, `bound` and `certified_error`,
+            and with no `certified_loss` or `wasserstein_lower`. It certifies nothing. If `n` is
+            this report's own, it is this report.
+
+        Raises:
+            ValueError: If `n` is not an integer of at least 2.
         """
         if not isinstance(n, Integral) or n < 2:
             raise ValueError(f"expected `n` to be an integer >= 2, received {n!r}")
@@ -145,7 +213,12 @@ class ReportData:
             certified_loss=None,
             notes=(note, *self.notes),
         )
-        return with_bounds(resized)
+        rows = []
+        for measured, row in zip(self.layers, with_bounds(resized).layers, strict=True):
+            if measured.bound is not None and row.bound is None:
+                row = replace(row, notes=(*row.notes, MISSING_TERM_NOTE))
+            rows.append(row)
+        return replace(resized, layers=tuple(rows))
 
     def _forecast_row(self, row: LayerResult, growth: float) -> LayerResult:
         wasserstein = None
@@ -166,19 +239,38 @@ class ReportData:
         )
 
     def _terms(self, row: LayerResult, loss: LossConstants | None) -> Terms | None:
-        noise = row.label_noise if loss and loss.label_gradient else 0.0
         if row.wasserstein is None or row.dimension is None or row.diameter is None:
             return None
-        if loss is None or row.lipschitz is None or noise is None:
+        if loss is None or row.lipschitz is None:
             return None
+        noise = 0.0
+        if loss.label_gradient:
+            if row.label_noise is None:
+                return None
+            noise = row.label_noise
         rate = self._theorem.rate(row.wasserstein, row.dimension)
         terms = self._theorem.terms(loss, row.lipschitz, rate, row.diameter, noise)
-        return terms if math.isfinite(terms.total) else None
+        if not math.isfinite(terms.total):
+            return None
+        return terms
 
     def terms(self, name: str) -> dict[str, float] | None:
-        """The four parts that add up to a row's bound."""
+        """Split a row's bound into the four parts that add up to it.
+
+        Args:
+            name: The row's name.
+
+        Returns:
+            The parts "transport", "concentration", "label_noise" and "label_concentration", or
+            None if the row has no bound.
+
+        Raises:
+            KeyError: If no row has that name.
+        """
         terms = self._terms(self[name], self.loss_constants)
-        return None if terms is None else dict(vars(terms))
+        if terms is None:
+            return None
+        return dict(vars(terms))
 
 
 def with_bounds(report: AnyReport) -> AnyReport:
