@@ -1,7 +1,7 @@
 """What goes to TensorBoard beside the scalars: layout, table, histograms and figures."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from lightning_gendim.display import layout
 from lightning_gendim.display.scalars import Keys
 from lightning_gendim.display.tables import as_markdown
+from lightning_gendim.results.quantities import CLASS_QUANTITIES
 from lightning_gendim.results.records import ReportData
 
 # A drawing waits until it and the run's last one fit into this share of the monitor's time.
@@ -17,6 +18,8 @@ _ASSUMED_DRAWING_SECONDS = 0.4
 
 
 class Board:
+    """A run's TensorBoard writers, its layout so far, and the figures still to be drawn."""
+
     def __init__(self, writers: Sequence[Any], prefix: str) -> None:
         self.drawing_seconds = 0.0
         self._writers, self._prefix = writers, prefix
@@ -29,21 +32,17 @@ class Board:
         self._undrawn[key] = step
         for writer in self._writers:
             writer.add_text(key("report"), as_markdown(report), step)
-            for row in report.layers:
-                for field in ("dimension", "wasserstein", "radius", "loss"):
-                    values = [getattr(result, field) for result in row.classes or ()]
-                    values = [value for value in values if value is not None]
-                    if values and (field != "loss" or row is report.layers[-1]):
-                        writer.add_histogram(
-                            key(f"class_{field}", row.name), np.array(values), step
-                        )
+            for tag, values in _class_histograms(report, key):
+                writer.add_histogram(tag, np.array(values), step)
         extended = {**self._layout, **layout.layout_for(report, self._prefix)}
         if extended != self._layout:
             self._layout = extended
             self.publish_layout()
 
     def publish_layout(self) -> None:
-        for writer in self._writers if self._layout else ():
+        if not self._layout:
+            return
+        for writer in self._writers:
             layout.publish(writer, self._layout)
 
     def can_afford_figures(self, monitor_seconds: float) -> bool:
@@ -70,3 +69,16 @@ class Board:
                     writer.add_image(key(name), image, step, dataformats="HWC")
         self._last_drawing_seconds = time.perf_counter() - started
         self.drawing_seconds += self._last_drawing_seconds
+
+
+def _class_histograms(report: ReportData, key: Keys) -> Iterator[tuple[str, list[float]]]:
+    for row in report.layers:
+        if row.classes is None:
+            continue
+        for quantity in CLASS_QUANTITIES:
+            if quantity.name == "loss" and row is not report.layers[-1]:
+                continue  # a class has the same loss in every layer
+            values = [getattr(result, quantity.name) for result in row.classes]
+            measured = [value for value in values if value is not None]
+            if measured:
+                yield key(f"class_{quantity.name}", row.name), measured

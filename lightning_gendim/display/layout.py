@@ -6,25 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_gendim.display.scalars import Keys, scalars
+from lightning_gendim.results import quantities
+from lightning_gendim.results.quantities import Display
 from lightning_gendim.results.records import ReportData
 
 Layout = dict[str, dict[str, tuple[str, list[str]]]]
 _TAG = b"custom_scalars__config__"
-_OVERLAYS = {
-    "log10_bound": "Bound (log10)",
-    "dimension": "Intrinsic dimension",
-    "wasserstein": "W1",
-    "log10_lipschitz": "Lipschitz constant (log10)",
-    "label_noise": "Label noise",
-    "train_shift_by_class": "Train shift by class",
-    "train_shift": "Train shift",
-}
-_MODEL_CHARTS = {
-    "Error and its certificate": ("error", "certified_error"),
-    "Loss": ("train_loss", "held_out_loss", "certified_loss"),
-    "Gap": ("gap",),
-    "Gap score": ("gap_score",),
-}
 
 
 def layout_for(report: ReportData, prefix: str) -> Layout:
@@ -39,11 +26,15 @@ def layout_for(report: ReportData, prefix: str) -> Layout:
         }
 
     by_layer = {
-        t: [key(field, row.name) for row in report.layers] for field, t in _OVERLAYS.items()
+        quantity.drawn_title: [key.charted(quantity, row.name) for row in report.layers]
+        for quantity in quantities.in_chart_order(quantities.of_layers(Display.CHART))
     }
-    whole = {title: list(map(key, fields)) for title, fields in _MODEL_CHARTS.items()}
+    whole_model: dict[str, list[str]] = {}
+    for quantity in quantities.in_chart_order(quantities.of_model(Display.CHART)):
+        title = quantity.drawn_title if quantity.chart_title is None else quantity.chart_title
+        whole_model.setdefault(title, []).append(key.charted(quantity))
     name = key.prefix + key.suffix
-    layout = {f"{name}: layers": charts(by_layer), f"{name}: model": charts(whole)}
+    layout = {f"{name}: layers": charts(by_layer), f"{name}: model": charts(whole_model)}
     return {title: category for title, category in layout.items() if category}
 
 

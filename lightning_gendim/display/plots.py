@@ -13,6 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lightning_gendim.display.tables import marks, number, title
+from lightning_gendim.results import quantities
+from lightning_gendim.results.quantities import Display, Quantity
 from lightning_gendim.results.records import ReportData
 
 _TERM_COLOURS = {
@@ -21,30 +23,12 @@ _TERM_COLOURS = {
     "label_noise": "#d55e00",
     "label_concentration": "#f0b070",
 }
-_PROFILES = {
-    "dimension": "Intrinsic dimension",
-    "wasserstein": "W1",
-    "lipschitz": "Lipschitz constant",
-    "label_noise": "Label noise",
-    "train_shift_by_class": "Train shift by class",
-}
-_HEAT_MAPS = {
-    "bound": "Bound (log10)",
-    "dimension": "Intrinsic dimension",
-    "label_noise": "Label noise",
-    "train_shift_by_class": "Train shift by class",
-}
-# Scaled to the data alone, sampling noise would look like a trend.
-_ALWAYS_IN_RANGE = {
-    "dimension": (0.0,),
-    "wasserstein": (0.0,),
-    "label_noise": (0.0,),
-    "train_shift_by_class": (0.95, 1.2),
-}
 _LONGEST_NAME = 26
 
 
 class _NotebookFigure(Figure):
+    """A figure that a notebook can show without pyplot."""
+
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()
         self.savefig(image, format="png")
@@ -59,8 +43,13 @@ def pixels(figure: Figure) -> Any:
 
 
 def _label(name: str) -> str:
-    short = name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :]
-    return short.replace("$", r"\$")
+    if len(name) > _LONGEST_NAME:
+        name = "…" + name[1 - _LONGEST_NAME :]
+    return name.replace("$", r"\$")
+
+
+def _log10(values: Any) -> Any:
+    return np.log10(np.where(values > 0, values, np.nan))
 
 
 def _values(reports: Sequence[ReportData], names: Sequence[str], field: str) -> Any:
@@ -93,43 +82,48 @@ def _panels(
     panels = [figure.add_subplot(grid[index]) for index in range(rows * len(widths))]
     for index, axes in enumerate(panels):
         axes.set_ylim(len(labels) - 0.5, -0.5)
-        is_first = index % len(widths) == 0
-        axes.set_yticks(range(len(labels)) if is_first else [], labels if is_first else [])
+        if index % len(widths) == 0:
+            axes.set_yticks(range(len(labels)), labels)
+        else:
+            axes.set_yticks([], [])
         axes.tick_params(labelsize=9, left=False)
     return figure, panels
 
 
 def depth_figure(report: ReportData) -> Figure:
-    names, marked = [row.name for row in report.layers], marks(report)
-    labels = [_label(name) for name in names]
-    profiles = {field: _values([report], names, field)[:, 0] for field in _PROFILES}
-    profiles = {field: values for field, values in profiles.items() if np.isfinite(values).any()}
+    """The bound's terms, and each quantity against depth."""
+    names = [row.name for row in report.layers]
+    profiles = {}
+    for quantity in quantities.of_layers(Display.PROFILE):
+        values = _values([report], names, quantity.name)[:, 0]
+        if np.isfinite(values).any():
+            profiles[quantity] = values
     columns = max(2, math.ceil((len(profiles) + 1) / 2))
-    figure, panels = _panels(labels, [3.4] * columns, 2, title(report), 0.4)
-    _draw_bounds(panels[0], report, marked)
-    for axes, (field, values) in zip(panels[1:], profiles.items(), strict=False):
-        _draw_profile(axes, values, _PROFILES[field], logarithmic=field == "lipschitz")
-        if field == "lipschitz":
-            axes.set_title(
-                f"{_PROFILES[field]} ({report.layers[-1].lipschitz_method})", fontsize=10
-            )
-        if field == "train_shift_by_class":
-            axes.axvline(1, color="grey", linewidth=0.8, linestyle="--")
-        axes.update_datalim([(x, 0) for x in _ALWAYS_IN_RANGE.get(field, ())])
-        axes.autoscale_view(scaley=False)
-        if field == "label_noise" and report.best_probe_layer is not None:
+    figure, panels = _panels(list(map(_label, names)), [3.4] * columns, 2, title(report), 0.4)
+    _draw_bounds(panels[0], report)
+    for axes, (quantity, values) in zip(panels[1:], profiles.items(), strict=False):
+        _draw_profile(axes, quantity, values)
+        if quantity.name == "lipschitz":
+            axes.set_title(f"{quantity.title} ({report.layers[-1].lipschitz_method})", fontsize=10)
+        if quantity.name == "label_noise" and report.best_probe_layer is not None:
             position = names.index(report.best_probe_layer)
             axes.plot(values[position], position, "*", color="#d55e00", markersize=14)
-            axes.set_title("Label noise (★ best probe)", fontsize=10)
+            axes.set_title(f"{quantity.title} (★ best probe)", fontsize=10)
     for axes in panels[1 + len(profiles) :]:
         axes.set_visible(False)
     return figure
 
 
-def _draw_bounds(axes: Axes, report: ReportData, marked: dict[str, list[str]]) -> None:
+def _terms(report: ReportData, name: str) -> dict[str, float]:
+    terms = report.terms(name)
+    return {} if terms is None else terms
+
+
+def _draw_bounds(axes: Axes, report: ReportData) -> None:
     """Bounds span orders of magnitude, so bars show shares, with the totals beside them."""
-    terms = [report.terms(row.name) or {} for row in report.layers]
-    totals = np.array([sum(parts.values()) or 1.0 for parts in terms])
+    terms = [_terms(report, row.name) for row in report.layers]
+    totals = np.array([sum(parts.values()) for parts in terms], dtype=float)
+    totals[totals == 0] = 1.0
     start = np.zeros(len(terms))
     for term, colour in _TERM_COLOURS.items():
         shares = np.array([parts.get(term, 0.0) for parts in terms]) / totals
@@ -138,50 +132,62 @@ def _draw_bounds(axes: Axes, report: ReportData, marked: dict[str, list[str]]) -
                 range(len(terms)), shares, 0.7, start, color=colour, label=term.replace("_", " ")
             )
         start += shares
+    marked = marks(report)
     for position, row in enumerate(report.layers):
         best = [mark for mark in marked[row.name] if mark != "best probe"]
-        text = "  ".join([number(row.bound), *best, *["collapsed"] * row.collapsed])
-        axes.text(
-            1.03, position, text, va="center", fontsize=9, fontweight="bold" if best else None
-        )
+        words = [number(row.bound), *best]
+        if row.collapsed:
+            words.append("collapsed")
+        text = axes.text(1.03, position, "  ".join(words), va="center", fontsize=9)
+        if best:
+            text.set_fontweight("bold")
     axes.set(xlim=(0, 2.3), xticks=[], frame_on=False)
     axes.set_title("Bound, and the share of each term", fontsize=10)
     if start.any():
         axes.legend(loc="upper left", bbox_to_anchor=(0, 0.03), ncols=2, fontsize=8, frameon=False)
 
 
-def _draw_profile(axes: Axes, values: Any, heading: str, logarithmic: bool) -> None:
-    if logarithmic and np.nanmax(values) > 100:
-        values = np.log10(np.where(values > 0, values, np.nan))
+def _draw_profile(axes: Axes, quantity: Quantity, values: Any) -> None:
+    if quantity.log_scale and np.nanmax(values) > 100:
+        values = _log10(values)
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda power, _: f"1e{power:.0f}"))
     else:
         axes.xaxis.set_major_locator(MaxNLocator(4))
     axes.hlines(range(len(values)), 0, 1, "#e8e8e8", transform=axes.get_yaxis_transform(), zorder=0)
     axes.plot(values, range(len(values)), "o-", color="#0072b2")
-    axes.set_title(heading, fontsize=10)
+    axes.set_title(quantity.title, fontsize=10)
     axes.spines[["top", "right", "left"]].set_visible(False)
+    if quantity.baseline is not None:
+        axes.axvline(quantity.baseline, color="grey", linewidth=0.8, linestyle="--")
+    axes.update_datalim([(x, 0) for x in quantity.always_in_range])
+    axes.autoscale_view(scaley=False)
 
 
 def history_figure(reports: Sequence[ReportData]) -> Figure:
     """Layer-by-epoch heat maps of one loader's reports."""
     names = [row.name for row in reports[-1].layers]
-    maps = {field: _values(reports, names, field) for field in _HEAT_MAPS}
-    maps["bound"] = np.log10(np.where(maps["bound"] > 0, maps["bound"], np.nan))
-    maps = {field: values for field, values in maps.items() if np.isfinite(values).any()}
-    by_epoch = len({report.epoch for report in reports}) == len(reports)
-    times = [report.epoch if by_epoch else report.step for report in reports]
-    heading = f"Layers by {'epoch' if by_epoch else 'step'}"
-    figure, panels = _panels(list(map(_label, names)), [4.8] * 2, 1 + (len(maps) > 2), heading, 0.4)
+    maps = {}
+    for quantity in quantities.in_chart_order(quantities.of_layers(Display.HEAT_MAP)):
+        values = _values(reports, names, quantity.name)
+        if quantity.log_scale:
+            values = _log10(values)
+        if np.isfinite(values).any():
+            maps[quantity] = values
+    unit, times = "epoch", [report.epoch for report in reports]
+    if len(set(times)) < len(times):  # several validations in an epoch
+        unit, times = "step", [report.step for report in reports]
+    rows = max(1, math.ceil(len(maps) / 2))
+    figure, panels = _panels(list(map(_label, names)), [4.8] * 2, rows, f"Layers by {unit}", 0.4)
     ticks = np.unique(np.linspace(0, len(reports) - 1, 5).round().astype(int))
     colours = colormaps["viridis"].with_extremes(bad="#dddddd")
-    for axes, (field, values) in zip(panels, maps.items(), strict=False):
+    for axes, (quantity, values) in zip(panels, maps.items(), strict=False):
         image = axes.imshow(values, colours, aspect="auto", interpolation="nearest")
-        shown = [np.nanmin(values), np.nanmax(values), *_ALWAYS_IN_RANGE.get(field, ())]
+        shown = [np.nanmin(values), np.nanmax(values), *quantity.always_in_range]
         image.set_clim(min(shown), max(shown))
         figure.colorbar(image, ax=axes, ticks=MaxNLocator(4), pad=0.02).ax.tick_params(labelsize=9)
         axes.set_xticks(ticks, [str(times[tick]) for tick in ticks])
-        axes.set_title(_HEAT_MAPS[field], fontsize=10)
+        axes.set_title(quantity.drawn_title, fontsize=10)
     for axes in panels[len(maps) :]:
         axes.set_visible(False)
     return figure

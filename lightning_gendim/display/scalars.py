@@ -3,50 +3,62 @@
 import math
 from dataclasses import dataclass
 
+from lightning_gendim.results import quantities
+from lightning_gendim.results.quantities import Quantity
 from lightning_gendim.results.records import ReportData
 
-_ROW_FIELDS = (
-    *("dimension", "wasserstein", "diameter", "lipschitz", "lipschitz_spectral", "label_noise"),
-    *("geometry", "bound", "gap_bound", "train_shift", "train_shift_by_class"),
-)
-_MODEL_FIELDS = (
-    *("min_bound", "error", "certified_error", "held_out_loss", "certified_loss"),
-    *("train_loss", "gap", "gap_score"),
-)
-_BEST_LAYERS = ("best_layer", "best_hidden_layer", "best_probe_layer")
-_ALSO_AS_LOG10 = ("bound", "gap_bound", "min_bound", "lipschitz", "lipschitz_spectral")
 _LARGEST_FLOAT32 = 3.4e38
 
 
 @dataclass(frozen=True)
 class Keys:
+    """The start and the end that all keys of one stage and loader share."""
+
     prefix: str
     suffix: str
 
     @classmethod
     def of(cls, report: ReportData, prefix: str) -> "Keys":
-        suffix = f"/dataloader_idx_{report.dataloader_idx}" if report.dataloader_idx else ""
-        return cls(f"{prefix}_test" if report.stage == "test" else prefix, suffix)
+        if report.stage == "test":
+            prefix = f"{prefix}_test"
+        if report.dataloader_idx:
+            return cls(prefix, f"/dataloader_idx_{report.dataloader_idx}")
+        return cls(prefix, "")
 
     def __call__(self, field: str, layer: str | None = None) -> str:
-        key = f"{self.prefix}/{field}" if layer is None else f"{self.prefix}_{field}/{layer}"
-        return key + self.suffix
+        if layer is None:
+            return f"{self.prefix}/{field}{self.suffix}"
+        return f"{self.prefix}_{field}/{layer}{self.suffix}"
+
+    def charted(self, quantity: Quantity, layer: str | None = None) -> str:
+        """The key to draw: that of the log10, for a quantity on a log scale."""
+        if quantity.log_scale:
+            return self(f"log10_{quantity.name}", layer)
+        return self(quantity.name, layer)
 
 
 def scalars(report: ReportData, prefix: str) -> dict[str, float]:
     """Finite values only. One that overflows float32 appears as its logarithm alone."""
-    entries: list[tuple[str, str | None, float | None]] = [
-        (field, row.name, getattr(row, field)) for field in _ROW_FIELDS for row in report.layers
-    ]
-    entries += [(field, None, getattr(report, field)) for field in _MODEL_FIELDS]
-    positions = {row.name: float(position) for position, row in enumerate(report.layers)}
-    entries += [(field, None, positions.get(getattr(report, field))) for field in _BEST_LAYERS]
-    if report.loss_constants is not None and report.loss != "none":
-        entries.append(("label_gradient", None, report.loss_constants.label_gradient))
-    key, found = Keys.of(report, prefix), {}
-    for field, layer, value in entries:
+    key = Keys.of(report, prefix)
+    found: dict[str, float] = {}
+
+    def add(name: str, value: float | None) -> None:
         if value is not None and abs(value) < _LARGEST_FLOAT32:
-            found[key(field, layer)] = value
-        if value is not None and field in _ALSO_AS_LOG10 and value > 0:
-            found[key(f"log10_{field}", layer)] = math.log10(value)
+            found[name] = value
+
+    def add_quantity(quantity: Quantity, value: float | None, layer: str | None = None) -> None:
+        add(key(quantity.name, layer), value)
+        if quantity.log_scale and value is not None and value > 0:
+            found[key.charted(quantity, layer)] = math.log10(value)
+
+    for quantity in quantities.of_layers():
+        for row in report.layers:
+            add_quantity(quantity, getattr(row, quantity.name), row.name)
+    for quantity in quantities.of_model():
+        add_quantity(quantity, getattr(report, quantity.name))
+    positions = {row.name: float(position) for position, row in enumerate(report.layers)}
+    for field in quantities.BEST_LAYERS:
+        add(key(field), positions.get(getattr(report, field)))
+    if report.loss_constants is not None and report.loss != "none":
+        add(key("label_gradient"), report.loss_constants.label_gradient)
     return found

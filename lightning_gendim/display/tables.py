@@ -8,29 +8,33 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lightning_gendim.results import quantities
+from lightning_gendim.results.quantities import Display, Quantity
 from lightning_gendim.results.records import LayerResult, ReportData
 
 if TYPE_CHECKING:
     import pandas
 
-Cells = list[list[str]]
-_COLUMNS = {
-    "dimension": "dimension",
-    "wasserstein": "W1",
-    "diameter": "diameter",
-    "lipschitz": "Lipschitz",
-    "label_noise": "label noise",
-    "geometry": "geometry",
-    "bound": "bound",
-    "gap_bound": "gap bound",
-    "train_shift": "shift",
-    "train_shift_by_class": "class shift",
-}
 _RECORD_FIELDS = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
 _HARDEST_CLASSES = 10
 _TEXT_WIDTH = 100
+
+
+class _Text(NamedTuple):
+    """A heading or a sentence, and the tooltip that it has in HTML."""
+
+    text: str
+    tooltip: str = ""
+
+
+class _Table(NamedTuple):
+    """A table's title and cells. The first column holds names, and the last one marks."""
+
+    title: str
+    headings: list[_Text]
+    rows: list[list[str]]
 
 
 def number(value: float | None) -> str:
@@ -42,7 +46,17 @@ def number(value: float | None) -> str:
         return "-"
     if 100 <= abs(value) < 1e6:
         return f"{value:,.0f}"
-    return f"{value:#.3g}".rstrip(".") if value else "0"
+    if value == 0:
+        return "0"
+    return f"{value:#.3g}".rstrip(".")
+
+
+def _formatted(quantity: Quantity, result: object) -> str:
+    """The quantity's value in a report, a layer's result or a class's."""
+    value = getattr(result, quantity.name)
+    if value is None or quantity.number_format is None:
+        return number(value)
+    return format(value, quantity.number_format)
 
 
 def title(report: ReportData) -> str:
@@ -55,78 +69,111 @@ def title(report: ReportData) -> str:
 
 
 def marks(report: ReportData) -> dict[str, list[str]]:
+    """For each layer's name, what it is best at."""
     found = defaultdict(list)
-    for mark, name in (
-        ("best", report.best_layer),
-        ("best hidden", report.best_hidden_layer),
-        ("best probe", report.best_probe_layer),
-    ):
+    for field, mark in quantities.BEST_LAYERS.items():
+        name = getattr(report, field)
         if name is not None:
             found[name].append(mark)
     return found
 
 
-def _layer_cells(report: ReportData) -> Cells:
-    rows, marked = report.layers, marks(report)
-    shown = [k for k in _COLUMNS if k == "bound" or any(getattr(r, k) is not None for r in rows)]
-    body = [
-        [row.name, *(number(getattr(row, key)) for key in shown), ", ".join(marked[row.name])]
-        for row in rows
+def _headings(columns: Iterable[Quantity]) -> list[_Text]:
+    return [_Text(quantity.heading, quantity.explanation) for quantity in columns]
+
+
+def _layer_table(report: ReportData) -> _Table:
+    columns = []
+    for quantity in quantities.of_layers(Display.TABLE):
+        measured = any(getattr(row, quantity.name) is not None for row in report.layers)
+        if measured or quantity.name == "bound":
+            columns.append(quantity)
+    marked = marks(report)
+    rows = [
+        [row.name, *(_formatted(column, row) for column in columns), ", ".join(marked[row.name])]
+        for row in report.layers
     ]
-    return [["layer", *(_COLUMNS[key] for key in shown), ""], *body]
+    return _Table(title(report), [_Text("layer"), *_headings(columns), _Text("")], rows)
 
 
-def _class_section(report: ReportData) -> list[tuple[str, Cells]]:
-    classes = report.layers[-1].classes
+def _class_table(report: ReportData) -> _Table | None:
+    classes, columns = report.layers[-1].classes, quantities.CLASS_QUANTITIES
     if not classes:
-        return []
-    shown = classes[:_HARDEST_CLASSES]
-    body = [
-        [str(c.label), str(c.n), *map(number, (c.loss, c.dimension, c.wasserstein, c.radius)), ""]
-        for c in shown
+        return None
+    rows = [
+        [str(result.label), str(result.n), *(_formatted(column, result) for column in columns), ""]
+        for result in classes[:_HARDEST_CLASSES]
     ]
-    heading = f"The hardest {len(shown)} of {len(classes)} measured classes, at the output"
-    return [(heading, [["class", "kept", "loss", "dimension", "W1", "radius", ""], *body])]
+    return _Table(
+        f"The hardest {len(rows)} of {len(classes)} measured classes, at the output",
+        [_Text("class"), _Text("kept"), *_headings(columns), _Text("")],
+        rows,
+    )
+
+
+def _runner_up(report: ReportData) -> str:
+    """How far the second least bound is above the least, to follow the best layer's name."""
+    best, least = report.best_layer, report.min_bound
+    others = [
+        (row.bound, row.name)
+        for row in report.layers
+        if row.bound and not row.collapsed and row.name != best
+    ]
+    if not others or not least:
+        return ""
+    bound, name = min(others)
+    ratio = bound / least
+    if ratio < 2:
+        return f" ({name} is {ratio - 1:.1%} higher)"
+    return f" ({name} is {number(ratio)} times higher)"
+
+
+def _name_or_none(name: str | None) -> str:
+    return "none" if name is None else name
 
 
 def _best_line(report: ReportData) -> str:
-    best = report.best_layer
-    if best is None:
+    if report.best_layer is None:
         return "Best layer: none has a bound."
-    others = [
-        (r.bound, r.name) for r in report.layers if r.bound and not r.collapsed and r.name != best
-    ]
-    margin = ""
-    if others and report.min_bound:
-        bound, name = min(others)
-        ratio = bound / report.min_bound
-        margin = (
-            f" ({name} is {f'{ratio - 1:.1%}' if ratio < 2 else f'{number(ratio)} times'} higher)"
-        )
-    hidden, probe = report.best_hidden_layer or "none", report.best_probe_layer or "none"
-    return f"Best layer: {best}{margin}. Best hidden layer: {hidden}. Best probe layer: {probe}."
+    return (
+        f"Best layer: {report.best_layer}{_runner_up(report)}. "
+        f"Best hidden layer: {_name_or_none(report.best_hidden_layer)}. "
+        f"Best probe layer: {_name_or_none(report.best_probe_layer)}."
+    )
 
 
-def _summary(report: ReportData) -> list[str]:
-    lines, delta = [_best_line(report)], f"delta = {report.certificate_delta:.2g}"
+def _summary(report: ReportData) -> list[_Text]:
+    """The lines under the table, about the whole model."""
+    by_name = {quantity.name: quantity for quantity in quantities.of_model()}
+    shown = {name: _formatted(quantity, report) for name, quantity in by_name.items()}
+    delta = f"delta = {report.certificate_delta:.2g}"
+    lines = []
+
+    def add(text: str, *about: str) -> None:
+        tooltip = " ".join(f"{by_name[name].title}: {by_name[name].explanation}" for name in about)
+        lines.append(_Text(text, tooltip))
+
+    add(_best_line(report), "min_bound")
     if report.error is not None and report.certified_error is not None:
-        lines.append(
-            f"Error {report.error:.2%}; certified at most {report.certified_error:.2%} ({delta})."
-        )
+        text = f"Error {shown['error']}; certified at most {shown['certified_error']} ({delta})."
+        add(text, "error", "certified_error")
     if report.held_out_loss is not None:
-        line = f"Held-out loss {number(report.held_out_loss)}"
-        if report.certified_loss is not None:
-            clip, certified = number(report.loss_clip), number(report.certified_loss)
-            line += f"; clipped at {clip}, certified at most {certified} ({delta})"
-        lines.append(line + ".")
+        text = f"Held-out loss {shown['held_out_loss']}"
+        if report.certified_loss is None:
+            add(f"{text}.", "held_out_loss")
+        else:
+            text += f"; clipped at {number(report.loss_clip)}"
+            text += f", certified at most {shown['certified_loss']} ({delta})."
+            add(text, "held_out_loss", "certified_loss")
     if report.gap is not None:
-        lines.append(
-            f"Gap {number(report.gap)} over a training loss of {number(report.train_loss)}."
-        )
+        text = f"Gap {shown['gap']} over a training loss of {shown['train_loss']}."
+        add(text, "gap", "train_loss")
     if report.gap_score is not None:
-        lines.append(
-            f"Gap score {number(report.gap_score)}, a heuristic: {report.gap_score_formula}."
-        )
+        text = f"Gap score {shown['gap_score']}, a heuristic: {report.gap_score_formula}."
+        add(text, "gap_score")
+    for quantity in quantities.of_model(Display.TABLE):
+        if getattr(report, quantity.name) is not None:
+            add(f"{quantity.title} {shown[quantity.name]}.", quantity.name)
     return lines
 
 
@@ -135,16 +182,20 @@ def _notes(report: ReportData) -> list[str]:
     for row in report.layers:
         for note in row.notes:
             rows_by_note[note].append(row.name)
+    output_module = "the model"
+    if report.output_module:
+        output_module = report.output_module
     return [
         "bound estimates a loose upper bound on true minus held-out loss. It compares layers; "
         "it is not the gap, and not a number to stop on",
-        f"output is the result of {report.output_module or 'the model'}",
+        f"output is the result of {output_module}",
         *report.notes,
         *(f"{', '.join(names)}: {note}" for note, names in rows_by_note.items()),
     ]
 
 
-def _aligned(cells: Cells) -> list[str]:
+def _aligned(table: _Table) -> list[str]:
+    cells = [[heading.text for heading in table.headings], *table.rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join(
@@ -155,9 +206,11 @@ def _aligned(cells: Cells) -> list[str]:
 
 
 def as_text(report: ReportData) -> str:
-    lines = [title(report), "", *_aligned(_layer_cells(report)), "", *_summary(report)]
-    for heading, cells in _class_section(report):
-        lines += ["", heading, *_aligned(cells)]
+    lines = [title(report), "", *_aligned(_layer_table(report)), ""]
+    lines += [line.text for line in _summary(report)]
+    classes = _class_table(report)
+    if classes is not None:
+        lines += ["", classes.title, *_aligned(classes)]
     wrapper = textwrap.TextWrapper(
         _TEXT_WIDTH, "- ", "  ", break_long_words=False, break_on_hyphens=False
     )
@@ -169,33 +222,46 @@ def _literal(text: str) -> str:
     return re.sub(r"[^\w\s.,:;%()+=/'-]|_", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _markdown_table(cells: Cells) -> str:
+def _markdown_table(table: _Table) -> str:
     """A code block: in a real table TensorBoard breaks numbers across lines."""
-    return "\n".join(f"    {line}" for line in _aligned(cells))
+    return f"**{table.title}**\n\n" + "\n".join(f"    {line}" for line in _aligned(table))
 
 
 def as_markdown(report: ReportData) -> str:
-    blocks = [f"**{title(report)}**", _markdown_table(_layer_cells(report))]
-    blocks.append("  \n".join(map(_literal, _summary(report))))
-    for heading, cells in _class_section(report):
-        blocks += [f"**{heading}**", _markdown_table(cells)]
+    blocks = [_markdown_table(_layer_table(report))]
+    blocks.append("  \n".join(_literal(line.text) for line in _summary(report)))
+    classes = _class_table(report)
+    if classes is not None:
+        blocks.append(_markdown_table(classes))
     return "\n\n".join([*blocks, "\n".join(f"- {_literal(note)}" for note in _notes(report))])
 
 
-def _wrapped(tag: str, texts: Iterable[str]) -> str:
-    return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+def _element(tag: str, text: str, tooltip: str = "") -> str:
+    if tooltip:
+        return f'<{tag} title="{html.escape(tooltip)}">{html.escape(text)}</{tag}>'
+    return f"<{tag}>{html.escape(text)}</{tag}>"
 
 
-def _html_table(heading: str, cells: Cells) -> str:
-    body = "".join(f"<tr>{_wrapped('td', row)}</tr>" for row in cells[1:])
-    head = f"<thead><tr>{_wrapped('th', cells[0])}</tr></thead>"
-    return f"<p>{_wrapped('b', [heading])}</p><table>{head}<tbody>{body}</tbody></table>"
+def _elements(tag: str, texts: Iterable[str]) -> str:
+    return "".join(_element(tag, text) for text in texts)
+
+
+def _html_table(table: _Table) -> str:
+    head = "".join(_element("th", heading.text, heading.tooltip) for heading in table.headings)
+    body = "".join(f"<tr>{_elements('td', row)}</tr>" for row in table.rows)
+    return (
+        f"<p>{_element('b', table.title)}</p>"
+        f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    )
 
 
 def as_html(report: ReportData) -> str:
-    parts = [_html_table(title(report), _layer_cells(report)), _wrapped("p", _summary(report))]
-    parts += [_html_table(heading, cells) for heading, cells in _class_section(report)]
-    return f"<div>{''.join(parts)}<ul>{_wrapped('li', _notes(report))}</ul></div>"
+    parts = [_html_table(_layer_table(report))]
+    parts += [_element("p", line.text, line.tooltip) for line in _summary(report)]
+    classes = _class_table(report)
+    if classes is not None:
+        parts.append(_html_table(classes))
+    return f"<div>{''.join(parts)}<ul>{_elements('li', _notes(report))}</ul></div>"
 
 
 def _record(row: LayerResult) -> dict[str, Any]:
@@ -211,23 +277,34 @@ def dataframe(report: ReportData) -> "pandas.DataFrame":
     return pandas.DataFrame(map(_record, report.layers)).astype(numeric).set_index("name")
 
 
+def _split_after(names: list[str], last: str) -> tuple[list[str], list[str]]:
+    end = names.index(last) + 1
+    return names[:end], names[end:]
+
+
 def as_csv(runs: Iterable[tuple[str, Sequence[ReportData]]]) -> str:
     """One line for each layer of each report."""
-    shared = ["stage", "dataloader_idx", "epoch", "step", "n", "error", "certified_error"]
-    shared += ["certified_loss", "gap", "gap_score"]
+    report_fields = ["stage", "dataloader_idx", "epoch", "step", "n"]
+    report_fields += [quantity.name for quantity in quantities.of_model(Display.CSV)]
+    # Scripts may read the first release's columns by position, so later ones follow them all.
+    first_of_report, later_of_report = _split_after(report_fields, "gap_score")
+    first_of_row, later_of_row = _split_after(_RECORD_FIELDS, "notes")
+    columns = ["run", *first_of_report, *first_of_row, "marks", *later_of_report, *later_of_row]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["run", *shared, *_RECORD_FIELDS, "marks"])
+    writer.writerow(columns)
     for source, reports in runs:
         for report in reports:
-            marked, common = marks(report), [getattr(report, name) for name in shared]
+            marked = marks(report)
+            shared = {"run": source} | {name: getattr(report, name) for name in report_fields}
             for row in report.layers:
-                values = [source, *common, *_record(row).values(), ", ".join(marked[row.name])]
-                writer.writerow(map(_no_formula, values))
+                values = shared | _record(row) | {"marks": ", ".join(marked[row.name])}
+                writer.writerow(_no_formula(values[column]) for column in columns)
     return text.getvalue()
 
 
 def _no_formula(value: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running the text."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return value

@@ -1,0 +1,293 @@
+"""The one definition of each quantity, which the keys, tables, charts and figures all read.
+
+To add one, append a `float | None` field to `LayerResult` or `ReportData`, and an entry of the
+same name to `LAYER_QUANTITIES` or `MODEL_QUANTITIES`. It is then logged, and shown where it says.
+"""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+class Display(enum.Flag):
+    """The places that can show a quantity, beside its logged key."""
+
+    NONE = 0
+    TABLE = enum.auto()
+    """A column of the printed table; for the whole model, a line under it."""
+    CHART = enum.auto()
+    """A chart in TensorBoard's Custom Scalars tab."""
+    PROFILE = enum.auto()
+    """A panel of the figure against depth. For layers only."""
+    HEAT_MAP = enum.auto()
+    """A panel of the figure against time. For layers only."""
+    CSV = enum.auto()
+    """A column of the CSV. For the whole model only: every field of a layer has one."""
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """What the displays need to know about one measured number.
+
+    Attributes:
+        name: The field that holds it, which is also its logged key and its CSV column.
+        title: Its name in charts and figures.
+        meaning: One plain sentence, for someone who has not read the paper.
+        shown_in: Where it appears.
+        better: Which way is good, if either is.
+        short_title: Its column's heading, if that is not the title in lower case.
+        number_format: A format specification; by default three significant digits.
+        log_scale: It spans orders of magnitude, so its log10 is logged too, and is what is drawn.
+        chart_order: Its place among the charts and the heat maps; by default the last.
+        chart_title: For whole-model quantities that share a chart, that chart's title.
+        always_in_range: Values that a figure's scale must include. Scaled to the data alone,
+            sampling noise would look like a trend.
+        baseline: The value that means "no effect", which its profile marks with a dashed line.
+    """
+
+    name: str
+    title: str
+    meaning: str
+    shown_in: Display = Display.TABLE
+    better: Literal["lower", "higher"] | None = None
+    short_title: str | None = None
+    number_format: str | None = None
+    log_scale: bool = False
+    chart_order: float = math.inf
+    chart_title: str | None = None
+    always_in_range: tuple[float, ...] = ()
+    baseline: float | None = None
+
+    @property
+    def heading(self) -> str:
+        """The heading of its column."""
+        if self.short_title is None:
+            return self.title.lower()
+        return self.short_title
+
+    @property
+    def explanation(self) -> str:
+        """The meaning, and which way is good."""
+        if self.better is None:
+            return self.meaning
+        return f"{self.meaning} {self.better.capitalize()} is better."
+
+    @property
+    def drawn_title(self) -> str:
+        """The title of a chart or heat map, which shows the log10 where the scale asks for it."""
+        if self.log_scale:
+            return f"{self.title} (log10)"
+        return self.title
+
+
+# In the order of the table's columns.
+LAYER_QUANTITIES: tuple[Quantity, ...] = (
+    Quantity(
+        "dimension",
+        "Intrinsic dimension",
+        "The number of directions in which the layer's vectors really vary, whatever their width.",
+        Display.TABLE | Display.CHART | Display.PROFILE | Display.HEAT_MAP,
+        better="lower",
+        short_title="dimension",
+        chart_order=2,
+        always_in_range=(0.0,),
+    ),
+    Quantity(
+        "wasserstein",
+        "W1",
+        "How far, on average, one sample of the layer's vectors must move to match another.",
+        Display.TABLE | Display.CHART | Display.PROFILE,
+        better="lower",
+        short_title="W1",
+        chart_order=3,
+        always_in_range=(0.0,),
+    ),
+    Quantity(
+        "diameter",
+        "Diameter",
+        "The largest distance between two of the layer's kept vectors.",
+    ),
+    Quantity(
+        "lipschitz",
+        "Lipschitz constant",
+        "The most that the rest of the network stretches a distance in this layer.",
+        Display.TABLE | Display.CHART | Display.PROFILE,
+        better="lower",
+        short_title="Lipschitz",
+        log_scale=True,
+        chart_order=4,
+    ),
+    Quantity(
+        "lipschitz_spectral",
+        "Spectral Lipschitz constant",
+        "An upper limit on that stretch, from the norms of the weights after this layer.",
+        Display.NONE,
+        better="lower",
+        log_scale=True,
+    ),
+    Quantity(
+        "label_noise",
+        "Label noise",
+        "How much the labels of nearest neighbours differ; for classes, twice how often they do.",
+        Display.TABLE | Display.CHART | Display.PROFILE | Display.HEAT_MAP,
+        better="lower",
+        chart_order=5,
+        always_in_range=(0.0,),
+    ),
+    Quantity(
+        "geometry",
+        "Geometry",
+        "The part of the bound that needs no labels.",
+        better="lower",
+    ),
+    Quantity(
+        "bound",
+        "Bound",
+        "An estimate of a loose upper limit on the true loss minus the held-out loss.",
+        Display.TABLE | Display.CHART | Display.HEAT_MAP,
+        better="lower",
+        log_scale=True,
+        chart_order=1,
+    ),
+    Quantity(
+        "gap_bound",
+        "Gap bound",
+        "An upper limit on the size of the gap between the held-out and the training loss.",
+        better="lower",
+        log_scale=True,
+    ),
+    Quantity(
+        "train_shift",
+        "Train shift",
+        "How many times further held-out vectors lie from training ones than from each other.",
+        Display.TABLE | Display.CHART,
+        better="lower",
+        short_title="shift",
+        chart_order=7,
+    ),
+    Quantity(
+        "train_shift_by_class",
+        "Train shift by class",
+        "The train shift within each class, which rises above 1 where a layer has memorised.",
+        Display.TABLE | Display.CHART | Display.PROFILE | Display.HEAT_MAP,
+        better="lower",
+        short_title="class shift",
+        chart_order=6,
+        always_in_range=(0.95, 1.2),
+        baseline=1.0,
+    ),
+)
+
+# None of these asks for `Display.TABLE`: the summary has a sentence of its own for each.
+MODEL_QUANTITIES: tuple[Quantity, ...] = (
+    Quantity(
+        "min_bound",
+        "Least bound",
+        "The best layer is the one with the least bound.",
+        Display.NONE,
+        log_scale=True,
+    ),
+    Quantity(
+        "error",
+        "Error",
+        "The share of labelled held-out samples that the model gets wrong.",
+        Display.CHART | Display.CSV,
+        better="lower",
+        number_format=".2%",
+        chart_order=1,
+        chart_title="Error and its certificate",
+    ),
+    Quantity(
+        "certified_error",
+        "Certified error",
+        "An upper limit on the true error, which fails with probability at most delta.",
+        Display.CHART | Display.CSV,
+        better="lower",
+        number_format=".2%",
+        chart_order=2,
+        chart_title="Error and its certificate",
+    ),
+    Quantity(
+        "held_out_loss",
+        "Held-out loss",
+        "The mean loss over the labelled held-out samples.",
+        Display.CHART,
+        better="lower",
+        chart_order=4,
+        chart_title="Loss",
+    ),
+    Quantity(
+        "certified_loss",
+        "Certified loss",
+        "An upper limit on the true clipped loss, which fails with probability at most delta.",
+        Display.CHART | Display.CSV,
+        better="lower",
+        chart_order=5,
+        chart_title="Loss",
+    ),
+    Quantity(
+        "train_loss",
+        "Training loss",
+        "The mean loss over a fixed subset of the training data.",
+        Display.CHART,
+        chart_order=3,
+        chart_title="Loss",
+    ),
+    Quantity(
+        "gap",
+        "Gap",
+        "The held-out loss minus the training loss.",
+        Display.CHART | Display.CSV,
+        better="lower",
+        chart_order=6,
+    ),
+    Quantity(
+        "gap_score",
+        "Gap score",
+        "A heuristic that needs no held-out labels, and tends to rise with the gap.",
+        Display.CHART | Display.CSV,
+        better="lower",
+        chart_order=7,
+    ),
+)
+
+# Each is a column of the table of classes, and a histogram over the classes.
+CLASS_QUANTITIES: tuple[Quantity, ...] = (
+    Quantity("loss", "Loss", "The mean loss over the class's kept samples.", better="lower"),
+    Quantity(
+        "dimension",
+        "Dimension",
+        "The number of directions in which the class's vectors really vary.",
+        better="lower",
+    ),
+    Quantity(
+        "wasserstein",
+        "W1",
+        "How far, on average, one sample of the class's vectors must move to match another.",
+        better="lower",
+        short_title="W1",
+    ),
+    Quantity("radius", "Radius", "The root mean square distance to the class's centre."),
+)
+
+BEST_LAYERS = {
+    "best_layer": "best",
+    "best_hidden_layer": "best hidden",
+    "best_probe_layer": "best probe",
+}
+"""The properties that name a layer, and the mark that each puts on its row."""
+
+
+def of_layers(display: Display = Display.NONE) -> list[Quantity]:
+    """The layer quantities that `display` shows; by default all."""
+    return [quantity for quantity in LAYER_QUANTITIES if display in quantity.shown_in]
+
+
+def of_model(display: Display = Display.NONE) -> list[Quantity]:
+    """The whole-model quantities that `display` shows; by default all."""
+    return [quantity for quantity in MODEL_QUANTITIES if display in quantity.shown_in]
+
+
+def in_chart_order(quantities: list[Quantity]) -> list[Quantity]:
+    return sorted(quantities, key=lambda quantity: quantity.chart_order)
