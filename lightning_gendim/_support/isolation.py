@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,23 +14,19 @@ from torch import nn
 @contextmanager
 def private_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators, and put them back afterwards, also after an exception."""
-    accelerator = None if device.type == "cpu" else getattr(torch, device.type, None)
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_state = torch.get_rng_state()
-    device_state = accelerator.get_rng_state(device) if accelerator else None
-    try:
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        if device.type != "cpu" and hasattr(torch, device.type):
+            restore.enter_context(torch.random.fork_rng([device], device_type=device.type))
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            getattr(torch, device.type).set_rng_state(state, device)
+        else:  # by default `fork_rng` would initialise every GPU
+            restore.enter_context(torch.random.fork_rng([], device_type="cpu"))
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        if accelerator:
-            accelerator.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would seed every GPU too
         yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
-        if accelerator:
-            accelerator.set_rng_state(device_state, device)
 
 
 @contextmanager
@@ -63,7 +59,10 @@ def preserved_state(model: nn.Module) -> Iterator[None]:
     finally:
         for container, before in zip(containers, contents, strict=True):
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(before)
+            if isinstance(container, list):
+                container.extend(before)
+            else:
+                container.update(before)
         for tensor, before in saved:
             if not torch.equal(tensor, before):
                 with torch.inference_mode(tensor.is_inference()):
