@@ -42,7 +42,10 @@ def _complain(error: Exception) -> None:
 
 
 def _render(runs: list[Run], arguments: argparse.Namespace) -> str:
-    shown = [(run.source, run.reports if arguments.all else latest(run.reports)) for run in runs]
+    if arguments.all:
+        shown = [(run.source, run.reports) for run in runs]
+    else:
+        shown = [(run.source, latest(run.reports)) for run in runs]
     if arguments.csv:
         return as_csv(shown).rstrip("\n")
     reports = [(source, report) for source, chosen in shown for report in chosen]
@@ -53,7 +56,9 @@ def _render(runs: list[Run], arguments: argparse.Namespace) -> str:
 
 def _plot(runs: list[Run], path: Path) -> None:
     for number, run in enumerate(runs, start=1):
-        target = path if len(runs) == 1 else path.with_stem(f"{path.stem}-{number}")
+        target = path
+        if len(runs) > 1:
+            target = path.with_stem(f"{path.stem}-{number}")
         as_report(latest(run.reports)[0]).plot().savefig(target)
 
 
@@ -84,4 +89,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         errors.append(error)
     for problem in errors:
         _complain(problem)
-    return int(bool(errors))
+    if errors:
+        return 1
+    return 0

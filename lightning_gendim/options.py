@@ -39,6 +39,8 @@ class DimensionEstimator(Protocol):
 
 @dataclass(frozen=True)
 class Options:
+    """The checked options, which `GeneralizationMonitor` describes."""
+
     layers: Sequence[LayerPattern] | None = None
     output: str | None = None
     targets: Targets | None = None
@@ -69,9 +71,7 @@ class Options:
         _expect("targets", self.targets, is_key, "an index, a key or a function")
         if not isinstance(self.loss, LossConstants):
             check_choice("loss", self.loss, get_args(LossName), "a LossConstants")
-        for reducer in self.reduce.values() if isinstance(self.reduce, Mapping) else [self.reduce]:
-            if not callable(reducer):
-                check_choice("reduce", reducer, get_args(ReduceName), "a function")
+        self._check_reducers()
         check_dimension(self.dimension, self.neighbors)
         check_choice("transport", self.transport, get_args(TransportMethod))
         check_choice("lipschitz", self.lipschitz, get_args(LipschitzMethod))
@@ -80,6 +80,14 @@ class Options:
         _expect("per_class", self.per_class, isinstance(self.per_class, bool), "True or False")
         is_word = isinstance(self.prefix, str) and re.fullmatch(r"\w[\w.-]*", self.prefix)
         _expect("prefix", self.prefix, bool(is_word), "letters, digits, '_', '-' and '.'")
+
+    def _check_reducers(self) -> None:
+        reducers: Iterable[object] = [self.reduce]
+        if isinstance(self.reduce, Mapping):
+            reducers = self.reduce.values()
+        for reducer in reducers:
+            if not callable(reducer):
+                check_choice("reduce", reducer, get_args(ReduceName), "a function")
 
     def _check_numbers(self) -> None:
         check_max_samples(self.max_samples)
@@ -93,9 +101,12 @@ class Options:
             _check_real("loss_clip", self.loss_clip, lambda x: x > 0, "a finite number > 0")
         # NumPy scalars would reach the checkpoint, which then fails to load with weights_only.
         for name, value in list(vars(self).items()):
-            if isinstance(value, Real) and not isinstance(value, bool):
-                plain = int(value) if isinstance(value, Integral) else float(value)
-                object.__setattr__(self, name, plain)
+            if isinstance(value, bool):
+                continue
+            if isinstance(value, Integral):
+                object.__setattr__(self, name, int(value))
+            elif isinstance(value, Real):
+                object.__setattr__(self, name, float(value))
 
     def _check_data(self) -> None:
         for name, words in (("train_data", ("trainer",)), ("reference_data", ())):
@@ -113,7 +124,8 @@ class Options:
 
     def check_size(self, rows: int) -> None:
         """Refuse a selection of layers that could take more memory than the stated limit."""
-        data_sets = 1 + (self.train_data is not None) + (self.reference_data is not None)
+        extra_data = [data for data in (self.train_data, self.reference_data) if data is not None]
+        data_sets = 1 + len(extra_data)
         size = rows * data_sets * self.max_samples * SKETCH_WIDTH * 4
         if rows > MAX_ROWS or size > MAX_EMBEDDING_BYTES:
             raise ValueError(
@@ -139,7 +151,9 @@ def check_integer(name: str, value: Any, least: int) -> None:
 
 
 def check_choice(name: str, value: object, choices: Iterable[str], other: str = "") -> None:
-    wanted = "one of " + ", ".join(map(repr, choices)) + (f", or {other}" if other else "")
+    wanted = "one of " + ", ".join(map(repr, choices))
+    if other:
+        wanted += f", or {other}"
     _expect(name, value, isinstance(value, str) and value in choices, wanted)
 
 
@@ -164,8 +178,9 @@ def check_max_samples(max_samples: int) -> None:
 def check_layers(layers: Any) -> tuple[LayerPattern, ...] | None:
     if layers is None:
         return None
-    single = isinstance(layers, str | nn.Module) or not isinstance(layers, Iterable)
-    patterns = (layers,) if single else tuple(layers)
+    if isinstance(layers, str | nn.Module) or not isinstance(layers, Iterable):
+        layers = [layers]
+    patterns = tuple(layers)
     for pattern in patterns:
         is_class = isinstance(pattern, type) and issubclass(pattern, nn.Module)
         wanted = "module names (quoted, also when they are numbers), globs or module classes"

@@ -8,7 +8,9 @@ DEVICES_WITHOUT_FLOAT64 = frozenset({"mps", "xla", "hpu"})
 
 def float64_device(tensor: Tensor) -> torch.device:
     """The tensor's device, or the CPU if that device has no float64."""
-    return torch.device("cpu") if tensor.device.type in DEVICES_WITHOUT_FLOAT64 else tensor.device
+    if tensor.device.type in DEVICES_WITHOUT_FLOAT64:
+        return torch.device("cpu")
+    return tensor.device
 
 
 def to_float64(tensor: Tensor) -> Tensor:
@@ -18,13 +20,19 @@ def to_float64(tensor: Tensor) -> Tensor:
 
 def widest_float(tensor: Tensor) -> Tensor:
     """Float64 if the tensor's device has it, else float32. It stays on that device."""
-    return tensor.float() if tensor.device.type in DEVICES_WITHOUT_FLOAT64 else tensor.double()
+    if tensor.device.type in DEVICES_WITHOUT_FLOAT64:
+        return tensor.float()
+    return tensor.double()
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    if dtype == torch.float64:
+        return dtype
+    return torch.float32
 
 
 def rounding_of(dtype: torch.dtype) -> float:
     """The largest relative error of storing a value in `dtype`."""
-    return torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0.0
+    if not dtype.is_floating_point:
+        return 0.0
+    return torch.finfo(dtype).eps / 2

@@ -14,6 +14,8 @@ _SAME_POINT = 1e-3  # of the median distance to the K-th neighbour
 
 @dataclass(frozen=True)
 class Cloud:
+    """Points, the distances between them, and the nearest neighbours of the distinct ones."""
+
     points: Tensor
     distances: Tensor
     distinct: Tensor
@@ -53,7 +55,9 @@ def make_cloud(
     distinct = torch.arange(n, device=distances.device)
     # Repeats shrink the median that defines them, so search again until none is left.
     while len(distinct) > 1:
-        among = None if len(distinct) == n else distinct
+        among = None
+        if len(distinct) < n:
+            among = distinct
         radii, indices = nearest(distances, min(neighbors, len(distinct) - 1), among)
         scale = float(radii[:, -1].median())
         tolerance = resolution[distinct].clamp(min=_SAME_POINT * scale)
@@ -82,4 +86,6 @@ def _repeats_an_earlier_point(
         rows = suspects[part]
         close = distances[members[rows]][:, members] <= tolerance[rows, None]
         repeated[rows] = (close & (members < members[rows, None])).any(dim=1)
-    return repeated if repeated.any() else None
+    if not repeated.any():
+        return None
+    return repeated

@@ -109,7 +109,8 @@ def estimate_dimension(
         )
     if isinstance(method, str):
         searched = cloud.neighbor_distances.shape[1]
-        value = float(ESTIMATORS[method](cloud, min(neighbors or searched, searched)))
+        k = searched if neighbors is None else min(neighbors, searched)
+        value = float(ESTIMATORS[method](cloud, k))
     else:
         value = _fit_foreign(cloud, method)
     if not (math.isfinite(value) and 0 < value < _LARGEST_CREDIBLE):

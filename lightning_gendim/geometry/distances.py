@@ -26,9 +26,13 @@ def self_distances(points: Tensor, out: Tensor | None = None) -> Tensor:
     n = len(x)
     distances = out
     if distances is None or distances.device != x.device:
-        # With rows a large power of two apart, a whole column competes for one cache set.
-        distances = x.new_empty(n, n + (0 if n % 128 else 16))[:, :n]
-    step = _GRAM_BLOCK_ROWS if x.device.type == "cpu" else 8 * _GRAM_BLOCK_ROWS
+        stride = n
+        if n % 128 == 0:  # with rows a large power of two apart, a column shares one cache set
+            stride += 16
+        distances = x.new_empty(n, stride)[:, :n]
+    step = _GRAM_BLOCK_ROWS
+    if x.device.type != "cpu":
+        step *= 8
     for start in range(0, n, step):
         stop = min(start + step, n)
         squared = _squared_distances(x[start:stop], x[start:], distances[start:stop, start:])
@@ -53,7 +57,8 @@ def _lifted(*clouds: Tensor) -> list[Tensor]:
         device = float64_device(points)
         rows = torch.empty(len(points), points.shape[1] + 2, dtype=torch.float64, device=device)
         z = rows[:, :-2].copy_(points.detach().to(device))
-        centre = z.mean(dim=0) if centre is None else centre
+        if centre is None:
+            centre = z.mean(dim=0)
         rows[:, -2] = 1
         rows[:, -1] = torch.linalg.vector_norm(z.sub_(centre), dim=1).square()
         lifted.append(rows)

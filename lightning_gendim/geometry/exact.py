@@ -18,8 +18,8 @@ _WARM_START_SIDE = 256
 def exact_costs(costs: Sequence[Tensor]) -> list[float]:
     """The optimal cost of each matrix, with uniform weights."""
     problems = [cost.cpu().numpy() for cost in costs]
-    large = sum(min(cost.shape) >= _WARM_START_SIDE for cost in costs)
-    workers = min(torch.get_num_threads(), large)
+    large = [cost for cost in costs if min(cost.shape) >= _WARM_START_SIDE]
+    workers = min(torch.get_num_threads(), len(large))
     if workers < 2:
         return list(map(_solve, problems))
     with ThreadPoolExecutor(workers) as pool:  # NumPy and both solvers release the GIL
@@ -31,9 +31,10 @@ def _solve(cost: _Array) -> float:
     if n == m:
         from scipy.optimize import linear_sum_assignment
 
-        rows, columns = linear_sum_assignment(
-            cost - column_prices(cost) if n >= _WARM_START_SIDE else cost
-        )
+        reduced = cost
+        if n >= _WARM_START_SIDE:
+            reduced = cost - column_prices(cost)
+        rows, columns = linear_sum_assignment(reduced)
         return float(cost[rows, columns].mean())
 
     import ot

@@ -26,9 +26,15 @@ def label_noise(cloud: Cloud, labels: Tensor, labelled: Tensor) -> tuple[float, 
         partners = _nearest_with_fair_ties(cloud.distances, members)
     values = to_float64(labels)
     own, theirs = values[members], values[partners]
-    gaps = 2 * (own != theirs).double() if labels.ndim == 1 else (own - theirs).abs().sum(dim=1)
+    gaps = _l1_distances(own, theirs)
     mean, deviation = torch.stack([gaps.mean(), gaps.std()]).tolist()
     return mean, deviation / math.sqrt(len(gaps))
+
+
+def _l1_distances(first: Tensor, second: Tensor) -> Tensor:
+    if first.ndim == 1:  # two different one-hot rows are 2 apart
+        return 2 * (first != second).double()
+    return (first - second).abs().sum(dim=1)
 
 
 def _nearest_with_fair_ties(distances: Tensor, members: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ _Product = Callable[[_Array], _Array]
 
 
 class _Stage(NamedTuple):
+    """The settings of one run of Sinkhorn steps."""
+
     temperature: float
     """As a share of the mean reduced cost."""
     steps: int
@@ -50,7 +52,9 @@ def column_prices(cost: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
         if refined is None:
             _, refined = _dense_potentials(reduced, scale, _FALLBACK_STAGE)
         found: npt.NDArray[np.float64] = (prices + g + refined).astype(np.float64)
-    return found if np.isfinite(found).all() else np.zeros(len(cost))
+    if not np.isfinite(found).all():
+        return np.zeros(len(cost))
+    return found
 
 
 def _dense_potentials(reduced: _Array, scale: np.float32, stage: _Stage) -> _Array:
@@ -84,7 +88,9 @@ def _sparse_prices(reduced: _Array, scale: np.float32) -> _Array | None:
         f, g = temperature * logs
         costs -= f[i] + g[j]
         prices += g
-    return prices if np.isfinite(prices).all() else None
+    if not np.isfinite(prices).all():
+        return None
+    return prices
 
 
 def _log_scalings(rows: _Product, columns: _Product, n: int, steps: int, limit: float) -> _Array:
@@ -94,7 +100,9 @@ def _log_scalings(rows: _Product, columns: _Product, n: int, steps: int, limit: 
     """
     u, v = np.ones((2, n), np.float32)
     for left in reversed(range(steps)):
-        power = -_OVER_RELAXATION if 0 < left < steps - 1 else -1
+        power = -_OVER_RELAXATION
+        if left in (0, steps - 1):  # the first and last steps are plain
+            power = -1
         u *= (u * rows(v)) ** power
         v *= (v * columns(u)) ** power
         if left % _STEPS_PER_CLIP == 0:

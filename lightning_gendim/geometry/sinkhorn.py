@@ -31,14 +31,17 @@ def sinkhorn_brackets(costs: Tensor, max_steps: int = MAX_STEPS) -> tuple[Tensor
     active = torch.nonzero(upper > 0)[:, 0]
     if len(active) == 0:
         return lower, upper
-    costs = costs[active] if len(active) < len(costs) else costs
+    if len(active) < len(costs):
+        costs = costs[active]
     nearest_cost = (costs.amin(dim=2).mean(dim=1) + costs.amin(dim=1).mean(dim=1)) / 2
     # Repeated points and tight clusters have no nearest-neighbour cost to speak of.
     temperature = torch.maximum(nearest_cost / 2, 0.02 * upper[active])[:, None, None]
     f, g = _annealed_potentials(costs, temperature)
     for step in range(0, max_steps, STEPS_PER_CHECK):
         kernel = _gibbs_kernel(costs, f, g, temperature)
-        relaxation = _OVER_RELAXATION if step < _LATE_STEP else _LATE_OVER_RELAXATION
+        relaxation = _OVER_RELAXATION
+        if step >= _LATE_STEP:
+            relaxation = _LATE_OVER_RELAXATION
         u, v = _balance(kernel, STEPS_PER_CHECK, relaxation)
         f, g = f + temperature * u.double().log(), g + temperature * v.double().log()
         plan_cost, repair_cost = _feasible_plan_cost(kernel.double().mul_(u).mul_(v), costs)
@@ -90,7 +93,9 @@ def _balance(kernel: Tensor, steps: int, relaxation: float) -> tuple[Tensor, Ten
     with torch.autocast(kernel.device.type, enabled=False):
         for step in range(steps):
             # Plain steps first, while far from balance, and last, to land on the marginals.
-            power = relaxation if 2 <= step < steps - 2 else 1.0
+            power = 1.0
+            if 2 <= step < steps - 2:
+                power = relaxation
             u = updated(u, m / torch.bmm(v, kernel.mT), power)
             v = updated(v, n / torch.bmm(u, kernel), power)
     return u.mT, v

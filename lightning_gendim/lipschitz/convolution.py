@@ -26,6 +26,8 @@ _HEADROOM = 1.001
 
 @dataclass(frozen=True)
 class Axis:
+    """The input's size and the window's settings along one spatial axis."""
+
     size: int
     kernel: int
     stride: int
@@ -72,13 +74,14 @@ def _fft_cost(kernels: Tensor, axes: tuple[Axis, ...]) -> float:
 
 def _fft_bound(kernels: Tensor, axes: tuple[Axis, ...]) -> float:
     """The norm of the circular convolution that has the zero-padded one as a submatrix."""
-    # TF32 could round a GPU's complex64 products by more than the headroom.
-    dtype = torch.complex64 if kernels.device.type == "cpu" else torch.complex128
+    if kernels.is_cpu:
+        dtype, chunk = torch.complex64, _CPU_CHUNK_ELEMENTS
+    else:  # TF32 could round a GPU's complex64 products by more than the headroom
+        dtype, chunk = torch.complex128, _GPU_CHUNK_ELEMENTS
     groups, outputs, inputs, taps = kernels.shape
     flat = kernels.to(dtype).reshape(-1, taps)
     frequencies = _half_of_the_frequencies(axes)
     phases = math.prod(len(axis.phases) for axis in axes)
-    chunk = _CPU_CHUNK_ELEMENTS if kernels.is_cpu else _GPU_CHUNK_ELEMENTS
     step = max(1, chunk // (phases * max(len(flat), taps)))
     level = 0.0
     for start in range(0, len(frequencies), step):

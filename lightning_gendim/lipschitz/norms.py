@@ -39,8 +39,10 @@ class NormCache:
 
     def get(self, weight: Tensor, setting: Hashable, compute: Callable[[], float]) -> float:
         key = (_checksum(weight), weight.shape, weight.dtype, setting)
-        if key not in self._recent:
-            self._recent[key] = self._older[key] if key in self._older else compute()
+        if key in self._older:
+            self._recent[key] = self._older[key]
+        elif key not in self._recent:
+            self._recent[key] = compute()
         return self._recent[key]
 
     def forget_unused(self) -> None:
@@ -49,7 +51,9 @@ class NormCache:
 
 def _checksum(weight: Tensor) -> bytes:
     """Exact row and column sums of the bits: only these leave the device."""
-    word = torch.int32 if weight.element_size() >= 4 else torch.int16
+    word = torch.int32
+    if weight.element_size() < 4:
+        word = torch.int16
     bits = weight.detach().contiguous().view(-1).view(word).view(len(weight), -1)
     sums = torch.cat([bits.sum(dim=axis) for axis in (0, 1)])
     return hashlib.blake2b(sums.cpu().numpy().tobytes(), digest_size=16).digest()

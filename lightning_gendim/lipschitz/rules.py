@@ -101,13 +101,16 @@ def _threshold(node: Node) -> Step:
 
 def _log_softmax(node: Node) -> Step:
     dim = node.arg(1, "dim")
-    return through_input(node, math.sqrt(max(node.shape) if dim is None else node.shape[dim]))
+    classes = max(node.shape) if dim is None else node.shape[dim]
+    return through_input(node, math.sqrt(classes))
 
 
 def _broadcast(node: Node) -> Step:
     """Each result is one input value or a constant, and all inputs are used equally often."""
     first = node.arg(0, "input")
-    return through_input(node, copies(node, first) if isinstance(first, Node) else 0.0)
+    if not isinstance(first, Node):
+        return Step(())
+    return through_input(node, copies(node, first))
 
 
 def _add(node: Node) -> Step:
@@ -134,11 +137,15 @@ def _div(node: Node) -> Step:
     data, divisor = node.arg(0, "input"), node.arg(1, "other")
     if isinstance(divisor, Node) or node.kwargs.get("rounding_mode"):
         raise unbounded(node, "divides by a value that depends on the input, or rounds")
-    values = weight_of(node, divisor) if isinstance(divisor, Weight) else None
+    values = None
+    if isinstance(divisor, Weight):
+        values = weight_of(node, divisor)
 
     def gain(_: object) -> float:
         smallest = abs(divisor) if values is None else float(values.abs().min())
-        return float(copies(node, data) / smallest) if smallest else math.inf
+        if smallest == 0:
+            return math.inf
+        return float(copies(node, data) / smallest)
 
     return through_input(node, gain)
 
@@ -149,7 +156,9 @@ def _cat(node: Node) -> Step:
 
 
 def _getitem(node: Node) -> Step:
-    index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+    index = node.args[1]
+    if not isinstance(index, tuple):
+        index = (index,)
     if not all(isinstance(item, int | slice | NoneType | EllipsisType) for item in index):
         raise unbounded(node, "gathers by index")
     return through_input(node, 1.0)
@@ -174,7 +183,9 @@ def _max_pool(node: Node) -> Step:
         raise unbounded(node, "returns indices")
     dimensions = _spatial_dimensions(node)
     kernels = per_axis(node.arg(1, "kernel_size"), dimensions)
-    strides = per_axis(node.arg(2, "stride") or kernels, dimensions)
+    strides = kernels
+    if stride := node.arg(2, "stride"):  # torch's default is None or an empty list
+        strides = per_axis(stride, dimensions)
     dilations = per_axis(node.arg(4, "dilation", 1), dimensions)
     axes = (Axis(0, *axis, (0, 0)) for axis in zip(kernels, strides, dilations, strict=True))
     return through_input(node, math.sqrt(math.prod(axis.overlap for axis in axes)))
@@ -185,10 +196,11 @@ def _adaptive_max_pool(node: Node) -> Step:
         raise unbounded(node, "returns indices")
     dimensions = _spatial_dimensions(node)
     sizes = zip(node.parents[0].shape[-dimensions:], node.shape[-dimensions:], strict=True)
-    overlaps = (
-        1 if before % after == 0 else math.ceil(after / before) + 1 for before, after in sizes
-    )
-    return through_input(node, math.sqrt(math.prod(overlaps)))
+    overlap = 1
+    for before, after in sizes:
+        if before % after != 0:  # only uneven windows overlap
+            overlap *= math.ceil(after / before) + 1
+    return through_input(node, math.sqrt(overlap))
 
 
 def _spatial_dimensions(node: Node) -> int:

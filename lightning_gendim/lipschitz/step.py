@@ -29,7 +29,9 @@ Rule = Callable[[Node], Step]
 
 def through_input(node: Node, gain: Gain) -> Step:
     first = node.arg(0, "input")
-    return Step(((first, gain),) if isinstance(first, Node) else ())
+    if not isinstance(first, Node):
+        return Step(())
+    return Step(((first, gain),))
 
 
 def unbounded(node: Node, why: str) -> UnmeasurableError:
@@ -47,16 +49,20 @@ def weight_of(node: Node, value: Any) -> Tensor:
 
 
 def largest_magnitude(node: Node, value: Any) -> Gain:
-    if value is None or isinstance(value, int | float):
-        return 1.0 if value is None else abs(float(value))
+    if value is None:
+        return 1.0
+    if isinstance(value, int | float):
+        return abs(float(value))
     tensor = weight_of(node, value)
-    return lambda _: float(
-        tensor.abs().max() if tensor.is_floating_point() else tensor.long().abs().max()
-    )
+    if tensor.is_floating_point():
+        return lambda _: float(tensor.abs().max())
+    return lambda _: float(tensor.long().abs().max())
 
 
 def scaled(gain: Gain, factor: float) -> Gain:
-    return (lambda cache: factor * gain(cache)) if callable(gain) else factor * gain
+    if callable(gain):
+        return lambda cache: factor * gain(cache)
+    return factor * gain
 
 
 def copies(node: Node, parent: Node) -> float:
@@ -65,5 +71,9 @@ def copies(node: Node, parent: Node) -> float:
 
 
 def per_axis(value: Any, dimensions: int) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, tuple | list) else (value,)
-    return values * dimensions if len(values) == 1 else values
+    """A size, stride or padding for each spatial axis, from one for all or one for each."""
+    if not isinstance(value, tuple | list):
+        return (value,) * dimensions
+    if len(value) == 1:
+        return tuple(value) * dimensions
+    return tuple(value)

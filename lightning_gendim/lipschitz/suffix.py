@@ -27,6 +27,8 @@ class Spectral:
 
 
 class SuffixProducts:
+    """The constant from any layer of one graph to its output, with shared steps found once."""
+
     def __init__(self, graph: Graph, output: Node, cache: NormCache) -> None:
         self._graph, self._output, self._cache = graph, output, cache
         self._upstream = graph.ancestors(output)
@@ -42,7 +44,10 @@ class SuffixProducts:
                 terms = [
                     self._gain(gain) * constants[x] for x, gain in step.edges if x in constants
                 ]
-                constants[node] = math.hypot(*terms) if step.orthogonal else math.fsum(terms)
+                if step.orthogonal:
+                    constants[node] = math.hypot(*terms)
+                else:
+                    constants[node] = math.fsum(terms)
             if not math.isfinite(constants[self._output]):
                 raise UnmeasurableError("the product of norms is not finite")
         except Exception as error:
@@ -72,7 +77,10 @@ class SuffixProducts:
                 fold = can_fold(node) and node.parents[0] is not start
                 step = self._step(node, fold)
                 sources = {source for source, _ in step.edges}
-                if not moving.intersection(node.parents[fold:]) <= sources:
+                parents = node.parents
+                if fold:  # the first parent is the folded map, which is part of this step
+                    parents = parents[1:]
+                if not moving.intersection(parents) <= sources:
                     raise unbounded(node, "has parameters that depend on the layer")
                 needed |= sources
                 steps.append((node, step))
@@ -91,12 +99,17 @@ class SuffixProducts:
         if node.op not in RULES:
             raise unbounded(node, "has no known Lipschitz constant")
         if (node, fold) not in self._steps:
-            self._steps[node, fold] = (folded_batch_norm if fold else RULES[node.op])(node)
+            if fold:
+                self._steps[node, fold] = folded_batch_norm(node)
+            else:
+                self._steps[node, fold] = RULES[node.op](node)
         return self._steps[node, fold]
 
     def _gain(self, gain: Gain) -> float:
+        if not callable(gain):
+            return gain
         if gain not in self._gains:
-            self._gains[gain] = gain(self._cache) if callable(gain) else gain
+            self._gains[gain] = gain(self._cache)
         return self._gains[gain]
 
 

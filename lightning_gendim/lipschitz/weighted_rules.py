@@ -41,8 +41,9 @@ def linear(node: Node, scale: Tensor | None = None) -> Step:
 
 
 def matmul(node: Node) -> Step:
-    left, right = node.arg(0, "input"), node.arg(1, "other", node.kwargs.get("mat2"))
-    data, other = (left, right) if isinstance(left, Node) else (right, left)
+    data, other = node.arg(0, "input"), node.arg(1, "other", node.kwargs.get("mat2"))
+    if not isinstance(data, Node):
+        data, other = other, data
     weight = weight_of(node, other)
     stack_axes = max(len(data.shape), weight.ndim) - 2
     if weight.ndim > 2 and (len(data.shape) < 2 or node.shape[:stack_axes] != data.shape[:-2]):
@@ -61,11 +62,14 @@ def addmm(node: Node) -> Step:
 def convolution(node: Node, scale: Tensor | None = None) -> Step:
     weight = weight_of(node, node.arg(1, "weight"))
     dimensions = weight.ndim - 2
-    # A transposed convolution has the norm of its adjoint, a convolution over its output.
-    transposed = node.op in TRANSPOSED_CONVOLUTIONS
-    sizes = (node if transposed else node.arg(0, "input")).shape[-dimensions:]
+    if node.op in TRANSPOSED_CONVOLUTIONS:
+        # It has the norm of its adjoint, a convolution over its output.
+        shape, dilation_argument = node.shape, node.arg(7, "dilation", 1)
+    else:
+        shape, dilation_argument = node.arg(0, "input").shape, node.arg(5, "dilation", 1)
+    sizes = shape[-dimensions:]
     strides = per_axis(node.arg(3, "stride", 1), dimensions)
-    dilations = per_axis(node.arg(7 if transposed else 5, "dilation", 1), dimensions)
+    dilations = per_axis(dilation_argument, dimensions)
     paddings = per_axis(node.arg(4, "padding", 0), dimensions)
     groups = node.arg(6, "groups", 1)
     axes = tuple(
@@ -83,8 +87,10 @@ def convolution(node: Node, scale: Tensor | None = None) -> Step:
 
 
 def _padding(padding: int | str, reach: int) -> tuple[int, int]:
-    if isinstance(padding, str):
-        return (reach // 2, reach - reach // 2) if padding == "same" else (0, 0)
+    if padding == "same":
+        return reach // 2, reach - reach // 2
+    if isinstance(padding, str):  # "valid"
+        return 0, 0
     return padding, padding
 
 
@@ -93,7 +99,9 @@ def _batch_norm_scale(node: Node) -> Tensor:
     if node.arg(5, "training", False) or variance is None:
         raise unbounded(node, "uses the batch's own statistics, which couples the samples")
     scale = torch.rsqrt(to_float64(weight_of(node, variance)) + node.arg(7, "eps", 1e-5))
-    return scale if gamma is None else scale * to_float64(weight_of(node, gamma))
+    if gamma is None:
+        return scale
+    return scale * to_float64(weight_of(node, gamma))
 
 
 def batch_norm(node: Node) -> Step:
@@ -118,7 +126,9 @@ def can_fold(node: Node) -> bool:
 def folded_batch_norm(node: Node) -> Step:
     """The map and its BatchNorm as one operation, which is never looser than their product."""
     before = node.parents[0]
-    return (linear if before.op == "linear" else convolution)(before, _batch_norm_scale(node))
+    if before.op == "linear":
+        return linear(before, _batch_norm_scale(node))
+    return convolution(before, _batch_norm_scale(node))
 
 
 def _normalization(node: Node, gamma: object, eps: float) -> Step:
@@ -133,8 +143,9 @@ def layer_norm(node: Node) -> Step:
 
 def rms_norm(node: Node) -> Step:
     eps = node.arg(3, "eps")
-    smallest_default = min(torch.finfo(node.dtype).eps, torch.finfo(torch.float32).eps)
-    return _normalization(node, node.arg(2, "weight"), smallest_default if eps is None else eps)
+    if eps is None:  # the smaller of the two defaults that torch may use
+        eps = min(torch.finfo(node.dtype).eps, torch.finfo(torch.float32).eps)
+    return _normalization(node, node.arg(2, "weight"), eps)
 
 
 def instance_norm(node: Node) -> Step:

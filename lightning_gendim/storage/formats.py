@@ -35,7 +35,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     # Pickle stores a string once if it is the same object, and notes repeat at every validation.
-    return sys.intern(value) if type(value) is str else value
+    if type(value) is str:
+        return sys.intern(value)
+    return value
 
 
 def encode_report(report: ReportData) -> dict[str, Any]:
@@ -69,7 +71,10 @@ def write_atomically(path: str, text: str) -> None:
     from fsspec.core import url_to_fs
 
     filesystem, target = url_to_fs(path)
-    filesystem.makedirs(target.rpartition("/")[0] or "/", exist_ok=True)
+    folder = target.rpartition("/")[0]
+    if not folder:
+        folder = "/"
+    filesystem.makedirs(folder, exist_ok=True)
     temporary = f"{target}.{uuid.uuid4().hex}.tmp"
     try:
         filesystem.pipe_file(temporary, text.encode())
@@ -108,15 +113,19 @@ def decode(document: Any) -> list[ReportData]:
     try:
         if kind == STATE:
             reports = [_unpacked(values, document) for values in document["reports"]]
+        elif kind == HISTORY:
+            reports = document["reports"]
         else:
-            reports = document["reports"] if kind == HISTORY else [document]
+            reports = [document]
         decoded: list[ReportData] = [_typed(ReportData, report, "report") for report in reports]
-        if not all(report.layers and report.n > 0 < report.transport_size for report in decoded):
-            raise ValueError("a report has no layers or no samples")
+        for report in decoded:
+            if not report.layers or report.n <= 0 or report.transport_size <= 0:
+                raise ValueError("a report has no layers or no samples")
         return decoded
-    except (KeyError, TypeError, ValueError) as error:
-        detail = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise FormatError(f"the contents are damaged: {detail}") from error
+    except KeyError as error:
+        raise FormatError(f"the contents are damaged: {error} is missing") from error
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"the contents are damaged: {error}") from error
 
 
 def _check_header(document: Any) -> str:
@@ -145,14 +154,18 @@ _field_types = functools.cache(typing.get_type_hints)
 def _typed(kind: Any, value: Any, name: str) -> Any:
     """`value` as the annotated type, so that damage shows here and not in a table or a plot."""
     if isinstance(kind, types.UnionType):
-        return None if value is None else _typed(kind.__args__[0], value, name)
+        if value is None:
+            return None
+        return _typed(kind.__args__[0], value, name)
     if isinstance(kind, types.GenericAlias) and isinstance(value, list | tuple):
         return tuple(_typed(kind.__args__[0], item, name) for item in value)
     if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, Mapping):
         known = _field_types(kind).items()
         return kind(**{key: _typed(hint, value[key], key) for key, hint in known if key in value})
     if kind in (int, float) and type(value) in (int, float) and math.isfinite(value):
-        return int(value) if kind is int else value
+        if kind is int:
+            return int(value)
+        return value
     if kind in (str, bool) and isinstance(value, kind):
         return value
     raise TypeError(f"`{name}` is {value!r:.40}")

@@ -16,6 +16,8 @@ _CHECKPOINT_STARTS = (b"PK", b"\x80")  # a zip archive, or a bare pickle
 
 @dataclass(frozen=True)
 class Run:
+    """One monitor's reports, oldest first, and where they were read from."""
+
     source: str
     reports: list[ReportData]
 
@@ -23,8 +25,11 @@ class Run:
 def history_files(path: str | PathLike[str]) -> list[Path]:
     """The histories in and below a folder, else its checkpoints, or the file itself."""
     path = Path(path)
-    files = sorted(path.rglob(f"*{HISTORY_SUFFIX}")) if path.is_dir() else [path]
-    files = files or sorted(path.glob("*.ckpt"))
+    if not path.is_dir():
+        return [path]
+    files = sorted(path.rglob(f"*{HISTORY_SUFFIX}"))
+    if not files:
+        files = sorted(path.glob("*.ckpt"))
     if not files:
         raise FormatError(f"{path}: no *{HISTORY_SUFFIX} in this folder or below it")
     return files
@@ -51,17 +56,22 @@ def read_runs(path: Path) -> list[Run]:
     with path.open("rb") as file:
         is_checkpoint = file.read(2).startswith(_CHECKPOINT_STARTS)
     try:
-        documents = _monitor_states(path) if is_checkpoint else {"": _parse_json(path)}
-        several = len(documents) > 1
-        runs = [
-            Run(f"{path} [{key}]" if several else str(path), decode(document))
-            for key, document in documents.items()
-        ]
+        if is_checkpoint:
+            runs = _checkpoint_runs(path)
+        else:
+            runs = [Run(str(path), decode(_parse_json(path)))]
         if not any(run.reports for run in runs):
             raise FormatError("it holds no report; the run had not validated yet")
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from error
     return [run for run in runs if run.reports]
+
+
+def _checkpoint_runs(path: Path) -> list[Run]:
+    states = _monitor_states(path)
+    if len(states) > 1:
+        return [Run(f"{path} [{key}]", decode(state)) for key, state in states.items()]
+    return [Run(str(path), decode(state)) for state in states.values()]
 
 
 def _parse_json(path: Path) -> Any:
@@ -87,12 +97,11 @@ def _monitor_states(path: Path) -> dict[str, Any]:
         ) from error
     except Exception as error:
         raise FormatError("it is cut off, or is not a checkpoint") from error
-    callbacks = checkpoint.get("callbacks") if isinstance(checkpoint, Mapping) else None
-    states = {
-        str(key): state
-        for key, state in (callbacks.items() if isinstance(callbacks, Mapping) else ())
-        if isinstance(state, Mapping) and state.get("format") == STATE
-    }
+    states = {}
+    if isinstance(checkpoint, Mapping) and isinstance(checkpoint.get("callbacks"), Mapping):
+        for key, state in checkpoint["callbacks"].items():
+            if isinstance(state, Mapping) and state.get("format") == STATE:
+                states[str(key)] = state
     if not states:
         raise FormatError("the checkpoint has no GeneralizationMonitor state")
     return states
