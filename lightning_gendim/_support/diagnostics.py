@@ -7,7 +7,11 @@ from contextlib import contextmanager
 
 
 class GeneralizationWarning(UserWarning):
-    """Something could not be measured. Training is not affected."""
+    """Something could not be measured. Training is not affected.
+
+    Each topic warns once in a run. Where warnings are errors, the message goes to the
+    `lightning_gendim` logger instead.
+    """
 
 
 class UnmeasurableError(ValueError):

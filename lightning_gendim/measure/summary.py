@@ -16,7 +16,13 @@ from lightning_gendim.measure.inputs import Inputs, ReportHeader
 from lightning_gendim.measure.rows import MeasuredRow
 from lightning_gendim.measure.scoring import Scorer
 from lightning_gendim.results.notes import Code, Note, texts
-from lightning_gendim.results.records import OUTPUT, LayerResult, ReportData, with_bounds
+from lightning_gendim.results.records import (
+    MISSING_TERM_NOTE,
+    OUTPUT,
+    LayerResult,
+    ReportData,
+    with_bounds,
+)
 
 
 def summarize(
@@ -50,7 +56,7 @@ def summarize(
 
 def _finished(row: LayerResult, notes: tuple[Note, ...], inputs: Inputs) -> LayerResult:
     if row.bound is None and all(note.code is not Code.NOT_MEASURED for note in notes):
-        notes += (Note(Code.NO_VALUE, "no bound: one of its terms is missing", row.name),)
+        notes += (Note(Code.NO_VALUE, MISSING_TERM_NOTE, row.name),)
     is_alias = row.name != OUTPUT and inputs.tails[row.name].aliases_output
     return replace(row, aliases_output=is_alias, notes=texts(notes))
 
