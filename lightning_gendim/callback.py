@@ -15,6 +15,7 @@ from lightning_gendim.options import (
     Options,
     Reducer,
     TransportMethod,
+    Unit,
 )
 from lightning_gendim.report import Report
 from lightning_gendim.trainer.history import History
@@ -52,6 +53,11 @@ class GeneralizationMonitor(Callback):
         every_n_validations: Measure every n-th validation, starting with the first.
         seed: Fixes the kept samples, the splits and the sketch.
         prefix: The start of every logged key.
+        scored: `scored(outputs, batch)` returns (predictions, labels), given what the step
+            returned. By default they are the arguments of the step's own loss.
+        batch_size: `batch_size(batch)` says how many independent examples a batch holds.
+        unit: What a layer's samples are. "auto" is "position" where the loss has a label for
+            each token or pixel, and else "example".
 
     Raises:
         ValueError: If an option has a wrong value. Names that the model lacks, and requests past
@@ -88,6 +94,9 @@ class GeneralizationMonitor(Callback):
         every_n_validations: int = 1,
         seed: int = 0,
         prefix: str = "gendim",
+        scored: Callable[[Any, Any], tuple[Any, Any]] | None = None,
+        batch_size: Callable[[Any], int] | None = None,
+        unit: Unit = "auto",
     ) -> None:
         given = {k: v for k, v in locals().items() if k in Options.__dataclass_fields__}
         _accept_pytorch_lightning()
@@ -161,7 +170,7 @@ class GeneralizationMonitor(Callback):
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        self._started(trainer, pl_module).end_batch(dataloader_idx)
+        self._started(trainer, pl_module).end_batch(outputs, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started(trainer, pl_module).end_epoch()

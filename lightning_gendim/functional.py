@@ -180,7 +180,7 @@ def _call(model: nn.Module, example: Any) -> None:
 
 def _trace(model: nn.Module, example: Any, selection: Selection) -> Tracer:
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-    tracer = Tracer(model, example)
+    tracer = Tracer.of_everything(model, example)
     with evaluation_mode(model), private_randomness(0, device), torch.no_grad():
         watch = Watch(selection.modules, selection.wrapped, [tracer], tracer.recorder)
         try:

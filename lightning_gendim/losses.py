@@ -14,6 +14,8 @@ from torch import Tensor
 from lightning_gendim._support.precision import to_float64
 from lightning_gendim.geometry.distances import row_blocks
 
+DECISIONS = "decisions"
+"""For predictions that are classes already: they have an error, and no loss."""
 _PerSample = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -49,7 +51,7 @@ def _l1_diameter(labels: Tensor) -> float:
 LOSSES: dict[str, Loss] = {
     "cross_entropy": Loss(
         value=lambda u, y: F.cross_entropy(u, y, reduction="none"),
-        mistake=lambda u, y: u.argmax(dim=1) != class_of(y),
+        mistake=lambda u, y: u.max(dim=1).indices != class_of(y),
         prediction_gradient=_constant(lambda _: math.sqrt(2)),
         label_gradient=lambda u, _: (u.amax(dim=1) - u.amin(dim=1)) / 2,
         label_diameter=lambda _: 2.0,
@@ -69,6 +71,14 @@ LOSSES: dict[str, Loss] = {
         prediction_gradient=lambda u, y: 2 * (u - y).norm(dim=1) / u.shape[1],
         label_gradient=lambda u, y: 2 * (u - y).abs().amax(dim=1) / u.shape[1],
         label_diameter=_l1_diameter,
+        default_clip=lambda _: None,
+    ),
+    DECISIONS: Loss(
+        value=_constant(lambda _: 0.0),
+        mistake=lambda u, y: (u != y).any(dim=1),
+        prediction_gradient=_constant(lambda _: 0.0),
+        label_gradient=_constant(lambda _: 0.0),
+        label_diameter=lambda _: 0.0,
         default_clip=lambda _: None,
     ),
 }

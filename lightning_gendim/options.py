@@ -24,6 +24,8 @@ TransportMethod = Literal["auto", "sinkhorn", "exact"]
 LipschitzMethod = Literal["auto", "spectral", "empirical", "jacobian"]
 ReduceName = Literal["auto", "flatten", "mean", "first", "last"]
 Reducer = ReduceName | Callable[[Any], Tensor]
+Unit = Literal["auto", "example", "position"]
+ScoredFunction = Callable[[Any, Any], tuple[Any, Any]]
 LayerPattern = str | type[nn.Module]
 Targets = int | str | Callable[[Any], Any]
 DataSource = Iterable[Any] | Callable[[], Iterable[Any]]
@@ -63,6 +65,9 @@ class Options:
     every_n_validations: int = 1
     seed: int = 0
     prefix: str = "gendim"
+    scored: ScoredFunction | None = None
+    batch_size: Callable[[Any], int] | None = None
+    unit: Unit = "auto"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", check_layers(self.layers))
@@ -75,11 +80,34 @@ class Options:
         check_dimension(self.dimension, self.neighbors)
         check_choice("transport", self.transport, get_args(TransportMethod))
         check_choice("lipschitz", self.lipschitz, get_args(LipschitzMethod))
+        self._check_scoring()
         self._check_numbers()
         self._check_data()
         _expect("per_class", self.per_class, isinstance(self.per_class, bool), "True or False")
         is_word = isinstance(self.prefix, str) and re.fullmatch(r"\w[\w.-]*", self.prefix)
         _expect("prefix", self.prefix, bool(is_word), "letters, digits, '_', '-' and '.'")
+
+    @property
+    def named_loss(self) -> str | None:
+        if isinstance(self.loss, str) and self.loss not in ("auto", "none"):
+            return self.loss
+        return None
+
+    @property
+    def keeps_positions(self) -> bool:
+        """Whether tokens and pixels are the layers' samples, where each has a label."""
+        return self.unit != "example" and self.reduce == "auto"
+
+    def _check_scoring(self) -> None:
+        is_function = self.scored is None or callable(self.scored)
+        _expect("scored", self.scored, is_function, "a function of (outputs, batch)")
+        is_function = self.batch_size is None or callable(self.batch_size)
+        _expect("batch_size", self.batch_size, is_function, "a function of a batch")
+        check_choice("unit", self.unit, get_args(Unit))
+        if self.scored is not None and (self.targets is not None or self.loss == "none"):
+            raise ValueError("`scored` gives the labels: leave out `targets` and loss='none'")
+        if self.unit == "position" and self.reduce != "auto":
+            raise ValueError("unit='position' measures single tokens or pixels: leave out `reduce`")
 
     def _check_reducers(self) -> None:
         reducers: Iterable[object] = [self.reduce]

@@ -53,6 +53,13 @@ class Report(ReportData):
         gap_score_formula: Its formula. Compare only scores that have the same one.
         classes_skipped: With `per_class=True`, the number of classes with too few kept samples.
         notes: Why a value is missing, and what else to know about the whole report.
+        predictor: In words, what `error`, the losses and the certificates are about.
+        unit: "position" if tokens or pixels are the samples, else "example". `n` and `n_labeled`
+            always count examples.
+        n_positions: The number of labelled positions, if an example has several. `error`,
+            `held_out_loss` and `gap` are then over those.
+        example_error: With positions, the mean over examples of each one's error rate. This is
+            what `certified_error` then bounds.
     """
 
     def to_dict(self) -> dict[str, Any]:

@@ -154,7 +154,7 @@ def test_a_huge_constant_is_logged_as_its_logarithm():
         (rows, "label_noise", True),
         (rows, "make_cloud", True),
         (Layout, "batch_first", False),
-        (reporting, "measure_rows", False),
+        (reporting, "measure_rows", True),
         (session, "scalars", True),
         (session.Board, "show", True),
         (session.formats, "write_atomically", True),
@@ -179,7 +179,8 @@ def test_a_fault_anywhere_leaves_training_alone(owner, name, still_reports, monk
 
 def test_without_a_graph_the_constants_are_empirical(monkeypatch):
     monkeypatch.setattr(recorder, "operation_name", lambda func: 1 / 0)
-    report = validated()
+    with one_warning("could not be followed"):
+        report = validated()
     assert report["net.1"].lipschitz_method == "empirical"
     assert "ZeroDivisionError" in all_notes(report)
 

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,19 +15,19 @@ from lightning_gendim._support import precision
 from lightning_gendim._support.diagnostics import Warner
 from lightning_gendim.capture.batch import Sampler
 from lightning_gendim.capture.collector import Collector
+from lightning_gendim.capture.samples import LABELS
 from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.functional import wasserstein
 from lightning_gendim.geometry import sinkhorn, transport
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.options import Options
-from lightning_gendim.pipeline.host import Host, LoaderFacts
-from lightning_gendim.pipeline.loader_pass import LoaderPass
+from lightning_gendim.pipeline.host import Host
 from lightning_gendim.pipeline.run import MonitoredRun
-from lightning_gendim.pipeline.steps import PlannedStep
-from lightning_gendim.tracing.tracer import Tracer
+from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, PlanningStep, modules_to_watch
 from tests.helpers import Wrapped, analyzed, assert_same_numbers, blobs, loader, mlp, trainer
 from tests.networks import Encoder, Recurrent, ResNet, sentences
 
+HOST = Host(torch.device("cpu"), lambda batch: batch)
 WAITS_FOR_THE_DEVICE = {
     "_local_scalar_dense",
     "nonzero",
@@ -95,20 +96,22 @@ def test_embeddings_stay_on_the_models_device(make_net, make_data):
     """The meta device holds no values: a read, a copy to the host or a stray CPU tensor fails."""
     net, batch = make_net().eval(), make_data()
     run = MonitoredRun(net, Options(max_samples=16), Warner())
-    first = LoaderPass(run, Host(torch.device("cpu"), lambda batch: batch), LoaderFacts())
-    first.before_batch(batch)
-    net(batch[0])
-    first.after_batch()
+    first = PlanningStep(run.selection, run.options, HOST, Sampler(16, 0, Numbering()), batch, None)
+    F.cross_entropy(net(batch[0]), batch[1])
+    plan = first.finish(None)[0].plan
     net, batch = net.to("meta"), [tensor.to("meta") for tensor in batch]
-    sampler = Sampler(16, 0, Numbering())
-    collector = Collector(run.plan_of(0), sampler, None)
-    for tracer in (Tracer(net, batch), None):
-        step = PlannedStep(run.selection, collector, batch, tracer)
-        net(batch[0])
-        collector.add(step.finish()[1])
+    collector = Collector(plan, Sampler(16, 0, Numbering()), None)
+    shared = PlannedPass(
+        collector, modules_to_watch(run.selection, plan), run.selection.wrapped, None
+    )
+    for _ in range(2):
+        step = PlannedStep(shared, batch)
+        F.cross_entropy(net(batch[0]), batch[1])
+        collector.add(step.finish(None))
     collector._labels.flush()
-    assert first.result().held.columns.keys() == sampler.reservoir.columns.keys()
-    assert {column.device.type for column in sampler.reservoir.columns.values()} == {"meta"}
+    columns = collector.sampler.reservoir.columns
+    assert {"output", LABELS, *(row.name for row in plan.hidden)} <= columns.keys()
+    assert {column.device.type for column in columns.values()} == {"meta"}
 
 
 @pytest.mark.parametrize("method", ["exact", "sinkhorn"])

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from lightning_gendim import LossConstants
-from lightning_gendim.losses import LOSSES
+from lightning_gendim.losses import DECISIONS, LOSSES
 from tests.helpers import analyzed
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", sorted(LOSSES.keys() - {DECISIONS}))
 def test_loss_constants_cover_autograd(name):
     loss = LOSSES[name]
     u = (5 * torch.randn(300, 4)).requires_grad_()

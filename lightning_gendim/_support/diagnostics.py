@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 
 class GeneralizationWarning(UserWarning):
@@ -16,6 +17,13 @@ class GeneralizationWarning(UserWarning):
 
 class UnmeasurableError(ValueError):
     """A quantity has no trustworthy value; the message is the reason shown to the user."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Stands in for a result. Unlike an exception it holds no tensors, and can go to any rank."""
+
+    reason: str
 
 
 def explain(error: Exception) -> str:

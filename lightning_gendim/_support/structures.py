@@ -87,3 +87,12 @@ def storage_address(tensor: Tensor) -> int:
         return tensor.untyped_storage().data_ptr()
     except (RuntimeError, NotImplementedError):  # sparse and wrapper tensors have no storage
         return 0
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Of an operation's arguments or results."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []

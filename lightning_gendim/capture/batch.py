@@ -1,150 +1,82 @@
-"""Reads the rows of one batch, inside the hooks."""
+"""A batch before its step runs, and what is left of it afterwards."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import explain
-from lightning_gendim._support.precision import rounding_of
 from lightning_gendim._support.structures import leaves
-from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.masks import MaskFinder
+from lightning_gendim.capture.pixels import Points
 from lightning_gendim.capture.reducing import Activation, ActivationReader
-from lightning_gendim.capture.sampling import Admission, Indices, Numbering, Reservoir
+from lightning_gendim.capture.sampling import Indices, Numbering, Picks, Reservoir, position_keys
 from lightning_gendim.capture.sketch import Sketcher
-from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.plan import Plan
-from lightning_gendim.planning.survey import Survey
-from lightning_gendim.tracing.hooks import Call, Observer
-from lightning_gendim.tracing.naming import CallKey
+from lightning_gendim.scoring.pairs import Pairs
 
-_EXCERPT_WIDTH = 64
+Keeping = Literal["examples", "some examples", "positions", "unknown"]
+"""What is kept of a batch, and so which rows of an activation the hooks must copy."""
+_MOST_VALUES_COPIED_BLINDLY = 2**24
 
 
 @dataclass(frozen=True)
 class OpenBatch:
-    """A batch whose step is about to run, and which of its samples are kept."""
+    """A batch whose step is about to run."""
 
-    batch: Any
-    positions: Indices
-    """In the whole pass, without a sampler's padding."""
-    admission: Admission
+    graph_of: Tensor | None
+    points: Points
     masks: MaskFinder
     reader: ActivationReader
 
 
-class Sampler:
-    """Numbers the samples of a pass, and admits them to its reservoir."""
-
-    def __init__(self, capacity: int, seed: int, numbering: Numbering) -> None:
-        self.numbering = numbering
-        self.reservoir = Reservoir(capacity, seed)
-        self._sketcher = Sketcher(seed)
-        self._samples = self._batches = 0
-
-    def open(self, batch: Any, size: int) -> OpenBatch:
-        positions = self.numbering.positions(self._samples, size, self._batches)
-        self._samples += size
-        self._batches += 1
-        admission = self.reservoir.admit(positions, size)
-        for _, tensor in leaves(batch):  # so that no hook has to copy from the host
-            admission.on(tensor.device)
-        masks = MaskFinder(batch, size)
-        reader = ActivationReader(admission, self._sketcher, masks)
-        return OpenBatch(batch, positions, admission, masks, reader)
-
-
-@dataclass(frozen=True)
-class Output:
-    """What is kept of the output module's result."""
-
-    row: Activation
-    predictions: Tensor | None
-    """Of the whole batch. Label-free outputs can be huge, and need no such copy."""
-    excerpt: Tensor
-    """A few values of each sample, to tell whether two passes gave the same outputs."""
-
-
 @dataclass(frozen=True)
 class CapturedBatch:
-    """The rows of a batch whose step has run. A row is None if it is stored already."""
+    """A batch whose step has run."""
 
     opened: OpenBatch
-    rows: dict[CallKey, Activation | str | None]
-    output: Output | None
+    size: int
+    rows: dict[str, list[Activation] | str]
+    """For each row, its activation in each forward pass that counts, or why it has none."""
+    excerpt: Tensor | None = None
+    """A few output values of each sample, or None if the step has skipped the batch."""
+    pairs: Pairs | None = None
+    label_problem: str = ""
 
 
-def _read_output(plan: Plan, opened: OpenBatch, call: Call, result: Any) -> Output:
-    layout, task = plan.output.layout, plan.task
-    assert layout is not None
-    tensor, _ = layout.batch_first(result, opened.admission.batch_size)
-    flat = tensor.reshape(len(tensor), -1)
-    logits = to_logits(flat, task.link)
-    if layout.pooled and not task.link:
-        row = opened.reader.read(call, result, layout)
-    else:
-        row = opened.reader.read_vectors(call, logits, layout, rounding_of(tensor.dtype))
-    excerpt = flat[:, :: max(1, flat.shape[1] // _EXCERPT_WIDTH)].clone()
-    if task.loss == "none":
-        return Output(row, None, excerpt)
-    return Output(row, logits.clone(), excerpt)
+class Sampler:
+    """Numbers the examples of a pass, and holds the reservoir that they compete for."""
 
+    def __init__(self, capacity: int, seed: int, numbering: Numbering) -> None:
+        self.numbering, self.seed = numbering, seed
+        self.reservoir = Reservoir(capacity)
+        self.sketcher = Sketcher(seed)
+        self._examples = self._batches = 0
 
-class CandidateRows(Observer):
-    """Reads whatever the survey, which is told of each call first, holds to be a possible row."""
+    def positions(self, size: int) -> Indices:
+        """Of the next batch's examples in the whole pass, without a sampler's padding."""
+        return self.numbering.positions(self._examples, size, self._batches)
 
-    def __init__(self, survey: Survey, opened: OpenBatch) -> None:
-        self._survey, self._opened = survey, opened
-        self._rows: dict[CallKey, Activation | str | None] = {}
+    def advance(self, size: int) -> None:
+        self._examples += size
+        self._batches += 1
 
-    @property
-    def unreadable(self) -> dict[CallKey, str]:
-        return {key: row for key, row in self._rows.items() if isinstance(row, str)}
+    def open(self, batch: Any, size: int, graph_of: Tensor | None, keeping: Keeping) -> OpenBatch:
+        keys = position_keys(self.positions(size), self.seed)
+        likely = Picks(self.reservoir.could_admit(keys, all_come=keeping != "some examples"))
+        for _, tensor in leaves(batch):  # so that no hook has to copy from the host
+            likely.on(tensor.device)
 
-    def exit(self, call: Call, output: Any) -> None:
-        candidates = self._survey.candidates
-        self._rows = {key: row for key, row in self._rows.items() if key in candidates}
-        layout = candidates.get(call.key)
-        if isinstance(layout, Layout):
-            try:
-                self._rows[call.key] = self._opened.reader.read(call, output, layout)
-            except Exception as error:
-                self._rows[call.key] = explain(error)
+        def rows_for(tensor: Tensor) -> Picks | None:
+            if keeping == "positions" or len(tensor) != size or len(likely) == size:
+                return None
+            if keeping == "unknown" and tensor.numel() <= _MOST_VALUES_COPIED_BLINDLY:
+                return None
+            return likely
 
-    def captured(self, plan: Plan) -> CapturedBatch:
-        key = plan.output.key
-        call, result = self._survey.tracer.calls[key].call, self._survey.outputs[key]
-        rows = {row.key: self._rows[row.key] for row in plan.hidden if row.layout}
-        return CapturedBatch(self._opened, rows, _read_output(plan, self._opened, call, result))
-
-
-class PlannedRows(Observer):
-    """Reads a plan's rows. `store_now` may store a hidden row at once, and says whether it has."""
-
-    def __init__(
-        self, plan: Plan, opened: OpenBatch, store_now: Callable[[str, Activation], bool]
-    ) -> None:
-        self.opened = opened
-        self._plan, self._store_now = plan, store_now
-        self._wanted = {row.key: row for row in plan.hidden}
-        self._rows: dict[CallKey, Activation | str | None] = {}
-        self._output: Output | None = None
-
-    def exit(self, call: Call, output: Any) -> None:
-        if call.key == self._plan.output.key:
-            self._output = _read_output(self._plan, self.opened, call, output)
-        row = self._wanted.get(call.key)
-        if row is None or row.layout is None or self.opened.admission.count == 0:
-            return
-        try:
-            activation = self.opened.reader.read(call, output, row.layout)
-            self._rows[call.key] = activation
-            if self._store_now(row.name, activation):
-                self._rows[call.key] = None
-        except Exception as error:
-            self._rows[call.key] = explain(error)
-
-    def captured(self) -> CapturedBatch:
-        return CapturedBatch(self.opened, self._rows, self._output)
+        rank, ranks = self.numbering.rank, self.numbering.ranks
+        seen = (self._examples + size) * ranks
+        points = Points(
+            self._examples * ranks + rank, ranks, seen, self.reservoir.capacity, self.seed
+        )
+        masks = MaskFinder(batch)
+        reader = ActivationReader(rows_for, size == 1, self.sketcher, points, masks, graph_of)
+        return OpenBatch(graph_of, points, masks, reader)

@@ -1,74 +1,118 @@
 """Collects the samples of one pass over a loader, one batch at a time."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError, explain
-from lightning_gendim._support.precision import widest_float
-from lightning_gendim.capture.batch import CapturedBatch, OpenBatch, Output, PlannedRows, Sampler
-from lightning_gendim.capture.columns import has_own_pages
-from lightning_gendim.capture.label_store import LabelStore
-from lightning_gendim.capture.reducing import Activation
-from lightning_gendim.capture.samples import RowInfo, Samples, Totals
-from lightning_gendim.capture.sampling import Admission
-from lightning_gendim.planning.plan import Plan, RowPlan
-from lightning_gendim.planning.task import fetch_labels
+from lightning_gendim._support.precision import at_least_float32, rounding_of, widest_float
+from lightning_gendim.capture.batch import CapturedBatch, Keeping, Sampler
+from lightning_gendim.capture.choosing import Contenders, examples_at, labelled_positions
+from lightning_gendim.capture.label_store import LabelStore, blocks, labels_of
+from lightning_gendim.capture.labels import to_logits
+from lightning_gendim.capture.reducing import Activation, Places
+from lightning_gendim.capture.samples import RowInfo, Samples
+from lightning_gendim.capture.sampling import Indices, Picks
+from lightning_gendim.capture.totals import Totals
+from lightning_gendim.planning.layout import Layout, misfit
+from lightning_gendim.planning.plan import Plan
+from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.scoring.pairs import Pairs
 
-_MISSING = "it did not run in every batch; leave it out of `layers`"
+_NONE: Indices = np.empty(0, dtype=np.int64)
 
 
 class Collector:
-    """Stores what a plan asks for: `open` a batch, run its step under hooks, then `add` it."""
+    """Stores what a plan asks for, from each batch that is added."""
 
     def __init__(self, plan: Plan, sampler: Sampler, loss_clip: float | None) -> None:
-        self.plan = plan
+        self.plan, self.sampler = plan, sampler
         self.n = 0
-        self._sampler, self._reservoir, self._loss_clip = sampler, sampler.reservoir, loss_clip
+        self._task, self._reservoir, self._loss_clip = plan.task, sampler.reservoir, loss_clip
+        self._layouts = {row.name: row.layout for row in plan.hidden} | {OUTPUT: plan.output.layout}
         self._checksum: Tensor | None = None
         self._rows: dict[str, RowInfo] = {}
         self._labels: LabelStore | None = None
         self._label_problem = ""
+        self._skipped = 0
 
-    def open(self, batch: Any) -> PlannedRows:
-        opened = self._sampler.open(batch, self.plan.batch_size.of(batch))
-        return PlannedRows(self.plan, opened, partial(self._store_now, opened.admission))
+    @property
+    def keeping(self) -> Keeping:
+        if self._task.by_position:
+            return "positions"
+        if self._task.masked and not self._task.has_positions:
+            return "some examples"
+        return "examples"
 
     def add(self, captured: CapturedBatch) -> None:
-        opened = captured.opened
-        if len(opened.positions) == 0:
+        positions = self.sampler.positions(captured.size)
+        self.sampler.advance(captured.size)
+        if len(positions) == 0:
             return
-        if captured.output is None:
-            name = self.plan.output.key[0]
-            raise UnmeasurableError(
-                f"the output module {name!r} did not run in every batch; pass `output`"
-            )
-        self._store_output(captured.output, opened)
-        if opened.admission.count:
-            for row in self.plan.hidden:
-                self._store_row(row, captured.rows.get(row.key, row.problem or _MISSING), opened)
-        self.n += len(opened.positions)
+        if captured.excerpt is None:
+            self._skipped += 1
+            return
+        self._add_to_checksum(captured.excerpt)
+        self._label_problem = self._label_problem or captured.label_problem
+        pairs = captured.pairs
+        if pairs is not None and (len(positions) < captured.size or pairs.owners is not None):
+            pairs = pairs.of_the_first(len(positions))
+        contenders, examples = self._contenders(captured, pairs, positions)
+        self.n += examples
+        chosen, slots = self._reservoir.admit(contenders.keys)
+        places, kept = contenders.places.only(chosen), _NONE
+        if len(slots):
+            self._store_rows(captured, places, Picks(slots))
+        if pairs is not None and self._task.lined_up:
+            kept = _pair_indices(places)
+        if pairs is not None and len(kept) and not self.plan.output.is_a_row:
+            self._store_predictions(pairs, Picks(kept), Picks(slots))
+        if pairs is not None and pairs.labels is not None and not self._label_problem:
+            with self._reading_labels():
+                if self._labels is None:
+                    self._labels = LabelStore(
+                        self._task, pairs.width, self._loss_clip, self._reservoir
+                    )
+                self._labels.add(pairs, captured.size, kept, slots[: len(kept)])
 
-    def _store_output(self, output: Output, opened: OpenBatch) -> None:
-        if self._sampler.numbering.may_repeat:
-            values = widest_float(output.excerpt)
+    def _contenders(
+        self, captured: CapturedBatch, pairs: Pairs | None, positions: Indices
+    ) -> tuple[Contenders, int]:
+        """The samples that may be kept, and the number of examples that count."""
+        task, seed, rows = self._task, self.sampler.seed, np.arange(len(positions))
+        examples = len(positions)
+        if pairs is not None and pairs.counted is not None and not task.has_positions:
+            counted = pairs.counted.any(dim=1)
+            rows = counted.nonzero()[:, 0].cpu().numpy()
+            if not task.lined_up:
+                rows = pairs.owner_of_each()[counted].unique().cpu().numpy()
+            examples = len(rows)
+        if task.by_position and pairs is not None and pairs.labels is not None:
+            labelled = labels_of(pairs, task, None, torch.float32).labelled
+            capacity, points = self._reservoir.capacity, captured.opened.points
+            contenders = labelled_positions(pairs, labelled, points, positions, capacity, seed)
+        elif task.by_position or (pairs is None and not self.plan.output.is_a_row):
+            contenders = examples_at(_NONE, positions, seed)
+        else:
+            contenders = examples_at(rows[rows < len(positions)], positions, seed)
+        for parts in captured.rows.values():
+            if not isinstance(parts, str) and parts[0].rows is not None:  # the same for all
+                copied = np.isin(contenders.places.rows, parts[0].rows.indices, kind="table")
+                return contenders.only(np.flatnonzero(copied)), examples
+        return contenders, examples
+
+    def _add_to_checksum(self, excerpt: Tensor) -> None:
+        if self.sampler.numbering.may_repeat:
+            values = widest_float(excerpt)
             sums = torch.stack([values.sum(), values.abs().sum(), values.square().sum()])
             if self._checksum is not None:
                 sums += self._checksum
             self._checksum = sums
-        self._store_row(self.plan.output, output.row, opened)
-        if output.predictions is None or self._label_problem:
-            return
-        task, width = self.plan.task, output.predictions.shape[1]
-        with self._reading_labels():
-            if self._labels is None:
-                self._labels = LabelStore(task, width, self._loss_clip, self._reservoir)
-            labels = fetch_labels(opened.batch, task.targets)
-            self._labels.add(output.predictions, labels, opened.admission, len(opened.positions))
 
     @contextmanager
     def _reading_labels(self) -> Iterator[None]:
@@ -77,51 +121,102 @@ class Collector:
         except Exception as error:
             self._label_problem = explain(error)
 
-    def _store_now(self, admission: Admission, name: str, activation: Activation) -> bool:
-        """Inside the hook: a large row that waited for the step's end would fragment the heap."""
-        column = self._reservoir.columns.get(name)
-        if column is None or not has_own_pages(column):
-            return False
-        if activation.awaits_mask or activation.width != self._rows[name].width:
-            return False
+    @contextmanager
+    def _storing(self, name: str) -> Iterator[None]:
         try:
-            self._reservoir.write(name, admission, activation.values)
-        except RuntimeError:  # inside a `torch.func` transform, or outside inference mode
-            return False
-        return True
-
-    def _store_row(
-        self, row: RowPlan, activation: Activation | str | None, opened: OpenBatch
-    ) -> None:
-        info = self._rows.get(row.name)
-        if activation is None or (info and info.problem):
-            return
-        try:
-            if isinstance(activation, str):
-                raise UnmeasurableError(activation)
-            if info and info.width != activation.width:
-                raise UnmeasurableError(
-                    "its size differs between batches; pool it, with `reduce='mean'` for example"
-                )
-            vectors, unmasked = opened.reader.vectors(activation, self.plan.sequence_first)
-            self._reservoir.write(row.name, opened.admission, vectors)
-            always_unmasked = unmasked and (info is None or info.unmasked)
-            self._rows[row.name] = RowInfo(activation.width, activation.rounding, always_unmasked)
+            yield
         except Exception as error:
-            self._rows[row.name] = RowInfo(problem=explain(error))
-            self._reservoir.drop(row.name)
+            self._rows[name] = RowInfo(problem=explain(error))
+            self._reservoir.drop(name)
+
+    def _store_rows(self, captured: CapturedBatch, places: Places, slots: Picks) -> None:
+        size = captured.size
+        if captured.pairs is not None and self._task.lined_up:
+            size = len(captured.pairs.scores)
+        for name, parts in captured.rows.items():
+            layout = self._layouts[name]
+            if name in self._rows and self._rows[name].problem:
+                continue
+            with self._storing(name):
+                if isinstance(parts, str) or layout is None:
+                    raise UnmeasurableError(parts)
+                vectors, unmasked = self._vectors(captured, parts, layout, places, size)
+                self._write(
+                    name,
+                    slots,
+                    vectors,
+                    RowInfo(parts[0].width, parts[0].rounding, unmasked, layout.pooled),
+                )
+
+    def _vectors(
+        self,
+        captured: CapturedBatch,
+        parts: list[Activation],
+        layout: Layout,
+        places: Places,
+        size: int,
+    ) -> tuple[Tensor, bool]:
+        reader, sequence_first = captured.opened.reader, self.plan.sequence_first
+        sizes = [reader.rows_of(part, layout) for part in parts]
+        if sum(sizes) != size and not layout.by_graph:
+            raise UnmeasurableError(misfit(parts[0].shape, size))
+        if len(parts) == 1:
+            return reader.vectors(parts[0], layout, places, sequence_first)
+        found, start = [], 0
+        for part, rows in zip(parts, sizes, strict=True):
+            within = np.flatnonzero((start <= places.rows) & (places.rows < start + rows))
+            found.append(reader.vectors(part, layout, places.only(within, start), sequence_first))
+            start += rows
+        return torch.cat([vectors for vectors, _ in found]), all(unmasked for _, unmasked in found)
+
+    def _store_predictions(self, pairs: Pairs, kept: Picks, slots: Picks) -> None:
+        if OUTPUT in self._rows and self._rows[OUTPUT].problem:
+            return
+        with self._storing(OUTPUT):
+            dtype, parts = pairs.scores.dtype, []
+            for block in blocks(kept.on(pairs.scores.device), pairs.width):
+                logits = to_logits(pairs.take(block), self._task.link)
+                parts.append(self.sampler.sketcher(logits).to(at_least_float32(dtype)))
+            self._write(OUTPUT, slots, torch.cat(parts), RowInfo(pairs.width, rounding_of(dtype)))
+
+    def _write(self, name: str, slots: Picks, vectors: Tensor, info: RowInfo) -> None:
+        before = self._rows.get(name, info)
+        if before.width != info.width:
+            raise UnmeasurableError(
+                "its size differs between batches; pool it, with `reduce='mean'` for example"
+            )
+        self._reservoir.write(name, slots, vectors)
+        self._rows[name] = replace(info, unmasked=info.unmasked and before.unmasked)
 
     def samples(self) -> Samples:
-        loss, totals, clip, checksum = self.plan.task.loss, Totals(), None, None
+        task, totals, clip, checksum = self._task, Totals(), None, None
         if self._labels is not None:
             with self._reading_labels():
                 self._labels.flush()
             totals, clip = self._labels.tally.totals(), self._labels.tally.clip
         problem = self._label_problem
         if totals.invalid:
-            problem = f"some labels are out of range for {loss}; pass `targets` or `loss`"
+            problem = f"some labels are out of range for {task.loss}; pass `scored` or `loss`"
         if self._checksum is not None:
             checksum = tuple(self._checksum.tolist())
-        rows = {row.name: self._rows.get(row.name, RowInfo()) for row in self.plan.rows}
-        keys, columns = self._reservoir.keys, self._reservoir.columns
-        return Samples(self.n, keys, columns, rows, loss, totals, clip, problem, checksum)
+        return Samples(
+            n=self.n,
+            keys=self._reservoir.keys,
+            columns=self._reservoir.columns,
+            rows={name: self._rows.get(name, RowInfo()) for name in self._layouts},
+            loss=task.loss,
+            totals=totals,
+            loss_clip=clip,
+            label_problem=problem,
+            checksum=checksum,
+            lined_up=task.lined_up,
+            by_position=task.by_position,
+            has_positions=task.has_positions,
+            skipped_batches=self._skipped,
+        )
+
+
+def _pair_indices(places: Places) -> Indices:
+    if places.cells is None:
+        return places.rows
+    return places.rows * math.prod(places.grid) + places.cells

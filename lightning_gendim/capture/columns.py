@@ -19,7 +19,3 @@ def new_column(like: Tensor, capacity: int) -> Tensor:
         return torch.empty(shape, dtype=like.dtype, device=like.device)
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=like.dtype).view(shape)
-
-
-def has_own_pages(column: Tensor) -> bool:
-    return column.is_cpu and column.nbytes >= _LARGE_BYTES

@@ -1,29 +1,54 @@
-"""The label terms of a pass: totals over every sample, and columns for the kept ones."""
+"""The label terms of a pass: totals over every pair, and columns for the kept ones."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.precision import widest_float
-from lightning_gendim.capture.labels import read_labels
-from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES, Tally
-from lightning_gendim.capture.sampling import Admission, Reservoir
+from lightning_gendim._support.limits import SKETCH_WIDTH
+from lightning_gendim._support.precision import at_least_float32, widest_float
+from lightning_gendim.capture.labels import Labels, read_labels, to_logits
+from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES
+from lightning_gendim.capture.sampling import Indices, Picks, Reservoir
+from lightning_gendim.capture.totals import TERMS, Tally
 from lightning_gendim.losses import LOSSES
-from lightning_gendim.planning.task import Task, check_labels_fit
+from lightning_gendim.planning.task import Task
+from lightning_gendim.scoring.pairs import Pairs, joined
 
-# Batches wait and are worked off together: on small ones, calling each operation is the cost.
+# Small batches wait and are worked off together: on those, calling each operation is the cost.
 _MOST_WAITING_VALUES = 2**16
+# Large ones are worked off in blocks: on a CPU what fits the cache, on a GPU few.
+_CPU_BLOCK_VALUES, _GPU_BLOCK_VALUES = 2**18, 2**23
 
 
 @dataclass(frozen=True)
 class _Waiting:
-    """One batch's predictions and labels."""
+    """One batch's pairs, and the slots of those that are kept."""
 
-    predictions: Tensor
-    labels: Tensor
-    admission: Admission
+    pairs: Pairs
+    examples: int
+    kept: Indices
+    slots: Indices
+
+
+def blocks(indices: Tensor, width: int) -> Iterator[Tensor]:
+    values = _GPU_BLOCK_VALUES
+    if indices.is_cpu:
+        values = _CPU_BLOCK_VALUES
+    if len(indices):
+        yield from indices.split(max(1, values // width))
+
+
+def labels_of(pairs: Pairs, task: Task, indices: Tensor | None, dtype: torch.dtype) -> Labels:
+    raw, counted = pairs.labels, pairs.counted
+    assert raw is not None
+    if indices is not None:
+        raw = raw.index_select(0, indices)
+    if indices is not None and counted is not None:
+        counted = counted.index_select(0, indices)
+    return read_labels(raw, counted, task, pairs.width, dtype)
 
 
 class LabelStore:
@@ -36,32 +61,60 @@ class LabelStore:
         self._waiting: list[_Waiting] = []
         self._waiting_values = 0
 
-    def add(self, predictions: Tensor, labels: Tensor, admission: Admission, count: int) -> None:
-        """Only the first `count` samples are real; the rest is a sampler's padding."""
-        check_labels_fit(labels, self._task.loss, *predictions.shape)
-        labels = labels.reshape(len(predictions), -1)[:count].clone()
-        self._waiting.append(_Waiting(predictions[:count], labels, admission))
-        self._waiting_values += predictions.numel()
-        if self._waiting_values >= _MOST_WAITING_VALUES:
+    def add(self, pairs: Pairs, examples: int, kept: Indices, slots: Indices) -> None:
+        is_plain = (
+            pairs.owners is None and not pairs.grid and pairs.scores.numel() < _MOST_WAITING_VALUES
+        )
+        if not is_plain or (self._waiting and self._waiting[0].pairs.width != pairs.width):
+            self.flush()
+        self._waiting.append(_Waiting(pairs, examples, kept, slots))
+        self._waiting_values += pairs.scores.numel()
+        if not is_plain or self._waiting_values >= _MOST_WAITING_VALUES:
             self.flush()
 
     def flush(self) -> None:
         waiting, self._waiting, self._waiting_values = self._waiting, [], 0
         if not waiting:
             return
-        predictions = widest_float(torch.cat([batch.predictions for batch in waiting]))
-        raw = torch.cat([batch.labels for batch in waiting])
-        labels, labelled, invalid = read_labels(raw, self._task, predictions)
-        losses = self.tally.add(predictions, labels, labelled, invalid)
-        admission = _joined(waiting)
-        for column, values in ((LABELS, labels), (LABELLED, labelled), (SAMPLE_LOSSES, losses)):
-            self._reservoir.write(column, admission, admission.pick(values))
+        batch = _joined(waiting)
+        if len(batch.pairs) == 0:
+            return
+        losses = self._count(batch.pairs, batch.examples)
+        if len(batch.kept) == 0:
+            return
+        kept, slots = Picks(batch.kept).on(losses.device), Picks(batch.slots)
+        labels = labels_of(batch.pairs, self._task, kept, losses.dtype)
+        labelled = labels.labelled
+        if labels.present is not None:
+            labelled = labelled & labels.present.all(dim=1)
+        self._reservoir.write(LABELS, slots, labels.values)
+        self._reservoir.write(LABELLED, slots, labelled)
+        self._reservoir.write(SAMPLE_LOSSES, slots, losses[kept])
+
+    def _count(self, pairs: Pairs, examples: int) -> Tensor:
+        """Add the pairs to the tally, and return each one's loss."""
+        task, owners = self._task, pairs.owner_of_each().clamp(0, examples - 1)
+        sums = widest_float(pairs.scores.new_zeros(TERMS, examples))
+        losses, dtype = sums.new_zeros(len(pairs)), sums.dtype
+        indices = torch.arange(len(pairs), device=sums.device)
+        if pairs.width > SKETCH_WIDTH:  # a vocabulary, of which the step's own loss uses float32
+            dtype = at_least_float32(pairs.scores.dtype)
+        if pairs.width > SKETCH_WIDTH and indices.is_cpu:  # a GPU would be waited for
+            indices = indices[labels_of(pairs, task, None, torch.float32).labelled]
+        for block in blocks(indices, pairs.width):
+            logits = to_logits(pairs.take(block), task.link).to(dtype)
+            values, table = self.tally.terms(logits, labels_of(pairs, task, block, dtype))
+            losses[block] = values.to(losses.dtype)
+            sums.index_add_(1, owners[block], table.to(sums.dtype))
+        self.tally.add(sums)
+        return losses
 
 
-def _joined(waiting: list[_Waiting]) -> Admission:
-    """One admission for the concatenated batches. A slot goes to the last sample that took it."""
-    starts = np.cumsum([0, *(len(batch.labels) for batch in waiting)])
-    rows = np.concatenate([b.admission.rows + at for b, at in zip(waiting, starts, strict=False)])
-    slots = np.concatenate([batch.admission.slots for batch in waiting])
-    slots, latest = np.unique(slots[::-1], return_index=True)
-    return Admission(rows[::-1][latest], slots, int(starts[-1]))
+def _joined(waiting: list[_Waiting]) -> _Waiting:
+    """A slot goes to the last sample that took it."""
+    if len(waiting) == 1:
+        return waiting[0]
+    starts = np.cumsum([0, *(len(batch.pairs) for batch in waiting)])
+    kept = np.concatenate([b.kept + at for b, at in zip(waiting, starts, strict=False)])
+    slots, latest = np.unique(np.concatenate([b.slots for b in waiting])[::-1], return_index=True)
+    return _Waiting(joined([b.pairs for b in waiting]), int(starts[-1]), kept[::-1][latest], slots)

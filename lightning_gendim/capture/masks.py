@@ -41,11 +41,11 @@ class _Mask:
 class MaskFinder(Observer):
     """Gathers the masks in one batch and in the arguments of its calls."""
 
-    def __init__(self, batch: Any, batch_size: int) -> None:
-        self._batch_size = batch_size
+    def __init__(self, batch: Any) -> None:
         self._masks: list[_Mask] = []
         for path, tensor in leaves(batch):
-            self._offer(path[-1] if path else None, tensor, None)
+            if path:
+                self._offer(path[-1], tensor, None)
 
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         module = call.module
@@ -66,20 +66,20 @@ class MaskFinder(Observer):
         if name in _MARKS_TOKENS and isinstance(value, Tensor) and value.ndim == 2:
             self._masks.append(_Mask((value != 0) == _MARKS_TOKENS[name], call, True))
 
-    def tokens_of(self, call: Call, length: int, sequence_first: bool) -> Tensor | None:
-        """The (batch, length) mask that belongs best to `call`: a step may hold several."""
-        best, best_rank = None, (False, False, False, False)
+    def tokens_of(self, call: Call, size: int, length: int, sequence_first: bool) -> Tensor | None:
+        """The (size, length) mask that belongs best to `call`: a step may hold several."""
+        best, best_rank = None, (False,) * 5
         for mask in self._masks:
             tokens = mask.tokens
             if sequence_first and not mask.stated:
                 tokens = tokens.mT
-            if tokens.ndim != 2 or tokens.shape[1] != length or len(tokens) < self._batch_size:
+            if tokens.ndim != 2 or tokens.shape[1] != length or len(tokens) < size:
                 continue
             related = mask.call is not None and (
                 mask.call in call.enclosing() or call in mask.call.enclosing()
             )
             same_turn = mask.call is not None and mask.call.occurrence == call.occurrence
-            rank = (True, mask.stated, related, same_turn)
+            rank = (True, len(tokens) == size, mask.stated, related, same_turn)
             if rank > best_rank:
-                best, best_rank = tokens[: self._batch_size], rank
+                best, best_rank = tokens[:size], rank
         return best

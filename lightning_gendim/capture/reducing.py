@@ -1,14 +1,23 @@
-"""An activation to one vector for each kept sample. Nothing here waits for the device."""
+"""An activation to one vector for each kept sample. Nothing here waits for the device.
 
+Inside the hook, as much is copied as might be needed. Once the step has shown its labels and
+masks, the kept samples' vectors are made from that copy.
+"""
+
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.precision import at_least_float32, rounding_of
 from lightning_gendim.capture.masks import MaskFinder
-from lightning_gendim.capture.sampling import Admission
+from lightning_gendim.capture.pixels import Points
+from lightning_gendim.capture.sampling import Indices, Picks
 from lightning_gendim.capture.sketch import Sketcher
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.tracing.hooks import Call
@@ -16,73 +25,175 @@ from lightning_gendim.tracing.hooks import Call
 
 @dataclass(frozen=True)
 class Activation:
-    """The kept samples of one activation. Tokens wait here until the step has shown its masks."""
+    """A copy of one call's result: (rows, width) vectors, or (rows, tokens or points, width)."""
 
     values: Tensor
+    shape: tuple[int, ...]
+    """Of the result itself, with the batch first."""
+    rows: Picks | None
+    """The rows that were copied; None for all."""
     width: int
     rounding: float
     call: Call
     layout: Layout
     mask: Tensor | None = None
 
-    @property
-    def awaits_mask(self) -> bool:
-        return self.values.ndim > 2
+
+@dataclass(frozen=True)
+class Places:
+    """Samples of one batch: rows of its output, in order, and with a grid a place in each."""
+
+    rows: Indices
+    grid: tuple[int, ...] = ()
+    cells: Indices | None = None
+    """In the output's flattened grid."""
+    points: Indices | None = None
+    """For pixels, which of the row's `Points` lies there."""
+
+    def only(self, chosen: Indices, first_row: int = 0) -> "Places":
+        if self.cells is None or self.points is None:
+            return Places(self.rows[chosen] - first_row)
+        return Places(
+            self.rows[chosen] - first_row, self.grid, self.cells[chosen], self.points[chosen]
+        )
 
 
 class ActivationReader:
-    """Copies and reduces the kept samples' activations during one batch."""
+    """Reads the activations of one batch. `rows_for` says which rows of one may be kept."""
 
-    def __init__(self, admission: Admission, sketcher: Sketcher, masks: MaskFinder) -> None:
-        self._admission, self._sketch, self._masks = admission, sketcher, masks
+    def __init__(
+        self,
+        rows_for: Callable[[Tensor], Picks | None],
+        is_single: bool,
+        sketcher: Sketcher,
+        points: Points,
+        masks: MaskFinder,
+        graph_of: Tensor | None,
+    ) -> None:
+        self._rows_for, self._is_single, self._sketch = rows_for, is_single, sketcher
+        self._points, self._masks, self._graph_of = points, masks, graph_of
 
-    def read(self, call: Call, output: Any, layout: Layout) -> Activation:
-        tensor, mask = layout.batch_first(output, self._admission.batch_size)
-        rounding = rounding_of(tensor.dtype)
-        if layout.token_axis is not None:
-            tokens = self._admission.pick(tensor.movedim(layout.token_axis, 1))
-            return Activation(tokens, tokens.shape[2], rounding, call, layout, mask)
-        if layout.reduce == "mean":
-            tensor = tensor.flatten(2).mean(dim=2, dtype=at_least_float32(tensor.dtype))
-        return self.read_vectors(call, tensor, layout, rounding)
-
-    def read_vectors(
-        self, call: Call, tensor: Tensor, layout: Layout, rounding: float
+    def read(
+        self,
+        call: Call,
+        output: Any,
+        layout: Layout,
+        convert: Callable[[Tensor], Tensor] | None = None,
     ) -> Activation:
-        if tensor.is_complex():
-            tensor = torch.view_as_real(tensor.resolve_conj())
-        admission, width = self._admission, tensor.shape[1:].numel()
-        # Whichever order makes the smaller temporary.
-        if 2 * admission.count >= admission.batch_size:
-            vectors = admission.pick(self._sketch(_as_rows(tensor, width)))
+        tensor, mask = layout.batch_first(output, self._is_single)
+        shape, rounding, rows = tuple(tensor.shape), rounding_of(tensor.dtype), None
+        if not layout.by_graph:
+            rows = self._rows_for(tensor)
+        if convert is not None:
+            tensor = convert(tensor)
+        if layout.token_axis is not None:
+            values = _copy(tensor.movedim(layout.token_axis, 1), rows)
+        elif layout.by_position:
+            values = _copy(self._at_the_points(tensor), rows)
         else:
-            vectors = self._sketch(_as_rows(admission.pick(tensor), width))
-        return Activation(
-            vectors.to(at_least_float32(vectors.dtype)), width, rounding, call, layout
+            if layout.reduce == "mean":
+                tensor = tensor.flatten(2).mean(dim=2, dtype=at_least_float32(tensor.dtype))
+            if tensor.is_complex():
+                tensor = torch.view_as_real(tensor.resolve_conj())
+            width = math.prod(tensor.shape[1:])
+            vectors = self._sketched(tensor, width, rows)
+            return Activation(vectors, shape, rows, width, rounding, call, layout)
+        return Activation(values, shape, rows, values.shape[2], rounding, call, layout, mask)
+
+    def batch_first(self, output: Any, layout: Layout) -> Tensor:
+        return layout.batch_first(output, self._is_single)[0]
+
+    def _at_the_points(self, maps: Tensor) -> Tensor:
+        cells = self._points.cells(len(maps), maps.shape[2:], maps.device)
+        return maps.flatten(2).gather(2, cells[:, None].expand(-1, maps.shape[1], -1)).mT
+
+    def _sketched(self, tensor: Tensor, width: int, rows: Picks | None) -> Tensor:
+        # Whichever order makes the smaller temporary.
+        if rows is not None and 2 * len(rows) < len(tensor):
+            return self._sketch(rows.of(tensor).reshape(-1, width))
+        return _copy(self._sketch(tensor.reshape(-1, width)), rows)
+
+    def rows_of(self, activation: Activation, layout: Layout) -> int:
+        """How many of the output's rows the activation covers, read with the plan's `layout`."""
+        if layout.folded:
+            return math.prod(activation.shape[:2])
+        return activation.shape[int(layout.batch_axis != activation.layout.batch_axis)]
+
+    def vectors(
+        self, activation: Activation, layout: Layout, places: Places, sequence_first: bool
+    ) -> tuple[Tensor, bool]:
+        """The vectors at `places`, and whether tokens were pooled without a mask."""
+        values, rows, unmasked = activation.values, places.rows, False
+        if layout.batch_axis != activation.layout.batch_axis:
+            values = values.transpose(0, 1)
+        if activation.rows is not None:
+            rows = np.searchsorted(activation.rows.indices, rows)
+        if layout.by_graph:
+            values = self._means_over_graphs(values, int(rows.max(initial=0)) + 1)
+        elif layout.folded:
+            values = values.movedim(0, layout.batch_axis).flatten(0, 1)
+        if values.ndim == 2:
+            if (
+                len(rows) != len(values)
+                or places.grid
+                or not np.array_equal(rows, np.arange(len(rows)))
+            ):
+                values = Picks(rows).of(values)
+        elif layout.by_position:
+            columns = Picks(_columns(places, layout, values.shape[1]))
+            values = values[Picks(rows).on(values.device), columns.on(values.device)]
+        else:
+            mask = activation.mask
+            if mask is None:
+                size = self.rows_of(activation, layout)
+                mask = self._masks.tokens_of(activation.call, size, values.shape[1], sequence_first)
+            values, unmasked = _pooled(values, rows, mask, places.rows, layout), mask is None
+        return self._sketch(values.to(at_least_float32(values.dtype))), unmasked
+
+    def _means_over_graphs(self, nodes: Tensor, least_graphs: int) -> Tensor:
+        if self._graph_of is None or len(self._graph_of) != len(nodes):
+            raise UnmeasurableError("its rows are not the batch's nodes")
+        # No graph is empty, so there are at most as many as nodes; counting would wait.
+        index, size = self._graph_of.to(nodes.device, torch.long), max(len(nodes), least_graphs)
+        nodes = nodes.to(at_least_float32(nodes.dtype))
+        counts = nodes.new_zeros(size).index_add_(0, index, nodes.new_ones(len(nodes)))
+        return (
+            nodes.new_zeros(size, nodes.shape[1]).index_add_(0, index, nodes)
+            / counts.clamp(min=1)[:, None]
         )
 
-    def vectors(self, taken: Activation, sequence_first: bool) -> tuple[Tensor, bool]:
-        """The finished vectors, and whether tokens were pooled without a mask."""
-        if not taken.awaits_mask:
-            return taken.values, False
-        tokens = taken.values.to(at_least_float32(taken.values.dtype))
-        mask = taken.mask
-        if mask is None:
-            mask = self._masks.tokens_of(taken.call, tokens.shape[1], sequence_first)
-        if mask is None:
-            real = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
-        else:
-            real = self._admission.pick(mask).to(tokens.device)
-        if taken.layout.reduce == "first":
-            real = real & (real.cumsum(dim=1) == 1)
-        elif taken.layout.reduce == "last":
-            real = real & (real.cumsum(dim=1) == real.sum(dim=1, keepdim=True))
-        # `where`, not a product: padded positions may hold NaN.
-        total = torch.where(real[:, :, None], tokens, 0).sum(dim=1)
-        return self._sketch(total / real.sum(dim=1, keepdim=True).clamp(min=1)), mask is None
+
+def _copy(tensor: Tensor, rows: Picks | None) -> Tensor:
+    if rows is None:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return rows.of(tensor)
 
 
-def _as_rows(tensor: Tensor, width: int) -> Tensor:
-    if tensor.ndim == 2:
-        return tensor
-    return tensor.reshape(-1, width)
+def _columns(places: Places, layout: Layout, length: int) -> Indices:
+    assert places.cells is not None and places.points is not None
+    if layout.token_axis is None:
+        return places.points
+    if layout.token_axis == 1 and length != places.grid[0]:
+        raise UnmeasurableError("its tokens are not the output's; leave it out of `layers`")
+    return places.cells * length // places.grid[0]
+
+
+def _pooled(
+    tokens: Tensor, rows: Indices, mask: Tensor | None, mask_rows: Indices, layout: Layout
+) -> Tensor:
+    """One vector for each of `rows`, which may repeat."""
+    distinct, first, repeated = np.unique(rows, return_index=True, return_inverse=True)
+    if len(distinct) < len(tokens):
+        tokens = Picks(distinct).of(tokens)
+    tokens = tokens.to(at_least_float32(tokens.dtype))
+    if mask is None:
+        real = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
+    else:
+        real = Picks(mask_rows[first]).of(mask).to(tokens.device)
+    if layout.reduce == "first":
+        real = real & (real.cumsum(dim=1) == 1)
+    elif layout.reduce == "last":
+        real = real & (real.cumsum(dim=1) == real.sum(dim=1, keepdim=True))
+    # `where`, not a product: padded positions may hold NaN.
+    total = torch.where(real[:, :, None], tokens, 0).sum(dim=1)
+    return Picks(repeated).of(total / real.sum(dim=1, keepdim=True).clamp(min=1))

@@ -1,70 +1,18 @@
 """What a pass over a loader leaves: the kept samples, and sums over all that were seen."""
 
-import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim.capture.sampling import Indices
-from lightning_gendim.losses import Loss
+from lightning_gendim.capture.sampling import EXAMPLE_BITS, Indices
+from lightning_gendim.capture.totals import Totals
+from lightning_gendim.losses import DECISIONS
 
 LABELS, LABELLED, SAMPLE_LOSSES = ("labels",), ("labelled",), ("losses",)
 """Keys of the columns that are no layer; a tuple cannot be mistaken for a layer's name."""
-
-
-@dataclass(frozen=True)
-class Totals:
-    """Sums and maxima over every labelled sample of a pass."""
-
-    labelled: float = 0
-    invalid: float = 0
-    mistakes: float = 0
-    loss: float = 0
-    clipped: float = 0
-    clipped_squares: float = 0
-    prediction_gradient: float = 0
-    label_gradient: float = 0
-
-    def merged(self, other: "Totals") -> "Totals":
-        pairs = [(getattr(self, f.name), getattr(other, f.name)) for f in fields(self)]
-        maxima = (math.nan if math.isnan(a + b) else max(a, b) for a, b in pairs[_SUMS:])
-        return Totals(*(a + b for a, b in pairs[:_SUMS]), *maxima)
-
-
-_SUMS = 6
-
-
-class Tally:
-    """Adds up `Totals` on the device."""
-
-    def __init__(self, loss: Loss, clip: float | None) -> None:
-        self.clip = clip
-        self._loss = loss
-        self._running: Tensor | None = None
-
-    def add(self, outputs: Tensor, labels: Tensor, labelled: Tensor, invalid: Tensor) -> Tensor:
-        """Count the samples, and return every sample's loss."""
-        loss = self._loss
-        values = loss.value(outputs, labels)
-        clipped = values.clamp(max=self.clip or 0)
-        wrong = outputs.isnan().any(dim=1)
-        if loss.mistake is not None:
-            wrong = wrong | loss.mistake(outputs, labels)
-        gradients = loss.prediction_gradient(outputs, labels), loss.label_gradient(outputs, labels)
-        columns = (labelled, invalid, wrong, values, clipped, clipped.square(), *gradients)
-        table = torch.where(labelled, torch.stack([c.to(values.dtype) for c in columns]), 0)
-        if self._running is not None:
-            table = torch.cat([table, self._running[:, None]], dim=1)
-        self._running = torch.cat([table[:_SUMS].sum(dim=1), table[_SUMS:].amax(dim=1)])
-        return values
-
-    def totals(self) -> Totals:
-        if self._running is None:
-            return Totals()
-        return Totals(*self._running.tolist())
 
 
 @dataclass(frozen=True)
@@ -75,6 +23,7 @@ class RowInfo:
     rounding: float = 0.0
     unmasked: bool = False
     """Whether tokens were pooled with no padding mask."""
+    pooled: bool = False
     problem: str = ""
 
 
@@ -93,11 +42,30 @@ class Samples:
     label_problem: str = ""
     checksum: tuple[float, ...] | None = None
     """Of all outputs, unless a sampler is known to have split the data among the ranks."""
+    lined_up: bool = True
+    """Whether the kept samples have the labels that `totals` are about."""
+    by_position: bool = False
+    """Whether an example may have several kept samples."""
+    has_positions: bool = False
+    """Whether an example has several labels."""
+    skipped_batches: int = 0
 
     @cached_property
     def order(self) -> Tensor:
-        """The slots by key: a random order that is the same for any batching."""
+        """The slots in a random order that is the same for any batching, example by example."""
+        if self.by_position:
+            return torch.from_numpy(np.lexsort((self.keys, self.keys % 2**EXAMPLE_BITS)))
         return torch.from_numpy(np.argsort(self.keys))
+
+    @cached_property
+    def groups(self) -> Tensor | None:
+        """In that order, a number for each sample's example; None if no two share one."""
+        if not self.by_position:
+            return None
+        examples, groups = np.unique(np.sort(self.keys % 2**EXAMPLE_BITS), return_inverse=True)
+        if len(examples) == len(groups):
+            return None
+        return torch.from_numpy(groups)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -107,16 +75,20 @@ class Samples:
         return stored.index_select(0, self.order.to(stored.device))
 
     @property
-    def has_labels(self) -> bool:
+    def is_scored(self) -> bool:
         return self.loss != "none" and not self.label_problem
 
     @property
+    def has_labels(self) -> bool:
+        return self.is_scored and self.lined_up and self.loss != DECISIONS
+
+    @property
     def has_losses(self) -> bool:
-        return self.has_labels and self.totals.labelled > 0
+        return self.is_scored and self.loss != DECISIONS and self.totals.labelled > 0
 
     @property
     def captured_rows(self) -> list[str]:
         return [name for name, info in self.rows.items() if not info.problem]
 
     def labelled_mean_loss(self) -> float:
-        return self.totals.loss / self.totals.labelled
+        return self.totals.loss / self.totals.weight

@@ -1,7 +1,6 @@
 """A uniform sample of bounded size: the samples whose positions have the smallest hashes."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +14,8 @@ from lightning_gendim.capture.columns import new_column
 
 Indices = npt.NDArray[np.int64]
 _HOST = torch.device("cpu")
+EXAMPLE_BITS = 47
+"""A position's key is its rank within its example, above this many bits of the example's key."""
 
 
 def _mix(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
@@ -59,61 +60,71 @@ class Numbering:
         return np.arange(start, stop, self.ranks, dtype=np.int64)
 
 
-class Admission:
-    """Which samples of one batch are kept, and in which slots. Decided on the host."""
+class Picks:
+    """Indices that are decided on the host, and copied to a device once."""
 
-    def __init__(self, rows: Indices, slots: Indices, batch_size: int) -> None:
-        self.rows, self.slots, self.count = rows, slots, len(rows)
-        self.batch_size = batch_size
-        self._on_device: dict[torch.device, Sequence[Tensor]] = {
-            _HOST: (torch.from_numpy(rows), torch.from_numpy(slots))
-        }
+    def __init__(self, indices: Indices) -> None:
+        self.indices = indices
+        self._on_device = {_HOST: torch.from_numpy(indices)}
 
-    def on(self, device: torch.device) -> Sequence[Tensor]:
-        """The rows and the slots."""
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def on(self, device: torch.device) -> Tensor:
         if device not in self._on_device:
-            both = torch.stack(tuple(self._on_device[_HOST]))
-            self._on_device[device] = both.to(device, non_blocking=device.type == "cuda").unbind()
+            on_host = self._on_device[_HOST]
+            self._on_device[device] = on_host.to(device, non_blocking=device.type == "cuda")
         return self._on_device[device]
 
-    def pick(self, values: Tensor) -> Tensor:
-        """A copy of the kept samples' values, which a later in-place operation cannot reach."""
-        return values.index_select(0, self.on(values.device)[0])
+    def of(self, values: Tensor) -> Tensor:
+        """A copy of those rows, which a later in-place operation cannot reach."""
+        return values.index_select(0, self.on(values.device))
 
 
 class Reservoir:
     """The `capacity` samples with the smallest keys so far, in columns on the device."""
 
-    def __init__(self, capacity: int, seed: int) -> None:
+    def __init__(self, capacity: int) -> None:
         self.keys: Indices = np.empty(0, dtype=np.int64)
         self.columns: dict[object, Tensor] = {}
-        self._capacity, self._seed = capacity, seed
+        self.capacity = capacity
 
-    def admit(self, positions: Indices, batch_size: int) -> Admission:
-        held, new = len(self.keys), position_keys(positions, self._seed)
-        keys = np.concatenate([self.keys, new])
-        if len(keys) <= self._capacity:
+    def could_admit(self, keys: Indices, *, all_come: bool) -> Indices:
+        """Which of these keys may be kept. Unless `all_come`, any of them may be left out first."""
+        contenders = self.keys
+        if all_come:
+            contenders = np.concatenate([self.keys, keys])
+        if len(contenders) < self.capacity:
+            return np.arange(len(keys))
+        return np.flatnonzero(
+            keys <= np.partition(contenders, self.capacity - 1)[self.capacity - 1]
+        )
+
+    def admit(self, new: Indices) -> tuple[Indices, Indices]:
+        """Which of the `new` keys are kept, and their slots."""
+        held, keys = len(self.keys), np.concatenate([self.keys, new])
+        if len(keys) <= self.capacity:
             self.keys = keys
-            return Admission(np.arange(len(new)), np.arange(held, len(keys)), batch_size)
-        leaving = np.sort(np.argpartition(keys, self._capacity - 1)[self._capacity :])
+            return np.arange(len(new)), np.arange(held, len(keys))
+        leaving = np.sort(np.argpartition(keys, self.capacity - 1)[self.capacity :])
         evicted = leaving.searchsorted(held)
         stays = np.ones(len(new), dtype=bool)
         stays[leaving[evicted:] - held] = False
         rows = stays.nonzero()[0]
-        slots = np.concatenate([leaving[:evicted], np.arange(held, self._capacity)])
-        self.keys = keys[: self._capacity]
+        slots = np.concatenate([leaving[:evicted], np.arange(held, self.capacity)])
+        self.keys = keys[: self.capacity]
         self.keys[slots] = new[rows]
-        return Admission(rows, slots, batch_size)
+        return rows, slots
 
     def drop(self, column: object) -> None:
         self.columns.pop(column, None)
 
-    def write(self, column: object, admission: Admission, values: Tensor) -> None:
+    def write(self, column: object, slots: Picks, values: Tensor) -> None:
         if column not in self.columns:
-            self.columns[column] = new_column(values, self._capacity)
+            self.columns[column] = new_column(values, self.capacity)
         stored = self.columns[column]
         if stored.shape[1:] != values.shape[1:]:
             raise UnmeasurableError("its size differs between batches")
         # Copying unwraps a tensor that was made under `torch.func.functionalize`.
         values = values.to(stored, copy=not storage_address(values))
-        stored[admission.on(stored.device)[1]] = values
+        stored[slots.on(stored.device)] = values

@@ -44,10 +44,14 @@ def _shifts(width: int, seed: int) -> tuple[int, ...]:
     return tuple(draws.tolist())
 
 
-def _signs(width: int, seed: int, device: torch.device) -> Tensor:
-    """Hashed on the device: a hook may neither copy from the host nor touch a generator."""
+def hashed(numbers: Tensor, seed: int) -> Tensor:
+    """32 bits each, made on the device: a hook may not copy from the host, or use a generator."""
     low_bits = 2**32 - 1
-    bits = (torch.arange(width, device=device) + (seed + 1) * 0x9E3779B1 % 2**32) & low_bits
+    bits = (numbers + (seed + 1) * 0x9E3779B1 % 2**32) & low_bits
     for _ in range(3):
         bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & low_bits
-    return 1 - 2 * (bits >> 31)
+    return bits
+
+
+def _signs(width: int, seed: int, device: torch.device) -> Tensor:
+    return 1 - 2 * (hashed(torch.arange(width, device=device), seed) >> 31)

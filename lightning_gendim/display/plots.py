@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lightning_gendim.display.tables import marks, number, title
 from lightning_gendim.results import quantities
-from lightning_gendim.results.quantities import Display, Quantity
+from lightning_gendim.results.quantities import BEST_LAYERS, Display, Quantity
 from lightning_gendim.results.records import ReportData
 
 _TERM_COLOURS = {
@@ -134,7 +134,7 @@ def _draw_bounds(axes: Axes, report: ReportData) -> None:
         start += shares
     marked = marks(report)
     for position, row in enumerate(report.layers):
-        best = [mark for mark in marked[row.name] if mark != "best probe"]
+        best = [mark for mark in marked[row.name] if mark != BEST_LAYERS["best_probe_layer"]]
         words = [number(row.bound), *best]
         if row.collapsed:
             words.append("collapsed")

@@ -65,7 +65,10 @@ def title(report: ReportData) -> str:
         parts.append(f"epoch {report.epoch}, step {report.step}")
     if report.dataloader_idx:
         parts.append(f"loader {report.dataloader_idx}")
-    return f"{', '.join(parts)}: {report.n:,} held-out samples, {report.n_kept:,} kept"
+    counts = f"{report.n:,} held-out samples"
+    if report.n_positions is not None:
+        counts = f"{report.n:,} held-out examples with {report.n_positions:,} labelled positions"
+    return f"{', '.join(parts)}: {counts}, {report.n_kept:,} kept"
 
 
 def marks(report: ReportData) -> dict[str, list[str]]:
@@ -128,17 +131,13 @@ def _runner_up(report: ReportData) -> str:
     return f" ({name} is {number(ratio)} times higher)"
 
 
-def _name_or_none(name: str | None) -> str:
-    return "none" if name is None else name
-
-
 def _best_line(report: ReportData) -> str:
     if report.best_layer is None:
         return "Best layer: none has a bound."
     return (
         f"Best layer: {report.best_layer}{_runner_up(report)}. "
-        f"Best hidden layer: {_name_or_none(report.best_hidden_layer)}. "
-        f"Best probe layer: {_name_or_none(report.best_probe_layer)}."
+        f"Best hidden layer: {report.best_hidden_layer or 'none'}. "
+        f"Best probe layer: {report.best_probe_layer or 'none'}."
     )
 
 
@@ -154,7 +153,11 @@ def _summary(report: ReportData) -> list[_Text]:
         lines.append(_Text(text, tooltip))
 
     add(_best_line(report), "min_bound")
-    if report.error is not None and report.certified_error is not None:
+    if report.example_error is not None:
+        text = f"Error {shown['error']} of positions, {shown['example_error']} by example; "
+        text += f"the latter certified at most {shown['certified_error']} ({delta})."
+        add(text, "error", "example_error", "certified_error")
+    elif report.error is not None and report.certified_error is not None:
         text = f"Error {shown['error']}; certified at most {shown['certified_error']} ({delta})."
         add(text, "error", "certified_error")
     if report.held_out_loss is not None:
@@ -182,13 +185,13 @@ def _notes(report: ReportData) -> list[str]:
     for row in report.layers:
         for note in row.notes:
             rows_by_note[note].append(row.name)
-    output_module = "the model"
-    if report.output_module:
-        output_module = report.output_module
+    subject = f"output is the result of {report.output_module or 'the model'}"
+    if report.predictor is not None:
+        subject = f"the predictor is {report.predictor}"
     return [
         "bound estimates a loose upper bound on true minus held-out loss. It compares layers; "
         "it is not the gap, and not a number to stop on",
-        f"output is the result of {output_module}",
+        subject,
         *report.notes,
         *(f"{', '.join(names)}: {note}" for note, names in rows_by_note.items()),
     ]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.precision import rounding_of, to_float64
 from lightning_gendim.geometry.distances import row_blocks, self_distances
 from lightning_gendim.geometry.neighbors import nearest
@@ -25,6 +26,8 @@ class Cloud:
     neighbor_indices: Tensor
     scale: float
     """The median distance to the K-th neighbour."""
+    examples: Tensor | None = None
+    """If points share examples, each one's. Neighbours then come from other examples."""
 
     @property
     def collapsed(self) -> bool:
@@ -40,6 +43,7 @@ def make_cloud(
     neighbors: int,
     rounding: float | None = None,
     distances: Tensor | None = None,
+    examples: Tensor | None = None,
 ) -> Cloud:
     """Search neighbours among distinct points.
 
@@ -62,10 +66,28 @@ def make_cloud(
         scale = float(radii[:, -1].median())
         tolerance = resolution[distinct].clamp(min=_SAME_POINT * scale)
         repeated = _repeats_an_earlier_point(distances, distinct, radii[:, 0], tolerance)
+        if repeated is None and examples is not None:
+            return _across_examples(
+                points, distances, distinct, neighbors, examples.to(distinct.device)
+            )
         if repeated is None:
             return Cloud(points, distances, distinct, radii, indices, scale)
         distinct = distinct[~repeated]
-    return Cloud(points, distances, distinct, distances[:1, :0], distinct[:, None][:, :0], 0.0)
+    return Cloud(
+        points, distances, distinct, distances[:1, :0], distinct[:, None][:, :0], 0.0, examples
+    )
+
+
+def _across_examples(
+    points: Tensor, distances: Tensor, distinct: Tensor, neighbors: int, examples: Tensor
+) -> Cloud:
+    """Positions of one example are alike, and as neighbours would hide how the examples differ."""
+    others = len(distinct) - int(examples[distinct].bincount().max())
+    if others < 2:
+        raise UnmeasurableError("its distinct samples come from too few examples")
+    radii, indices = nearest(distances, min(neighbors, others), distinct, examples)
+    scale = float(radii[:, -1].median())
+    return Cloud(points, distances, distinct, radii, indices, scale, examples)
 
 
 def _norms(points: Tensor) -> Tensor:

@@ -12,13 +12,16 @@ _GROUP_SIZES = (16, 10, 8)  # best first
 _CANDIDATES_AT_ONCE = 2**17
 
 
-def nearest(distances: Tensor, count: int, among: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def nearest(
+    distances: Tensor, count: int, among: Tensor | None = None, examples: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Sorted distances to, and indices of, each point's `count` nearest other points.
 
     `distances` is symmetric. With `among`, an index tensor, only those points take part.
+    With `examples`, a number for each point, its neighbours are those with another number.
     """
     if among is not None:
-        return _nearest_among(distances, count, among)
+        return _nearest_among(distances, count, among, examples)
     try:
         distances.fill_diagonal_(torch.inf)
         if size := _group_size(distances, count):
@@ -29,11 +32,15 @@ def nearest(distances: Tensor, count: int, among: Tensor | None = None) -> tuple
         distances.fill_diagonal_(0)
 
 
-def _nearest_among(distances: Tensor, count: int, among: Tensor) -> tuple[Tensor, Tensor]:
+def _nearest_among(
+    distances: Tensor, count: int, among: Tensor, examples: Tensor | None
+) -> tuple[Tensor, Tensor]:
     found = []
     for part in row_blocks(len(among), len(distances)):
         block = distances[among[part]][:, among]
         block[:, part].fill_diagonal_(torch.inf)
+        if examples is not None:
+            block.masked_fill_(examples[among[part], None] == examples[among], torch.inf)
         found.append(block.topk(count, largest=False))
     return torch.cat([f.values for f in found]), among[torch.cat([f.indices for f in found])]
 

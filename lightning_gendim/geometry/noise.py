@@ -23,12 +23,15 @@ def label_noise(cloud: Cloud, labels: Tensor, labelled: Tensor) -> tuple[float, 
     if len(members) == len(labels) and not cloud.repeats:
         partners = cloud.neighbor_indices[:, 0]
     else:
-        partners = _nearest_with_fair_ties(cloud.distances, members)
+        partners = _nearest_with_fair_ties(cloud.distances, members, cloud.examples)
     values = to_float64(labels)
     own, theirs = values[members], values[partners]
     gaps = _l1_distances(own, theirs)
     mean, deviation = torch.stack([gaps.mean(), gaps.std()]).tolist()
-    return mean, deviation / math.sqrt(len(gaps))
+    independent = len(gaps)
+    if cloud.examples is not None:
+        independent = len(cloud.examples.unique())
+    return mean, deviation / math.sqrt(independent)
 
 
 def _l1_distances(first: Tensor, second: Tensor) -> Tensor:
@@ -37,9 +40,11 @@ def _l1_distances(first: Tensor, second: Tensor) -> Tensor:
     return (first - second).abs().sum(dim=1)
 
 
-def _nearest_with_fair_ties(distances: Tensor, members: Tensor) -> Tensor:
+def _nearest_with_fair_ties(distances: Tensor, members: Tensor, examples: Tensor | None) -> Tensor:
     """Equal points pair up in a ring; if all chose the first, its one label would decide."""
-    radii, indices = nearest(distances, 1, members)
+    if examples is not None:
+        examples = examples.to(members.device)
+    radii, indices = nearest(distances, 1, members, examples)
     partners = indices[:, 0]
     tied = torch.nonzero(radii[:, 0] == 0)[:, 0]
     n = len(distances)
@@ -47,5 +52,7 @@ def _nearest_with_fair_ties(distances: Tensor, members: Tensor) -> Tensor:
         rows = members[tied[part]]
         steps_ahead = (members - rows[:, None] - 1) % n
         steps_ahead[distances[rows][:, members] > 0] = n
+        if examples is not None:
+            steps_ahead[examples[rows, None] == examples[members]] = n
         partners[tied[part]] = members[steps_ahead.argmin(dim=1)]
     return partners

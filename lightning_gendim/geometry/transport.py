@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
 from lightning_gendim.geometry.exact import exact_costs
 from lightning_gendim.geometry.sinkhorn import TOLERANCE, sinkhorn_brackets
 
@@ -47,19 +47,15 @@ def choose_solver(method: str, device: torch.device) -> str:
     return "sinkhorn"
 
 
+@dataclass(frozen=True)
 class Ticket:
     """A queued problem. Asking for its result solves all that are waiting."""
 
-    def __init__(self, queue: "TransportQueue") -> None:
-        self._queue = queue
-        self.outcome: Transport | str | None = None
+    queue: "TransportQueue"
+    number: int
 
     def result(self) -> Transport:
-        if self.outcome is None:
-            self._queue.solve_waiting()
-        if not isinstance(self.outcome, Transport):
-            raise UnmeasurableError(self.outcome)
-        return self.outcome
+        return self.queue.result_of(self.number)
 
 
 class TransportQueue:
@@ -67,7 +63,8 @@ class TransportQueue:
 
     def __init__(self, method: str) -> None:
         self._method = method
-        self._waiting: dict[object, list[tuple[Ticket, Tensor]]] = defaultdict(list)
+        self._waiting: dict[object, list[tuple[int, Tensor]]] = defaultdict(list)
+        self._outcomes: list[Transport | Failure | None] = []
         self._bytes = 0
 
     def add(self, cost: Tensor, *, small: bool = False) -> Ticket:
@@ -75,35 +72,45 @@ class TransportQueue:
         device = cost.device
         if small:
             device = torch.device("cpu")
-        ticket = Ticket(self)
+        number = len(self._outcomes)
+        self._outcomes.append(None)
         # A view of a distance matrix would be overwritten by the next row. `_base` cannot tell:
         # it is None in inference mode.
         if cost.untyped_storage().nbytes() > cost.nbytes:
             cost = cost.clone(memory_format=torch.contiguous_format)
         if choose_solver(self._method, device) == "exact":
-            self._waiting["exact"].append((ticket, cost))
+            self._waiting["exact"].append((number, cost))
         else:  # Sinkhorn stacks problems of one shape
-            self._waiting[cost.shape].append((ticket, cost))
+            self._waiting[cost.shape].append((number, cost))
         self._bytes += cost.nbytes
         if self._bytes >= _WAITING_BYTES.get(cost.device.type, _WAITING_BYTES_ELSEWHERE):
             self.solve_waiting()
-        return ticket
+        return Ticket(self, number)
+
+    def result_of(self, number: int) -> Transport:
+        if self._outcomes[number] is None:
+            self.solve_waiting()
+        outcome = self._outcomes[number]
+        if isinstance(outcome, Failure):
+            raise UnmeasurableError(outcome.reason)
+        assert outcome is not None
+        return outcome
 
     def solve_waiting(self) -> None:
         self._bytes = 0
         while self._waiting:
             kind, group = self._waiting.popitem()
             costs = [cost for _, cost in group]
-            outcomes: list[Transport | str]
+            outcomes: list[Transport | Failure]
             try:
                 if kind == "exact":
                     outcomes = list(_solve_exact(costs))
                 else:
                     outcomes = list(_solve_sinkhorn(costs))
             except Exception as error:
-                outcomes = [explain(error)] * len(group)
-            for (ticket, _), outcome in zip(group, outcomes, strict=True):
-                ticket.outcome = outcome
+                outcomes = [Failure(explain(error))] * len(group)
+            for (number, _), outcome in zip(group, outcomes, strict=True):
+                self._outcomes[number] = outcome
 
 
 def _solve_exact(costs: list[Tensor]) -> list[Transport]:

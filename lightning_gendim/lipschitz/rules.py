@@ -54,6 +54,35 @@ _SLOPES = {
 }
 
 
+_WITHIN_A_POSITION = (
+    (_SLOPES.keys() - _REARRANGEMENTS - RESHAPES - names("amax amin"))
+    | CASTS
+    | DROPOUTS
+    | CLAMPS
+    | names(
+        "add sub mul div leaky_relu elu prelu celu softplus log_softmax batch_norm clone contiguous"
+    )
+)
+
+
+def is_position_wise(node: Node, channels_last: bool) -> bool:
+    """Whether each token or pixel of the result depends on that one position alone."""
+    if node.op in _WITHIN_A_POSITION:
+        return all(parent.shape == node.shape for parent in node.parents)
+    if node.op in CONVOLUTIONS and not channels_last:
+        return (
+            math.prod(node.arg(1, "weight").shape[2:]) == 1
+            and node.shape[2:] == node.parents[0].shape[2:]
+        )
+    if node.op in RESHAPES | names("transpose permute"):
+        return channels_last and node.shape[-1:] == node.parents[0].shape[-1:]
+    if node.op in ("layer_norm", "rms_norm"):
+        return channels_last and len(per_axis(node.arg(1, "normalized_shape"), 1)) == 1
+    if node.op == "getitem":  # as `hidden[:, :, :]` before a language model's head
+        return node.shape == node.parents[0].shape and len(node.parents) == 1
+    return channels_last and node.op in ("linear", "addmm")
+
+
 def _fixed_slope(node: Node) -> Step:
     if any(isinstance(argument, torch.dtype) for argument in node.args) and node.op == "view":
         raise unbounded(node, "reinterprets bits")

@@ -1,12 +1,12 @@
 """The suffix product: a true upper bound on the map from a cut to the output."""
 
 import math
-from dataclasses import dataclass
 
 from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.lipschitz.rules import RULES
 from lightning_gendim.lipschitz.step import Gain, Step, unbounded
+from lightning_gendim.lipschitz.tails import Spectral
 from lightning_gendim.lipschitz.weighted_rules import can_fold, folded_batch_norm
 from lightning_gendim.tracing.graph import ATTENTION, UNTRACED, Graph, Node
 from lightning_gendim.tracing.operations import NORMALIZERS, names
@@ -14,16 +14,6 @@ from lightning_gendim.tracing.operations import NORMALIZERS, names
 _ATTENTION = names(f"{ATTENTION} scaled_dot_product_attention multi_head_attention_forward")
 _RECURRENT = names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell")
 NO_ATTENTION_CONSTANT = "attention has no finite Lipschitz constant"
-
-
-@dataclass(frozen=True)
-class Spectral:
-    """A layer's constant, or the reason why it has none."""
-
-    value: float | None
-    reason: str = ""
-    normalizer: str | None = None
-    """An operation in the tail, such as `layer_norm`, that makes the constant say nothing."""
 
 
 class SuffixProducts:

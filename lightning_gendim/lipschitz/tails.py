@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_gendim.lipschitz.suffix import Spectral
+
+@dataclass(frozen=True)
+class Spectral:
+    """A layer's constant, or the reason why it has none."""
+
+    value: float | None
+    reason: str = ""
+    normalizer: str | None = None
+    """An operation in the tail, such as `layer_norm`, that makes the constant say nothing."""
 
 
 @dataclass(frozen=True)
@@ -11,17 +19,18 @@ class Tail:
     """What is known about the map from one row to the output, before any sample is compared."""
 
     spectral: Spectral
-    pooled: bool = False
+    caveat: str = ""
+    """Why any constant of this row is a heuristic."""
     aliases_output: bool = False
-    jacobian: float | str | None = None
+    jacobian: float | str = "the monitor's own forward pass did not run"
     """The estimate, or the reason why there is none."""
 
     def merged(self, other: "Tail") -> "Tail":
         """Ranks can differ in their BatchNorm statistics, and do in their Jacobians' samples."""
         spectral = max(self.spectral, other.spectral, key=lambda s: (s.value is None, s.value))
         jacobians = [x for x in (self.jacobian, other.jacobian) if isinstance(x, float)]
-        jacobian = max(jacobians, default=self.jacobian or other.jacobian)
-        return Tail(spectral, self.pooled, self.aliases_output, jacobian)
+        jacobian = max(jacobians, default=self.jacobian)
+        return Tail(spectral, self.caveat, self.aliases_output, jacobian)
 
 
 def automatic_method(tails: dict[str, Tail], measured: Sequence[str]) -> tuple[str, str]:

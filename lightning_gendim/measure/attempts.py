@@ -28,7 +28,7 @@ class Attempts:
         return tuple(self._notes)
 
     def note(self, code: Code, text: str, *, warns: bool = False) -> None:
-        self._notes.append(Note(code, text, self._layer, warns))
+        self._notes.append(Note(code, text, self._layer, warns, text))
 
     def value(self, quantity: str, compute: Callable[[], T] | None) -> T | None:
         """The result of `compute`, or None if it fails. Only an unforeseen fault warns."""

@@ -13,7 +13,7 @@ from lightning_gendim.geometry.cloud import Cloud, make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.geometry.transport import Ticket, TransportQueue
-from lightning_gendim.measure.splits import halves, mean_transport
+from lightning_gendim.measure.splits import half_size, halves, mean_transport
 from lightning_gendim.options import Options
 from lightning_gendim.results.records import ClassResult
 
@@ -59,6 +59,14 @@ def classes_of(samples: Samples) -> Classes:
 
 
 @dataclass(frozen=True)
+class ClassedVectors:
+    """One row of the reference data."""
+
+    vectors: Tensor
+    classes: Classes
+
+
+@dataclass(frozen=True)
 class PendingClass:
     """A class whose W1 waits for the transport queue."""
 
@@ -82,7 +90,7 @@ def measure_classes(
     cloud: Cloud,
     rounding: float,
     classes: Classes,
-    reference: tuple[Tensor, Classes] | None,
+    reference: ClassedVectors | None,
     options: Options,
     queue: TransportQueue,
 ) -> list[PendingClass]:
@@ -93,17 +101,20 @@ def measure_classes(
         if len(members) < MIN_SAMPLES:
             continue
         points, distances = cloud.points[members], cloud.distances[members[:, None], members]
+        examples = None
+        if cloud.examples is not None:
+            examples = cloud.examples.cpu()[members]
         try:
-            own = make_cloud(points, options.neighbors, rounding, distances)
+            own = make_cloud(points, options.neighbors, rounding, distances, examples)
             dimension = estimate_dimension(own, options.dimension)
         except UnmeasurableError:
             dimension = None
         costs: list[Tensor] = []
-        if reference is None:
-            costs += halves(distances, options.splits, options.seed)
-        elif (theirs := reference[1].members.get(label)) is not None:
+        if reference is None and half_size(len(members), examples, options.splits, options.seed):
+            costs += halves(distances, examples, options.splits, options.seed)
+        elif reference and (theirs := reference.classes.members.get(label)) is not None:
             m = min(len(members), len(theirs))
-            costs.append(cross_distances(points[:m], reference[0][theirs[:m]]))
+            costs.append(cross_distances(points[:m], reference.vectors[theirs[:m]]))
         radius = math.sqrt(float(distances.square().mean()) / 2)  # RMS distance to the centroid
         tickets = [queue.add(cost, small=True) for cost in costs]
         loss = classes.losses[label]

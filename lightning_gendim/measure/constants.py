@@ -39,6 +39,6 @@ def row_constant(
     value = attempts.number("lipschitz", compute)
     if value is None:
         return None, None
-    if tail.pooled:
-        attempts.note(Code.APPROXIMATE, "pooled, so its Lipschitz constant is a heuristic")
+    if tail.caveat:
+        attempts.note(Code.APPROXIMATE, f"{tail.caveat}, so its Lipschitz constant is a heuristic")
     return value, method

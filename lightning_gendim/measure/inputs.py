@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.lipschitz.tails import Tail
+from lightning_gendim.measure.splits import half_size
 from lightning_gendim.options import Options
 
 
@@ -34,13 +35,16 @@ class Inputs:
     lipschitz_method: str
     training_size: int | None
     output_module: str
+    predictor: str | None
     options: Options
 
     @property
     def transport_size(self) -> int:
         """m, the samples a side in W1."""
         if self.reference is None:
-            return len(self.held) // 2
+            return half_size(
+                len(self.held), self.held.groups, self.options.splits, self.options.seed
+            )
         return min(len(self.held), len(self.reference))
 
     @property

@@ -16,10 +16,10 @@ from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.geometry.noise import label_noise
 from lightning_gendim.geometry.transport import Transport, TransportQueue
 from lightning_gendim.measure.attempts import Attempts, finite
-from lightning_gendim.measure.classes import Classes, classes_of, measure_classes
+from lightning_gendim.measure.classes import ClassedVectors, Classes, classes_of, measure_classes
 from lightning_gendim.measure.constants import row_constant
 from lightning_gendim.measure.inputs import Inputs, vectors_of
-from lightning_gendim.measure.scoring import scorer_for_row
+from lightning_gendim.measure.scoring import GapScore, Scorer
 from lightning_gendim.measure.splits import halves, mean_transport
 from lightning_gendim.measure.training_gap import TrainingComparison
 from lightning_gendim.results.notes import Code, Note
@@ -32,7 +32,7 @@ class MeasuredRow:
 
     result: LayerResult
     notes: tuple[Note, ...]
-    gap_score: float | None = None
+    gap_score: GapScore | None = None
 
 
 def unmeasured_row(name: str, reason: str) -> MeasuredRow:
@@ -63,7 +63,7 @@ class _QueuedRow:
 
     result: LayerResult
     attempts: Attempts
-    gap_score: float | None
+    gap_score: GapScore | None
     transport: Callable[[], Transport] | None
     classes: Callable[[], tuple[ClassResult, ...]] | None
     training: _QueuedTrainingTerms = field(default_factory=_QueuedTrainingTerms)
@@ -98,6 +98,9 @@ class _RowMeasurer:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs, self._options, self._held = inputs, inputs.options, inputs.held
         self._queue = TransportQueue(inputs.options.transport)
+        self._scorer = Attempts().value(
+            "gap_score", lambda: Scorer.choose(inputs)
+        )  # the summary says why not
         self._distances: Tensor | None = None  # each row overwrites the last: fresh pages are slow
 
     def start(self, name: str) -> Callable[[], MeasuredRow]:
@@ -105,7 +108,9 @@ class _RowMeasurer:
         try:
             vectors = vectors_of(self._held, name)
             self._distances = self_distances(vectors, out=self._distances)
-            cloud = make_cloud(vectors, self._options.neighbors, info.rounding, self._distances)
+            cloud = make_cloud(
+                vectors, self._options.neighbors, info.rounding, self._distances, self._held.groups
+            )
         except Exception as error:
             return functools.partial(unmeasured_row, name, explain(error))
         return self._measure(name, cloud).finish
@@ -135,7 +140,7 @@ class _RowMeasurer:
             classes = attempts.value("classes", lambda: self._queue_classes(name, cloud))
         to_train, training = self._compare_with_training(result, cloud, attempts)
         gap_score = None
-        if scorer := scorer_for_row(self._inputs, name):
+        if (scorer := self._scorer) and scorer.row == name:
             gap_score = attempts.value("gap_score", lambda: scorer.score(cloud, to_train))
         return _QueuedRow(result, attempts, gap_score, transport, classes, training)
 
@@ -157,6 +162,9 @@ class _RowMeasurer:
 
     def _describe(self, name: str, cloud: Cloud, attempts: Attempts) -> None:
         info, wanted = self._held.rows[name], self._options.neighbors
+        if self._held.by_position and self._held.has_positions and info.pooled:
+            text = "no cell of it belongs to one position, so each position has its example's mean"
+            attempts.note(Code.APPROXIMATE, text)
         if info.unmasked:
             attempts.note(Code.APPROXIMATE, "no padding mask was found, so every token counts")
         if info.width > SKETCH_WIDTH:
@@ -179,7 +187,9 @@ class _RowMeasurer:
         elif cloud.collapsed:
             return lambda: Transport(0.0, 0.0, "exact")
         else:
-            costs = halves(cloud.distances, self._options.splits, self._options.seed)
+            costs = halves(
+                cloud.distances, self._held.groups, self._options.splits, self._options.seed
+            )
             tickets = [self._queue.add(cost) for cost in costs]
         return lambda: mean_transport(tickets)
 
@@ -204,7 +214,7 @@ class _RowMeasurer:
     def _queue_classes(self, name: str, cloud: Cloud) -> Callable[[], tuple[ClassResult, ...]]:
         other, reference = self._inputs.reference, None
         if other is not None:
-            reference = vectors_of(other, name), classes_of(other)
+            reference = ClassedVectors(vectors_of(other, name), classes_of(other))
         rounding = self._held.rows[name].rounding
         pending = measure_classes(
             cloud, rounding, self._held_classes, reference, self._options, self._queue
@@ -221,7 +231,9 @@ class _RowMeasurer:
 
         def compare() -> tuple[TrainingComparison, Callable[[], float]]:
             theirs = vectors_of(train, row.name, " on the training subset")
-            found = TrainingComparison(cloud, cross_distances(cloud.points, theirs), self._queue)
+            found = TrainingComparison(
+                cloud, cross_distances(cloud.points, theirs), self._queue, self._held.groups
+            )
             return found, found.shift()
 
         compared = attempts.value("train_shift", compare)

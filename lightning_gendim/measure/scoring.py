@@ -10,9 +10,18 @@ from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.measure import gap_score
+from lightning_gendim.measure.attempts import finite
 from lightning_gendim.measure.classes import class_indices
 from lightning_gendim.measure.inputs import Inputs
 from lightning_gendim.results.records import OUTPUT
+
+
+@dataclass(frozen=True)
+class GapScore:
+    """A score means nothing without its formula."""
+
+    value: float
+    formula: str
 
 
 @dataclass(frozen=True)
@@ -33,17 +42,22 @@ class Scorer:
         is_classifier = "cross_entropy" in losses or (
             "binary_cross_entropy" in losses and width == 1
         )
+        if held.has_positions or (held.loss != "none" and not held.lined_up):
+            raise UnmeasurableError("it is for models whose output is one class for each example")
         if not is_classifier or width > SKETCH_WIDTH:
             raise UnmeasurableError(f"it is for classifiers of up to {SKETCH_WIDTH} classes")
         rows = [name for name in held.captured_rows if not inputs.tails[name].aliases_output]
         rows = rows or [OUTPUT]
-        if train is not None and train.has_labels:
+        if train is not None and train.has_labels and train.has_losses:
             return cls(rows[-1], gap_score.WITH_TRAINING_DATA, held, train, 0)
         if not training_size:
             raise UnmeasurableError("the training set's size is unknown; pass `train_data`")
         return cls(rows[0], gap_score.WITHOUT_TRAINING_DATA, held, None, training_size)
 
-    def score(self, cloud: Cloud, to_train: Tensor | None) -> float:
+    def score(self, cloud: Cloud, to_train: Tensor | None) -> GapScore:
+        return GapScore(finite(self._value(cloud, to_train)), self.formula)
+
+    def _value(self, cloud: Cloud, to_train: Tensor | None) -> float:
         held = gap_score.log_probabilities(self.held[OUTPUT])
         if cloud.collapsed:
             raise UnmeasurableError("the layer has collapsed")
@@ -58,14 +72,3 @@ class Scorer:
         nearest = to_train[:, known].argmin(dim=1)
         borrowed = gap_score.neighbor_loss_gap(held, train, labels, nearest)
         return borrowed + gap_score.margin_shift(held, train, labels)
-
-
-def scorer_for_row(inputs: Inputs, name: str) -> Scorer | None:
-    """The scorer, if there is one and it uses this row."""
-    try:
-        scorer = Scorer.choose(inputs)
-    except UnmeasurableError:  # the summary says why
-        return None
-    if scorer.row != name:
-        return None
-    return scorer

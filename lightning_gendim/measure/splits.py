@@ -7,18 +7,55 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.geometry.transport import Ticket, Transport
 from lightning_gendim.measure.attempts import finite
 
 
-def halves(distances: Tensor, splits: int, seed: int) -> Iterator[Tensor]:
-    """The costs between two halves, for each split. The samples are in a random order already."""
-    m = len(distances) // 2
-    yield distances[:m, m : 2 * m]
-    for split in range(1, splits):
-        shuffled = np.random.default_rng([seed, split]).permutation(len(distances))
-        order = torch.from_numpy(shuffled).to(distances.device)
-        yield distances[order[:m, None], order[m : 2 * m]]
+def half_size(count: int, examples: Tensor | None, splits: int, seed: int) -> int:
+    """The size of each half, the same in every split."""
+    if examples is None:
+        return count // 2
+    return min(len(_split(count, examples, split, seed)[0]) for split in range(splits))
+
+
+def halves(distances: Tensor, examples: Tensor | None, splits: int, seed: int) -> Iterator[Tensor]:
+    """The costs between two halves, for each split. No example has samples in both."""
+    m = half_size(len(distances), examples, splits, seed)
+    if m == 0:
+        raise UnmeasurableError("one example cannot be split in two")
+    for split in range(splits):
+        if split == 0 and examples is None:
+            yield distances[:m, m : 2 * m]
+        else:
+            first, second = (
+                half[:m].to(distances.device)
+                for half in _split(len(distances), examples, split, seed)
+            )
+            yield distances[first[:, None], second]
+
+
+def first_split(members: Tensor, examples: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Two equal parts of some of the samples."""
+    if examples is not None:
+        examples = examples[members]
+    first, second = _split(len(members), examples, 0, 0)
+    return members[first], members[second]
+
+
+def _split(count: int, examples: Tensor | None, split: int, seed: int) -> tuple[Tensor, Tensor]:
+    """The samples are in a random order already, with each example's side by side."""
+    groups = np.arange(count)
+    if examples is not None:
+        groups = np.unique(examples.numpy(), return_inverse=True)[1]
+    if split:
+        shuffled = np.random.default_rng([seed, split]).permutation(groups.max(initial=-1) + 1)
+        groups = np.argsort(shuffled)[groups]
+    order = np.argsort(groups, kind="stable")
+    borders = np.flatnonzero(np.diff(groups[order], prepend=-1))
+    border = min(borders.tolist(), key=lambda at: abs(at - count // 2), default=0)
+    m = min(border, count - border)
+    return torch.from_numpy(order[:m]), torch.from_numpy(order[border : border + m])
 
 
 def mean_transport(tickets: Sequence[Ticket]) -> Transport:

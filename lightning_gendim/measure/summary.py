@@ -6,7 +6,12 @@ from dataclasses import replace
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.limits import MIN_SAMPLES
-from lightning_gendim.bound.certificates import clopper_pearson, delta_at, empirical_bernstein
+from lightning_gendim.bound.certificates import (
+    bounded_mean,
+    clopper_pearson,
+    delta_at,
+    empirical_bernstein,
+)
 from lightning_gendim.bound.theorem import LossConstants
 from lightning_gendim.capture.samples import LABELLED, LABELS, Samples
 from lightning_gendim.losses import LOSSES
@@ -41,6 +46,7 @@ def summarize(
         transport_size=inputs.transport_size,
         layers=tuple(row.result for row in ordered),
         output_module=inputs.output_module,
+        unit=_unit(inputs),
         delta=options.delta,
         certificate_delta=delta_at(options.delta, header.validation),
         rate_epsilon=options.rate_epsilon,
@@ -64,24 +70,38 @@ def _finished(row: LayerResult, notes: tuple[Note, ...], inputs: Inputs) -> Laye
 def _with_gap_score(
     report: ReportData, inputs: Inputs, rows: Sequence[MeasuredRow], attempts: Attempts
 ) -> ReportData:
-    scorer = attempts.value("gap_score", lambda: Scorer.choose(inputs))
     for row in rows:
-        if scorer and row.gap_score is not None and math.isfinite(row.gap_score):
-            return replace(report, gap_score=row.gap_score, gap_score_formula=scorer.formula)
+        if row.gap_score is not None:
+            return replace(
+                report, gap_score=row.gap_score.value, gap_score_formula=row.gap_score.formula
+            )
+    if scorer := attempts.value("gap_score", lambda: Scorer.choose(inputs)):
+        attempts.note(Code.NO_VALUE, f"no gap_score: it could not be measured in {scorer.row}")
     return report
+
+
+def _unit(inputs: Inputs) -> str:
+    if inputs.held.has_positions and inputs.options.keeps_positions:
+        return "position"
+    return "example"
 
 
 def _with_label_terms(report: ReportData, inputs: Inputs, attempts: Attempts) -> ReportData:
     held, options = inputs.held, inputs.options
+    if held.skipped_batches:
+        text = f"batches that the step did not score, and that are left out: {held.skipped_batches}"
+        attempts.note(Code.SAMPLES, text)
     if isinstance(options.loss, LossConstants):
         report = replace(report, loss="custom", loss_constants=options.loss)
-    if held.label_problem or (held.has_labels and not held.totals.labelled):
+    if held.label_problem or (held.is_scored and not held.totals.labelled):
         reason = held.label_problem or "every label is ignored"
-        attempts.note(Code.LABEL_FREE, f"the bound is label-free: {reason}", warns=True)
-    if not held.has_losses:
+        attempts.note(
+            Code.LABEL_FREE, f"the bound is label-free, with no error: {reason}", warns=True
+        )
+    if not held.is_scored or not held.totals.labelled:
         return report
-    report = _with_error(report, held, attempts)
-    if not isinstance(options.loss, LossConstants):
+    report = _with_error(replace(report, predictor=inputs.predictor), held, attempts)
+    if held.has_losses and not isinstance(options.loss, LossConstants):
         report = _with_gap(_with_losses(report, held, attempts), inputs, attempts)
     if options.per_class:
         skipped = attempts.value("classes", lambda: classes_of(held).too_small)
@@ -95,37 +115,54 @@ def _with_label_terms(report: ReportData, inputs: Inputs, attempts: Attempts) ->
     return report
 
 
+def _variance(total: float, squares: float, n: float) -> float:
+    return max(squares - total**2 / n, 0) / max(n - 1, 1)
+
+
 def _with_error(report: ReportData, held: Samples, attempts: Attempts) -> ReportData:
-    n, mistakes = int(held.totals.labelled), held.totals.mistakes
+    """Positions of one example depend on each other, so certificates count examples."""
+    totals, delta = held.totals, report.certificate_delta
+    n = int(totals.labelled)
     report = replace(report, n_labeled=n)
+    if held.has_positions or totals.pairs > n:
+        report = replace(report, n_positions=int(totals.pairs))
     if n < held.n:
         text = f"samples with an ignored label, left out of label terms: {held.n - n}"
         attempts.note(Code.SAMPLES, text)
     if LOSSES[held.loss].mistake is None:
         return report
-    certified = clopper_pearson(mistakes, n, report.certificate_delta)
-    return replace(report, error=mistakes / n, certified_error=certified)
+    report = replace(report, error=totals.mistakes / totals.pairs)
+    if report.n_positions is None:
+        return replace(report, certified_error=clopper_pearson(totals.mistakes, n, delta))
+    mean, variance = totals.error / n, _variance(totals.error, totals.error_squares, n)
+    return replace(
+        report, example_error=mean, certified_error=bounded_mean(mean, variance, n, delta)
+    )
 
 
 def _with_losses(report: ReportData, held: Samples, attempts: Attempts) -> ReportData:
+    if held.has_labels:
+        constants = attempts.value("loss constants", lambda: _loss_constants(held))
+        report = replace(report, loss=held.loss, loss_constants=constants)
     delta = report.certificate_delta
     report = replace(
         report,
-        loss=held.loss,
-        loss_constants=attempts.value("loss constants", lambda: _loss_constants(held)),
         held_out_loss=attempts.number("held_out_loss", held.labelled_mean_loss),
         certified_loss=attempts.number("certified_loss", lambda: _certified_loss(held, delta)),
     )
-    if report.certified_loss is None:
+    if report.certified_loss is None or held.loss_clip is None:
         return report
-    return replace(report, loss_clip=held.loss_clip)
+    return replace(report, loss_clip=float(held.loss_clip))
 
 
 def _loss_constants(held: Samples) -> LossConstants:
     totals = held.totals
     if not math.isfinite(totals.prediction_gradient + totals.label_gradient):
         raise UnmeasurableError("the output holds NaN or inf")
-    diameter = LOSSES[held.loss].label_diameter(held[LABELS][held[LABELLED]])
+    labels = held[LABELS][held[LABELLED]]
+    if held.loss == "mse" and len(labels) == 0:
+        raise UnmeasurableError("no kept sample has all of its labels")
+    diameter = LOSSES[held.loss].label_diameter(labels)
     return LossConstants(totals.prediction_gradient, totals.label_gradient, diameter)
 
 
@@ -135,9 +172,8 @@ def _certified_loss(held: Samples, delta: float) -> float:
         raise UnmeasurableError("squared error has no natural ceiling; pass `loss_clip`")
     if math.isnan(totals.clipped):
         raise UnmeasurableError("the loss is NaN")
-    mean = totals.clipped / n
-    variance = max(totals.clipped_squares - n * mean**2, 0) / max(n - 1, 1)
-    return empirical_bernstein(mean, variance, n, held.loss_clip, delta)
+    variance = _variance(totals.clipped, totals.clipped_squares, n)
+    return empirical_bernstein(totals.clipped / n, variance, n, held.loss_clip, delta)
 
 
 def _with_gap(report: ReportData, inputs: Inputs, attempts: Attempts) -> ReportData:
@@ -153,5 +189,6 @@ def _with_gap(report: ReportData, inputs: Inputs, attempts: Attempts) -> ReportD
     train_loss = attempts.value("gap", training_loss)
     if train_loss is None:
         return report
-    gap = attempts.number("gap", lambda: inputs.held.labelled_mean_loss() - train_loss)
-    return replace(report, train_loss=train_loss, gap=gap)
+    if report.held_out_loss is None:
+        return replace(report, train_loss=train_loss)
+    return replace(report, train_loss=train_loss, gap=inputs.gap)

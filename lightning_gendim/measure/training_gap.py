@@ -11,6 +11,7 @@ from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.geometry.transport import TransportQueue
 from lightning_gendim.measure.classes import Classes
+from lightning_gendim.measure.splits import first_split
 
 _SMALLEST_SIDE = 2
 
@@ -23,6 +24,7 @@ class TrainingComparison:
     to_train: Tensor
     """(held-out, training) distances."""
     queue: TransportQueue
+    examples: Tensor | None = None
 
     def shift(self) -> Callable[[], float]:
         held, train = (torch.arange(n, device="cpu") for n in self.to_train.shape)
@@ -36,11 +38,16 @@ class TrainingComparison:
         """W1(held-out, training) over W1(held-out, other held-out), at equal sizes."""
         parts = []
         for held, train in groups:
-            m = min(len(held) // 2, len(train))
+            if self.examples is None:
+                m = min(len(held) // 2, len(train))
+                first, second = held[:m], held[m:]
+            else:
+                first, second = first_split(held, self.examples)
+                m = min(len(first), len(train))
             if m >= _SMALLEST_SIDE:
-                anchor = held[:m, None]
+                anchor = first[:m, None]
                 moved = self.queue.add(self.to_train[anchor, train[:m]], small=small)
-                floor = self.queue.add(self.cloud.distances[anchor, held[m : 2 * m]], small=small)
+                floor = self.queue.add(self.cloud.distances[anchor, second[:m]], small=small)
                 parts.append((len(held), moved, floor))
 
         def read() -> float:

@@ -75,8 +75,7 @@ def analyze(
             for raw in tqdm(dataloader, desc="Analyzing", disable=not progress, leave=False):
                 batch = host.prepare_batch(raw)
                 measurement.before_batch(batch)
-                _run(forward, model, batch)
-                measurement.after_batch()
+                measurement.after_batch(_run(forward, model, batch))
                 if measurement.failure:
                     break
         finally:
@@ -84,9 +83,9 @@ def analyze(
         return make_report(run, Ranks(), ReportHeader("analyze"), measurement.result())
 
 
-def _run(forward: ForwardFunction, model: nn.Module, batch: Any) -> None:
+def _run(forward: ForwardFunction, model: nn.Module, batch: Any) -> Any:
     try:
-        forward(model, batch)
+        return forward(model, batch)
     except (TypeError, NotImplementedError) as error:
         if forward is not default_forward:
             raise

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,15 +15,14 @@ from lightning_gendim._support.structures import map_tensors
 from lightning_gendim.capture.batch import CapturedBatch, Sampler
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import Samples
-from lightning_gendim.capture.sampling import Numbering
+from lightning_gendim.capture.sampling import Indices, Numbering
 from lightning_gendim.pipeline.host import Host
 from lightning_gendim.pipeline.jacobians import JACOBIAN_SAMPLES, largest_jacobians
 from lightning_gendim.pipeline.run import MonitoredRun
-from lightning_gendim.pipeline.steps import PlannedStep
-from lightning_gendim.planning.plan import Plan
-from lightning_gendim.planning.replay import NEEDS_FORWARD_FN
+from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, modules_to_watch
+from lightning_gendim.planning.planner import Planned
+from lightning_gendim.planning.replay import NEEDS_FORWARD_FN, Replay
 from lightning_gendim.results.notes import Code, Note
-from lightning_gendim.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -37,28 +36,32 @@ class ExtraResults:
     notes: tuple[Note, ...] = ()
 
 
+@dataclass(frozen=True)
+class FirstBatch:
+    """The first held-out batch as it was before its step, and what that step made of it."""
+
+    batch: Any
+    positions: Indices
+    excerpt: Tensor
+    weights_were_swapped: bool
+
+
 def run_extra_passes(
-    run: MonitoredRun,
-    host: Host,
-    plan: Plan,
-    batch: Any,
-    captured: CapturedBatch,
-    tracer: Tracer,
-    ranks: int,
+    run: MonitoredRun, host: Host, planned: Planned, first: FirstBatch, ranks: int
 ) -> ExtraResults:
-    """`batch` is the first held-out one, as it was before the step that gave `captured`."""
-    passes = _ExtraPasses(run, host, plan)
+    passes = _ExtraPasses(run, host, planned)
     train = reference = size = None
     jacobians: dict[str, float | str] = {}
     with passes.optional("the monitor's own forward passes"):
-        is_in_doubt = plan.replay.arguments is None or tracer.recorder.weights.overwritten
-        if is_in_doubt and run.options.forward_fn is None and captured.output is not None:
-            passes.check_default_forward(batch, captured.output.excerpt)
+        is_in_doubt = planned.replay.arguments is None or first.weights_were_swapped
+        if is_in_doubt and run.options.forward_fn is None:
+            passes.check_default_forward(first.batch, first.excerpt)
         train, size = passes.samples_of("train_data")
         reference, _ = passes.samples_of("reference_data")
         if run.options.lipschitz == "jacobian":
-            count = int((captured.opened.positions < JACOBIAN_SAMPLES).sum())
-            jacobians = passes.jacobians(batch, count, ranks)
+            jacobians = passes.jacobians(
+                first.batch, int((first.positions < JACOBIAN_SAMPLES).sum()), ranks
+            )
     return ExtraResults(train, reference, size, jacobians, tuple(passes.notes))
 
 
@@ -69,9 +72,10 @@ def _log_nothing(*args: Any, **kwargs: Any) -> None:
 class _ExtraPasses:
     """Runs the model so that it leaves no trace."""
 
-    def __init__(self, run: MonitoredRun, host: Host, plan: Plan) -> None:
+    def __init__(self, run: MonitoredRun, host: Host, planned: Planned) -> None:
         self.notes: list[Note] = []
-        self._run, self._options, self._host, self._plan = run, run.options, host, plan
+        self._run, self._options, self._host, self._plan = run, run.options, host, planned.plan
+        self._replay, self._modules = planned.replay, modules_to_watch(run.selection, planned.plan)
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:
@@ -94,37 +98,61 @@ class _ExtraPasses:
                 vars(model).update(log=_log_nothing, log_dict=_log_nothing)
             yield
 
-    def _forward(self, batch: Any) -> None:
+    def _forward(self, batch: Any) -> Any:
+        """What `forward_fn` returns, if there is one."""
         with self._host.precision():
-            if self._options.forward_fn is None:
-                self._plan.replay.run(self._run.selection.modules, batch)
-            else:
-                self._options.forward_fn(self._run.model, batch)
+            if self._options.forward_fn is not None:
+                return self._options.forward_fn(self._run.model, batch)
+            self._replay.run(self._run.selection.modules, batch)
+        return None
 
-    def _new_collector(self) -> Collector:
-        sampler = Sampler(self._options.max_samples, self._options.seed, Numbering())
-        return Collector(self._plan, sampler, self._options.loss_clip)
+    def _new_pass(self, replay: Replay) -> PlannedPass:
+        options = self._options
+        sampler = Sampler(options.max_samples, options.seed, Numbering())
+        collector = Collector(self._plan, sampler, options.loss_clip)
+        return PlannedPass(
+            collector, self._modules, self._run.selection.wrapped, options.scored, replay=replay
+        )
 
-    def _capture(self, collector: Collector, shared: Any) -> CapturedBatch:
-        batch = map_tensors(shared, lambda _, tensor: tensor.clone())  # it may change in place
-        step = PlannedStep(self._run.selection, collector, batch)
+    def _capture(self, shared: PlannedPass, batch: Any) -> CapturedBatch:
+        batch = map_tensors(batch, lambda _, tensor: tensor.clone())  # it may change in place
+        step = PlannedStep(shared, batch)
         try:
-            self._forward(batch)
+            returned = self._forward(batch)
         finally:
             step.watch.close()
-        _, captured = step.finish()
-        collector.add(captured)
+        with self._host.precision():
+            captured = step.finish(returned)
+        shared.collector.add(captured)
         return captured
+
+    def _replay_for(self, option: str) -> Replay:
+        """A mask that picks the held-out samples would pick them in a training batch too."""
+        task = self._plan.task
+        is_by_token = task.has_positions and self._plan.examples.form != "graphs"
+        if option != "train_data" or not task.masks or is_by_token:
+            return self._replay
+        if self._options.forward_fn is None:
+            raise UnmeasurableError(
+                "the step chooses its samples by a mask, and which are for training is not known; "
+                "pass `forward_fn(module, batch)` that computes the training loss"
+            )
+        return replace(self._replay, results=())
 
     def check_default_forward(self, batch: Any, expected: Tensor) -> None:
         """A step that prepares its input itself would make the monitor's passes silently wrong."""
         try:
             with self._isolated():
-                found = self._capture(self._new_collector(), batch).output
+                found = self._capture(self._new_pass(self._replay), batch).excerpt
         except Exception as error:
             raise UnmeasurableError(f"{explain(error)}; {NEEDS_FORWARD_FN}") from error
         tolerance = max(1e-3, 8 * rounding_of(expected.dtype)) * expected.float().norm()
-        if found is None or not (found.excerpt.float() - expected.float()).norm() <= tolerance:
+        is_alike = found is not None and found.shape == expected.shape
+        if (
+            found is None
+            or not is_alike
+            or not (found.float() - expected.float()).norm() <= tolerance
+        ):
             raise UnmeasurableError(
                 f"calling the model gives another output than the step's; {NEEDS_FORWARD_FN}"
             )
@@ -134,10 +162,14 @@ class _ExtraPasses:
         if getattr(self._options, option) is None:
             return None, None
         with self.optional(f"`{option}`"):
-            subset, collector = self._run.subset(option, self._host), self._new_collector()
+            subset, shared = (
+                self._run.subset(option, self._host),
+                self._new_pass(self._replay_for(option)),
+            )
+            collector = shared.collector
             with self._isolated(), subset.reading() as loader:
                 for batch in loader:
-                    self._capture(collector, self._host.prepare_batch(batch))
+                    self._capture(shared, self._host.prepare_batch(batch))
                     if subset.is_stream and collector.n >= self._options.max_samples:
                         break
             if collector.n == 0:
@@ -145,7 +177,13 @@ class _ExtraPasses:
             if subset.is_stream:
                 text = f"`{option}` is a stream: its first samples are used"
                 self.notes.append(Note(Code.SAMPLES, text))
-            return collector.samples(), subset.source_size
+            samples = collector.samples()
+            if len(samples) == 0:
+                raise UnmeasurableError(samples.label_problem or "it has no labelled sample")
+            if option == "train_data" and samples.label_problem:
+                text = f"no gap: {samples.label_problem}"
+                self.notes.append(Note(Code.EXTRA_PASS, text, warns=True, subject="gap"))
+            return samples, subset.source_size
         return None, None
 
     def jacobians(self, batch: Any, count: int, ranks: int) -> dict[str, float | str]:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lightning_gendim._support.diagnostics import UnmeasurableError, Warner
+from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, Warner
 from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.pipeline.loader_pass import ModelFacts, RankResult
@@ -12,7 +12,13 @@ from lightning_gendim.pipeline.merging import Parcel, SampleMerge
 from lightning_gendim.pipeline.ranks import Ranks
 from lightning_gendim.results.notes import Code, Note
 
-_Offer = tuple[Samples, ModelFacts] | str | None
+
+@dataclass(frozen=True)
+class _Offer:
+    """A rank's pass, without its vectors."""
+
+    samples: Samples
+    facts: ModelFacts
 
 
 @dataclass(frozen=True)
@@ -29,11 +35,13 @@ class Gathered:
         return self.merge.assemble(self.parcels, own)
 
 
-def gather(ranks: Ranks, own: RankResult | str | None, capacity: int, warner: Warner) -> Gathered:
+def gather(
+    ranks: Ranks, own: RankResult | Failure | None, capacity: int, warner: Warner
+) -> Gathered:
     """Every rank must call this. From the same offers, all of them raise or none does."""
-    offer: _Offer
+    offer: _Offer | Failure | None
     if isinstance(own, RankResult):
-        offer = replace(own.held, columns={}), own.facts
+        offer = _Offer(replace(own.held, columns={}), own.facts)
     else:
         offer = own
     merge, facts = _agree(ranks.all_gather(offer), capacity)
@@ -49,17 +57,21 @@ def gather(ranks: Ranks, own: RankResult | str | None, capacity: int, warner: Wa
     return Gathered(merge, facts, received)
 
 
-def _agree(offers: Sequence[_Offer], capacity: int) -> tuple[SampleMerge, ModelFacts]:
-    usable = {rank: offer for rank, offer in enumerate(offers) if isinstance(offer, tuple)}
-    failures = {rank: offer for rank, offer in enumerate(offers) if isinstance(offer, str)}
+def _agree(
+    offers: Sequence[_Offer | Failure | None], capacity: int
+) -> tuple[SampleMerge, ModelFacts]:
+    usable = {rank: offer for rank, offer in enumerate(offers) if isinstance(offer, _Offer)}
+    failures = {
+        rank: offer.reason for rank, offer in enumerate(offers) if isinstance(offer, Failure)
+    }
     if not usable:
         raise UnmeasurableError(next(iter(failures.values()), "the loader gave no samples"))
-    merge = SampleMerge({rank: samples for rank, (samples, _) in usable.items()}, capacity)
+    merge = SampleMerge({rank: offer.samples for rank, offer in usable.items()}, capacity)
     if len(merge.samples) < MIN_SAMPLES:
         raise UnmeasurableError(
-            f"{merge.samples.n} samples are too few; at least {MIN_SAMPLES} are needed"
+            f"{len(merge.samples)} samples are too few; at least {MIN_SAMPLES} are needed"
         )
-    facts = functools.reduce(ModelFacts.merged, (facts for _, facts in usable.values()))
+    facts = functools.reduce(ModelFacts.merged, (offer.facts for offer in usable.values()))
     notes = list(facts.notes)
     for rank, reason in failures.items():
         text = f"rank {rank}'s samples are left out: {reason}"

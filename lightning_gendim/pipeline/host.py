@@ -21,6 +21,8 @@ class Host:
     train_loader: Any = None
     trained_samples: int | None = None
     """How many of an unshuffled training loader's samples a limit on batches lets through."""
+    has_a_step: bool = False
+    """Whether the user's own code scores the output."""
     in_step: Callable[[], bool] = lambda: True
     """False while other callbacks run the model, which must not count as calls of the step."""
 

@@ -20,22 +20,28 @@ JACOBIAN_SAMPLES = 16
 
 
 def largest_jacobians(
-    selection: Selection, plan: Plan, forward: Callable[[Any], None], batch: Any, count: int
+    selection: Selection, plan: Plan, forward: Callable[[Any], Any], batch: Any, count: int
 ) -> dict[str, float | str]:
     """For each hidden row, the largest norm over the first `count` samples, or a reason."""
-    layout, size = plan.output.layout, plan.batch_size.of(batch)
-    if layout is None or layout.pooled:
+    layout, size, task = plan.output.layout, plan.count(batch), plan.task
+    if task.by_position or plan.in_parts or (task.lined_up and not task.scores_the_output):
+        raise UnmeasurableError(
+            "the last row is not one result of the output module for each example"
+        )
+    if layout.pooled and plan.output.is_a_row:
         raise UnmeasurableError("the output is pooled")
     shifts = _Shifts(plan)
 
     def first_samples(_: object, tensor: Tensor) -> Tensor:
-        if not plan.sequence_first and tensor.shape[:1] == (size,):
+        can_cut = not plan.sequence_first and plan.examples.function is None and not plan.has_graphs
+        if can_cut and tensor.shape[:1] == (size,):
             tensor = tensor[:count]
         return tensor.clone()  # no longer an inference tensor
 
     with differentiable():
         batch = map_tensors(batch, first_samples)
-        modules = {row.key[0]: selection.modules[row.key[0]] for row in plan.rows}
+        names = [plan.output.module, *(row.key[0] for row in plan.hidden)]
+        modules = {name: selection.modules[name] for name in names}
         watch = Watch(modules, selection.wrapped, [shifts])
         try:
             forward(batch)
@@ -44,8 +50,8 @@ def largest_jacobians(
         if shifts.output is None:
             raise UnmeasurableError(NEEDS_FORWARD_FN)
         outputs = shifts.output.movedim(layout.batch_axis, 0)
-        outputs = outputs.reshape(plan.batch_size.of(batch) * layout.views, -1)
-        logits = to_logits(outputs, plan.task.link)
+        outputs = outputs.reshape(plan.count(batch) * layout.views, -1)
+        logits = to_logits(outputs, plan.link_of_the_last_row)
         return {row.name: shifts.largest_norm(row.key, logits, count) for row in plan.hidden}
 
 
@@ -60,9 +66,9 @@ class _Shifts(Observer):
 
     def exit(self, call: Call, output: Any) -> Any:
         layout = self._layouts.get(call.key)
-        if layout and layout.reduce in ("flatten", "mean"):
+        if layout and layout.reduce in ("flatten", "mean") and not layout.by_graph:
             output = map_tensors(output, partial(self._shifted, call, layout))
-        if call.key == self._plan.output.key and self._plan.output.layout:
+        if call.key == self._plan.output.key:
             self.output = at(output, self._plan.output.layout.path).clone()
         return output
 

@@ -5,21 +5,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_gendim._support.diagnostics import explain
+from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
+from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim._support.structures import map_tensors
-from lightning_gendim.capture.batch import CapturedBatch, Sampler
+from lightning_gendim.capture.batch import Sampler
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.lipschitz.tails import Tail
-from lightning_gendim.pipeline.extra_passes import ExtraResults, run_extra_passes
+from lightning_gendim.pipeline.extra_passes import ExtraResults, FirstBatch, run_extra_passes
 from lightning_gendim.pipeline.host import Host, LoaderFacts
 from lightning_gendim.pipeline.run import MonitoredRun
-from lightning_gendim.pipeline.steps import PlannedStep, PlanningStep
+from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, PlanningStep, modules_to_watch
 from lightning_gendim.pipeline.subsets import sample_count
 from lightning_gendim.pipeline.tails import find_tails
-from lightning_gendim.planning.plan import Plan
 from lightning_gendim.results.notes import Note
-from lightning_gendim.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class ModelFacts:
     tails: dict[str, Tail]
     notes: tuple[Note, ...]
     output_module: str
+    predictor: str | None
     training_size: int | None
 
     def merged(self, other: "ModelFacts") -> "ModelFacts":
@@ -58,14 +58,12 @@ class LoaderPass:
         self.failure = ""
         self._run, self._host, self._loader = run, host, loader
         self._sampler = Sampler(run.options.max_samples, run.options.seed, loader.numbering)
-        self._collector: Collector | None = None
-        if plan := run.plan_of(loader.index):
-            self._collector = Collector(plan, self._sampler, run.options.loss_clip)
+        self._planned: PlannedPass | None = None
         self._facts: ModelFacts | None = None
         self._extra = ExtraResults()
         self._step: PlanningStep | PlannedStep | None = None
-        self._tracer: Tracer | None = None
         self._first_batch: Any = None
+        self._skipped_at_first = 0
 
     def fail(self, reason: str) -> None:
         self.failure = reason
@@ -74,7 +72,7 @@ class LoaderPass:
     def abandon(self) -> None:
         if self._step is not None:
             self._step.watch.close()
-        self._step = self._tracer = self._first_batch = None
+        self._step = self._first_batch = None
 
     @contextmanager
     def _ending_on_a_fault(self) -> Iterator[None]:
@@ -86,58 +84,64 @@ class LoaderPass:
     def before_batch(self, batch: Any) -> None:
         if self.failure:
             return
-        run, in_step = self._run, self._host.in_step
+        run, announced = self._run, self._loader.batch_size
         with self._ending_on_a_fault():
-            if self._facts is None:
-                self._tracer = Tracer(run.model, batch)
-                if run.needs_extra_passes:  # the step may change it
-                    self._first_batch = map_tensors(batch, lambda _, tensor: tensor.clone())
-            if self._collector is not None:
-                self._step = PlannedStep(
-                    run.selection, self._collector, batch, self._tracer, in_step
-                )
-            elif self._tracer is not None:
-                self._step = PlanningStep(
-                    run.selection,
-                    run.options,
-                    self._sampler,
-                    batch,
-                    self._tracer,
-                    self._loader.batch_size,
-                    in_step,
-                )
+            if self._planned is not None:
+                self._step = PlannedStep(self._planned, batch)
+                return
+            if run.needs_extra_passes:  # the step may change it
+                self._first_batch = map_tensors(batch, lambda _, tensor: tensor.clone())
+            self._step = PlanningStep(
+                run.selection, run.options, self._host, self._sampler, batch, announced
+            )
 
-    def after_batch(self) -> None:
-        if self._step is None:
-            return
+    def after_batch(self, returned: Any) -> None:
+        """`returned` is the step's result."""
         with self._ending_on_a_fault():
-            plan, captured = self._step.finish()
-            if self._collector is None:
-                self._collector = Collector(plan, self._sampler, self._run.options.loss_clip)
-                self._run.keep_plan(self._loader.index, plan)
-            self._collector.add(captured)
-            if self._tracer is not None:
-                self._study_first_batch(plan, captured, self._tracer)
+            if isinstance(self._step, PlanningStep):
+                self._make_the_plan(self._step, returned)
+            elif self._step is not None and self._planned is not None:
+                self._planned.collector.add(self._step.finish(returned))
         self.abandon()
 
-    def _study_first_batch(self, plan: Plan, captured: CapturedBatch, tracer: Tracer) -> None:
+    def _make_the_plan(self, step: PlanningStep, returned: Any) -> None:
         run, host = self._run, self._host
-        tails = find_tails(plan, tracer, run.norms)
-        if run.needs_extra_passes and len(captured.opened.positions):
-            self._extra = run_extra_passes(
-                run, host, plan, self._first_batch, captured, tracer, self._loader.numbering.ranks
-            )
+        planned, captured = step.finish(returned)
+        if planned is None:
+            self._sampler.advance(captured.size)
+            self._skipped_at_first += 1
+            return
+        plan, positions = planned.plan, self._sampler.positions(captured.size)
+        collector = Collector(plan, self._sampler, run.options.loss_clip)
+        modules = modules_to_watch(run.selection, plan)
+        self._planned = PlannedPass(
+            collector, modules, run.selection.wrapped, run.options.scored, host.in_step
+        )
+        collector.add(captured)
+        tails = find_tails(planned, step.tracer, run.norms)
+        if run.needs_extra_passes and len(positions) and captured.excerpt is not None:
+            is_swapped = step.tracer.recorder.weights.overwritten
+            first = FirstBatch(self._first_batch, positions, captured.excerpt, is_swapped)
+            self._extra = run_extra_passes(run, host, planned, first, self._loader.numbering.ranks)
         for name, norm in self._extra.jacobians.items():
             tails[name] = replace(tails[name], jacobian=norm)
         size = host.trained_samples or sample_count(host.train_loader) or self._extra.training_size
-        self._facts = ModelFacts(tails, (*plan.notes, *self._extra.notes), plan.output.key[0], size)
-        run.warn_about(self._facts.notes)
+        notes = (*plan.notes, *self._extra.notes)
+        self._facts = ModelFacts(tails, notes, plan.output.module, plan.task.predictor, size)
+        run.warn_about(notes)
 
-    def result(self, notes: Sequence[Note] = ()) -> RankResult | str | None:
+    def result(self, notes: Sequence[Note] = ()) -> RankResult | Failure | None:
         """The samples, why there are none, or None if no batch came. `notes` join the report's."""
         with self._ending_on_a_fault():
-            if not self.failure and self._facts and self._collector and self._collector.n:
+            if not self.failure and self._facts and self._planned and self._planned.collector.n:
+                held = self._planned.collector.samples()
+                if held.label_problem and len(held) < MIN_SAMPLES:
+                    raise UnmeasurableError(held.label_problem)
+                held = replace(held, skipped_batches=held.skipped_batches + self._skipped_at_first)
                 facts = replace(self._facts, notes=(*self._facts.notes, *notes))
-                held = self._collector.samples()
                 return RankResult(held, facts, self._extra.train, self._extra.reference)
-        return self.failure or None
+        if self.failure:
+            return Failure(self.failure)
+        if self._skipped_at_first and self._planned is None:
+            return Failure("no module of the model ran in the step")
+        return None

@@ -13,9 +13,9 @@ from lightning_gendim.capture.samples import (
     SAMPLE_LOSSES,
     RowInfo,
     Samples,
-    Totals,
 )
 from lightning_gendim.capture.sampling import Indices
+from lightning_gendim.capture.totals import Totals
 from lightning_gendim.results.records import OUTPUT
 
 Parcel = dict[object, Tensor]
@@ -35,7 +35,7 @@ class SampleMerge:
         }
         self.has_repeats = len(distinct) < len(by_rank)
         keys = np.concatenate([samples.keys for samples in distinct.values()])
-        largest_kept = np.sort(keys)[:capacity][-1]
+        largest_kept = np.sort(keys)[:capacity].max(initial=0)
         self._slots = {r: np.flatnonzero(s.keys <= largest_kept) for r, s in distinct.items()}
         self.samples = _merged(list(distinct.values()), keys[keys <= largest_kept])
 
@@ -73,14 +73,22 @@ def _are_the_same(first: Samples, second: Samples) -> bool:
 
 def _merged(parts: list[Samples], keys: Indices) -> Samples:
     lead = parts[0]
-    absent = RowInfo(problem="it was not captured on every rank")
-    rows = {
-        name: max((part.rows.get(name, absent) for part in parts), key=lambda i: bool(i.problem))
-        for name in lead.rows
-    }
+    rows = dict(lead.rows)
+    for name in rows:
+        for part in reversed(parts):
+            info = part.rows.get(name, RowInfo(problem="it was not captured on every rank"))
+            if info.problem:
+                rows[name] = info
     problem = next((part.label_problem for part in parts if part.label_problem), "")
-    if len({part.loss for part in parts}) > 1:
-        problem = "the ranks' first batches suggest different losses; pass `loss`"
-    totals = functools.reduce(Totals.merged, (part.totals for part in parts))
-    n = sum(part.n for part in parts)
-    return Samples(n, keys, {}, rows, lead.loss, totals, lead.loss_clip, problem)
+    if len({(part.loss, part.lined_up, part.by_position) for part in parts}) > 1:
+        problem = "the ranks' steps score different things; pass `scored`"
+    return replace(
+        lead,
+        n=sum(part.n for part in parts),
+        keys=keys,
+        rows=rows,
+        totals=functools.reduce(Totals.merged, (part.totals for part in parts)),
+        label_problem=problem,
+        has_positions=any(part.has_positions for part in parts),
+        skipped_batches=sum(part.skipped_batches for part in parts),
+    )

@@ -3,7 +3,7 @@
 All ranks make the same collective calls whatever has failed on them, so that none can hang.
 """
 
-from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
 from lightning_gendim.measure.inputs import Inputs, ReportHeader
 from lightning_gendim.measure.rows import MeasuredRow, measure_rows, unmeasured_row
 from lightning_gendim.measure.summary import summarize
@@ -16,35 +16,34 @@ from lightning_gendim.results.notes import Code, Note
 
 
 def make_report(
-    run: MonitoredRun, ranks: Ranks, header: ReportHeader, own: RankResult | str | None
+    run: MonitoredRun, ranks: Ranks, header: ReportHeader, own: RankResult | Failure | None
 ) -> Report:
     """Every rank must call this. It raises only once no collective call is left."""
     gathered = gather(ranks, own, run.options.max_samples, run.warner)
     names = gathered.merge.rows_of(ranks.rank)
     inputs, notes, measured = None, list[Note](), dict[str, MeasuredRow]()
-    outcome: Report | str = "no rank could make the report"
+    outcome: tuple[Report, list[Note]] | Failure = Failure("no rank could make the report")
     try:
         if isinstance(own, RankResult) and names:
             inputs, notes = _inputs(run, header.dataloader_idx, own, gathered)
             measured = measure_rows(inputs, names)
     except Exception as error:
-        inputs, outcome = None, explain(error)
-    lost = "the rank that had this row failed"
-    rows = {name: unmeasured_row(name, lost) for name in gathered.merge.samples.rows}
-    for part in ranks.all_gather(measured):
-        rows.update(part)
+        outcome = Failure(explain(error))
+        measured = {name: unmeasured_row(name, outcome.reason) for name in names}
+    rows = {name: row for part in ranks.all_gather(measured) for name, row in part.items()}
     # One rank writes the report and hands it out, so that all have the very same one.
     try:
         if inputs is not None and ranks.rank == gathered.merge.lead:
             data, notes = summarize(inputs, header, rows, notes)
-            run.warn_about(notes)
-            outcome = as_report(data)
+            outcome = as_report(data), notes
     except Exception as error:
-        outcome = explain(error)
+        outcome = Failure(explain(error))
     outcome = ranks.all_gather(outcome)[gathered.merge.lead]
-    if isinstance(outcome, str):
-        raise UnmeasurableError(outcome)
-    return outcome
+    if isinstance(outcome, Failure):
+        raise UnmeasurableError(outcome.reason)
+    report, notes = outcome
+    run.warn_about(notes)
+    return report
 
 
 def _inputs(
@@ -64,6 +63,7 @@ def _inputs(
         lipschitz_method=method,
         training_size=facts.training_size,
         output_module=facts.output_module,
+        predictor=facts.predictor,
         options=run.options,
     )
     return inputs, notes

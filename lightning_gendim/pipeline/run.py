@@ -12,7 +12,6 @@ from lightning_gendim.lipschitz.tails import Tail, automatic_method
 from lightning_gendim.options import Options
 from lightning_gendim.pipeline.host import Host
 from lightning_gendim.pipeline.subsets import FixedSubset
-from lightning_gendim.planning.plan import Plan
 from lightning_gendim.results.notes import Note
 from lightning_gendim.tracing.naming import select
 from lightning_gendim.tracing.tracer import is_sharded
@@ -28,8 +27,7 @@ class MonitoredRun:
         self.model, self.options, self.warner = model, options, warner
         self.selection = select(model, options)
         self.norms = NormCache()
-        self._plans: dict[int, Plan] = {}
-        self._methods: dict[int, tuple[str, str]] = {}
+        self._methods: dict[tuple[object, ...], tuple[str, str]] = {}
         self._subsets: dict[str, FixedSubset] = {}
         if self.needs_extra_passes and is_sharded(model):
             raise ValueError(
@@ -49,17 +47,11 @@ class MonitoredRun:
             if note.warns:
                 self.warner.warn(note.topic, note.warning)
 
-    def plan_of(self, loader: int) -> Plan | None:
-        return self._plans.get(loader)
-
-    def keep_plan(self, loader: int, plan: Plan) -> None:
-        self._plans[loader] = plan
-
     def lipschitz_method(
         self, loader: int, tails: dict[str, Tail], rows: Sequence[str]
     ) -> tuple[str, str]:
-        """What `"auto"` means, and why. The first choice stays, so that the curves compare."""
-        return self._methods.setdefault(loader, automatic_method(tails, rows))
+        """What `"auto"` means, and why. It stays while the rows do, so curves compare."""
+        return self._methods.setdefault((loader, *rows), automatic_method(tails, rows))
 
     def subset(self, option: str, host: Host) -> FixedSubset:
         """The fixed samples of `train_data` or `reference_data`."""

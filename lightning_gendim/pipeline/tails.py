@@ -2,48 +2,72 @@
 
 from lightning_gendim._support.diagnostics import explain
 from lightning_gendim.lipschitz.norms import NormCache
-from lightning_gendim.lipschitz.suffix import NO_ATTENTION_CONSTANT, Spectral, SuffixProducts
-from lightning_gendim.lipschitz.tails import Tail
+from lightning_gendim.lipschitz.rules import is_position_wise
+from lightning_gendim.lipschitz.suffix import NO_ATTENTION_CONSTANT, SuffixProducts
+from lightning_gendim.lipschitz.tails import Spectral, Tail
 from lightning_gendim.planning.plan import Plan, RowPlan
+from lightning_gendim.planning.planner import Planned
+from lightning_gendim.planning.task import Link
 from lightning_gendim.results.records import OUTPUT
 from lightning_gendim.tracing.graph import Node, origin_of
 from lightning_gendim.tracing.operations import CLAMPS, LINKS, SAME_VALUES
 from lightning_gendim.tracing.tracer import Tracer
 
+_OTHER_POSITIONS = "a position's output also depends on other positions"
 
-def find_tails(plan: Plan, tracer: Tracer, cache: NormCache) -> dict[str, Tail]:
-    output, products = _logits_node(plan, tracer), None
+
+def find_tails(planned: Planned, tracer: Tracer, cache: NormCache) -> dict[str, Tail]:
+    plan, products = planned.plan, None
+    output = _logits_node(planned.scores, plan.link_of_the_last_row)
     if output is not None:
         products = SuffixProducts(tracer.graph, output, cache)
-    tails = {
-        row.name: Tail(_spectral(row, plan, tracer, products), row.pooled, row.aliases_output)
-        for row in plan.hidden
-    }
+    tails = {}
+    for row in plan.hidden:
+        caveat = _caveat(row, plan, tracer, output)
+        tails[row.name] = Tail(
+            _spectral(row, plan, tracer, products, caveat), caveat, row.aliases_output
+        )
     return {**tails, OUTPUT: Tail(Spectral(1.0), aliases_output=True, jacobian=1.0)}
 
 
+def _caveat(row: RowPlan, plan: Plan, tracer: Tracer, output: Node | None) -> str:
+    if row.pooled:
+        return "pooled"
+    if row.layout is None or not (plan.task.by_position and plan.task.has_positions):
+        return ""
+    node, graph = row.node(tracer), tracer.graph
+    is_one_position = row.layout.by_position or not plan.task.arrangement.grid_axes
+    if node is not None and output is not None and is_one_position:
+        tail = graph.descendants(node) & graph.ancestors(output) - {node}
+        channels_last = row.layout.token_axis == 1 or len(node.shape) == 2
+        if all(is_position_wise(step, channels_last) for step in tail):
+            return ""
+    return _OTHER_POSITIONS
+
+
 def _spectral(
-    row: RowPlan, plan: Plan, tracer: Tracer, products: SuffixProducts | None
+    row: RowPlan, plan: Plan, tracer: Tracer, products: SuffixProducts | None, caveat: str
 ) -> Spectral:
     if products is None:
         reason = "the forward pass could not be followed"
         if tracer.recorder.failure:
             reason += f" ({explain(tracer.recorder.failure)})"
-        elif plan.task.link:
-            reason += f" (its {plan.task.link} is written by hand)"
+        elif plan.link_of_the_last_row:
+            reason += f" (its {plan.link_of_the_last_row} is written by hand)"
         return Spectral(None, reason)
     node = row.node(tracer)
     if products.attention_after(node):
         return Spectral(None, NO_ATTENTION_CONSTANT)
     if row.pooled:
         return Spectral(None, "the layer is pooled, which the weights' norms do not cover")
-    if plan.output.pooled:
+    if plan.output.is_a_row and plan.output.layout.pooled:
         return Spectral(None, "the output is pooled, which the weights' norms do not cover")
+    if caveat:
+        return Spectral(None, caveat)
     return products.of(node)
 
 
-def _logits_node(plan: Plan, tracer: Tracer) -> Node | None:
-    node, link = plan.output.node(tracer), plan.task.link
+def _logits_node(node: Node | None, link: Link | None) -> Node | None:
     if node is None or link is None:
         return node
     harmless = SAME_VALUES

@@ -6,18 +6,16 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 
 from lightning_gendim.lipschitz.rules import RULES
-from lightning_gendim.tracing.graph import ATTENTION, Graph, Node, Weight, origin_of
+from lightning_gendim.tracing.graph import ATTENTION, Graph, Node, origin_of
 from lightning_gendim.tracing.hooks import Call
 from lightning_gendim.tracing.naming import AUTOMATIC_ROWS
 from lightning_gendim.tracing.operations import (
-    FEATURE_MAKERS,
+    MIXING,
     SAME_VALUES,
-    TRANSPOSED_CONVOLUTIONS,
-    names,
 )
 from lightning_gendim.tracing.tracer import TracedCall
 
-_MIXING = FEATURE_MAKERS | TRANSPOSED_CONVOLUTIONS | names(f"{ATTENTION} matmul addmm einsum")
+_MOST_ROWS = AUTOMATIC_ROWS - 1
 
 
 def repeated_modules(model: nn.Module) -> set[int]:
@@ -39,47 +37,47 @@ def merges_paths(nodes: Sequence[Node]) -> bool:
     )
 
 
-def is_reordered(node: Node, graph: Graph, output: Node | None, batch_size: int) -> bool:
-    """Whether the samples are permuted before `node`, and again between it and the output."""
-    permutations = [other for other in graph.nodes if _permutes(other, batch_size)]
-    if output is None or len(permutations) < 2:
-        return False
-    tail = graph.descendants(node) & graph.ancestors(output) - {node}
-    return not (graph.ancestors(node).isdisjoint(permutations) or tail.isdisjoint(permutations))
-
-
-def _permutes(node: Node, batch_size: int) -> bool:
-    if node.op not in ("getitem", "index_select") or node.arg(0, "input") not in node.parents:
-        return False
-    index = node.args[1] if node.op == "getitem" else node.arg(2, "index")
-    items = index if isinstance(index, tuple) else (index,)
-    tensors = [item for item in items if isinstance(item, Node | Weight)]
-    same_shape = node.shape == node.parents[0].shape
-    return same_shape and [tuple(item.shape) for item in tensors] == [(batch_size,)]
-
-
 def choose_layers(
-    candidates: Sequence[TracedCall], blocks: set[Call], graph: Graph, output: Node | None
+    candidates: Sequence[TracedCall],
+    blocks: set[Call],
+    graph: Graph,
+    output: Node | None,
+    fills_up: bool,
 ) -> list[Call]:
-    """`candidates` are in the order in which they returned."""
+    """`candidates` are in the order in which they returned.
+
+    `fills_up` adds other layers to the cuts, of which a U-Net or a decoder has few.
+    """
     if output is None:
-        return _spread([traced.call for traced in candidates])
+        return _spread([traced.call for traced in candidates], _MOST_ROWS)
+    cuts = _spread(_among(graph.cuts(output), candidates, blocks, graph, output), _MOST_ROWS)
+    if cuts and not fills_up:
+        return cuts
+    others = _among(graph.ancestors(output), candidates, blocks, graph, output)
+    chosen = {*cuts, *_spread([c for c in others if c not in cuts], _MOST_ROWS - len(cuts))}
+    return [traced.call for traced in candidates if traced.call in chosen]
+
+
+def _among(
+    eligible: set[Node],
+    candidates: Sequence[TracedCall],
+    blocks: set[Call],
+    graph: Graph,
+    output: Node,
+) -> list[Call]:
+    """One layer a depth, so that a ReLU stands for the convolution and the norm before it."""
     depth = _mixing_depths(graph)
-    for eligible in (graph.cuts(output), graph.ancestors(output)):
-        # One layer a depth, so that a ReLU stands for the convolution and the norm before it.
-        chosen: dict[tuple[int, bool], tuple[Node, Call]] = {}
-        for traced in candidates:
-            node = next((n for n in traced.outputs.values() if n in eligible), None)
-            if node is None or not 0 < depth[node] < depth[output]:
-                continue
-            values, is_block = origin_of(node, SAME_VALUES), traced.call in blocks
-            same_depth = (chosen.get((depth[node], flag)) for flag in (True, False))
-            twin = next((other[1] for other in same_depth if other and other[0] is values), None)
-            if is_block or twin is None or _is_better_name(traced.call, twin, blocks):
-                chosen[depth[node], is_block] = (values, traced.call)
-        if chosen:
-            return _prefer_blocks(chosen)
-    return []
+    chosen: dict[tuple[int, bool], tuple[Node, Call]] = {}
+    for traced in candidates:
+        node = next((n for n in traced.outputs.values() if n in eligible), None)
+        if node is None or not 0 < depth[node] < depth[output]:
+            continue
+        values, is_block = origin_of(node, SAME_VALUES), traced.call in blocks
+        same_depth = (chosen.get((depth[node], flag)) for flag in (True, False))
+        twin = next((other[1] for other in same_depth if other and other[0] is values), None)
+        if is_block or twin is None or _is_better_name(traced.call, twin, blocks):
+            chosen[depth[node], is_block] = (values, traced.call)
+    return _prefer_blocks(chosen)
 
 
 def _is_better_name(outer: Call, inner: Call, blocks: set[Call]) -> bool:
@@ -93,14 +91,13 @@ def _prefer_blocks(chosen: Mapping[tuple[int, bool], tuple[Node, Call]]) -> list
     """Where there are blocks, only their outputs count, with what comes before and after them."""
     ordered = sorted(chosen.items(), key=lambda item: item[1][0].index)
     depths = [depth for depth, is_block in chosen if is_block]
-    kept = [
+    return [
         call
         for position, ((depth, is_block), (_, call)) in enumerate(ordered)
         if is_block
         or position == len(ordered) - 1
         or not (depths and min(depths) <= depth <= max(depths))
     ]
-    return _spread(kept)
 
 
 def _mixing_depths(graph: Graph) -> dict[Node, int]:
@@ -108,13 +105,13 @@ def _mixing_depths(graph: Graph) -> dict[Node, int]:
     depth: dict[Node, int] = {}
     for node in graph.nodes:
         opaque = bool(node.parents) and not node.args and node.op not in RULES
-        mixes = node.op in _MIXING or opaque
+        mixes = node.op in MIXING or opaque
         depth[node] = max((depth[parent] for parent in node.parents), default=0) + mixes
     return depth
 
 
-def _spread(calls: list[Call]) -> list[Call]:
-    count, last = AUTOMATIC_ROWS - 1, len(calls) - 1
+def _spread(calls: list[Call], count: int) -> list[Call]:
+    last = len(calls) - 1
     if len(calls) <= count:
         return calls
-    return [calls[round(step * last / (count - 1))] for step in range(count)]
+    return [calls[round(step * last / max(count - 1, 1))] for step in range(count)]

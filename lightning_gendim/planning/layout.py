@@ -24,38 +24,52 @@ class Layout:
     views: int = 1
     """Augmented copies stacked along the batch axis. They are not independent: the first counts."""
 
+    by_position: bool = False
+    """Each sample is one token or pixel."""
+    folded: bool = False
+    """The output has one row for each token, in the order in which these are stored."""
+    by_graph: bool = False
+    """The rows are nodes, which are averaged over each graph."""
+
     @property
     def pooled(self) -> bool:
-        return self.reduce != "flatten"
+        return self.by_graph or (self.reduce != "flatten" and not self.by_position)
 
-    def batch_first(self, output: Any, size: int) -> tuple[Tensor, Tensor | None]:
-        """The `size` samples along the first axis, and a packed sequence's mask."""
+    def batch_first(self, output: Any, is_single: bool) -> tuple[Tensor, Tensor | None]:
+        """The samples along the first axis, and a packed sequence's mask.
+
+        `is_single` says that the batch has one example, whose axis `squeeze()` may have taken.
+        """
         if callable(self.reduce):
-            return _reduced_by_the_user(self.reduce(output), size), None
+            return _reduced_by_the_user(self.reduce(output)), None
         tensor, mask = _densify(at(output, self.path))
-        tensor, axis = tensor.detach(), self.batch_axis
-        if size == 1 and tensor.ndim < 2:  # squeeze() has taken the batch axis as well
+        tensor = tensor.detach()
+        if is_single and tensor.ndim < 2:
             return tensor.reshape(1, -1), mask
-        if mask is not None:
-            axis, mask = 0, mask[:size]
-        if tensor.ndim <= axis or tensor.shape[axis] != size * self.views:
-            raise UnmeasurableError(
-                f"its shape {tuple(tensor.shape)} does not fit a batch of {size}; "
-                "pass a `reduce` function for it"
-            )
-        if axis or self.views > 1:
-            tensor = tensor.movedim(axis, 0)[:size]
+        if tensor.ndim <= self.batch_axis:
+            raise UnmeasurableError(misfit(tuple(tensor.shape), None))
+        if self.batch_axis and mask is None:
+            tensor = tensor.movedim(self.batch_axis, 0)
+        if self.views > 1:
+            tensor = tensor[: len(tensor) // self.views]
         return tensor, mask
 
 
-def _reduced_by_the_user(result: Any, size: int) -> Tensor:
-    if not isinstance(result, Tensor):
-        got = type(result).__name__
-    elif result.shape[:1] != (size,):
-        got = str(tuple(result.shape))
-    else:
-        return result.detach()
-    raise UnmeasurableError(f"`reduce` must return {size} vectors, and returned {got}")
+def misfit(shape: tuple[int, ...], size: int | None) -> str:
+    samples = f"{size} samples"
+    if size is None:
+        samples = "samples"
+    return (
+        f"its output, of shape {shape}, has no axis of {samples}; pass a `reduce` function for it"
+    )
+
+
+def _reduced_by_the_user(result: Any) -> Tensor:
+    if not isinstance(result, Tensor) or result.ndim == 0:
+        raise UnmeasurableError(
+            f"`reduce` must return one vector a sample, and returned {result!r:.60}"
+        )
+    return result.detach()
 
 
 def _densify(activation: Any) -> tuple[Tensor, Tensor | None]:

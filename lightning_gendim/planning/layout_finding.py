@@ -1,7 +1,7 @@
 """Works out, on the first batch, where the samples and the tokens of an activation are."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import Path, at, candidate_tensors, children, leaves
+from lightning_gendim._support.structures import Path, at, candidate_tensors
 from lightning_gendim.options import Options, Reducer
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.results.records import OUTPUT
@@ -28,46 +28,6 @@ def is_sequence_first(module: nn.Module) -> bool:
         isinstance(inner, nn.RNNBase | nn.MultiheadAttention) and not inner.batch_first
         for inner in module.modules()
     )
-
-
-@dataclass(frozen=True)
-class BatchSize:
-    """The place in a batch that tells how many samples it has."""
-
-    path: Path
-    axis: int = 0
-
-    def of(self, batch: Any) -> int:
-        value = at(batch, self.path)
-        if isinstance(value, PackedSequence):
-            return int(value.batch_sizes[0])
-        if isinstance(value, Tensor):
-            return value.size(self.axis)
-        return len(value)
-
-    @classmethod
-    def find(cls, batch: Any, sequence_first: bool, announced: int | None) -> "BatchSize":
-        """`announced` is the loader's batch size, if it has one."""
-        tensors = [(path, tensor) for path, tensor in leaves(batch) if tensor.ndim]
-        if batch is None:
-            raise UnmeasurableError("a step that takes `dataloader_iter` hides its batches")
-        if not tensors:  # raw text, say
-            columns = [key for key, item in children(batch) if isinstance(item, list | tuple)]
-            return cls(tuple(columns[:1]))
-        path, first = tensors[0]
-        if first.is_nested or isinstance(at(batch, path), PackedSequence):
-            return cls(path)
-        if len(first) == announced and not sequence_first:
-            return cls(path)
-        # One value a sample, such as a label or a length, is right in every layout.
-        for vector_path, vector in reversed(tensors):
-            if vector.ndim == 1 and len(vector) <= max(first.shape[:2]):
-                return cls(vector_path)
-        if sequence_first and first.ndim > 1:
-            by_label = any(t.ndim == 2 and len(t) == first.shape[1] for _, t in tensors[1:])
-            if len(first) != first.shape[1] and (first.shape[1] == announced or by_label):
-                return cls(path, 1)
-        return cls(path)
 
 
 def reducer_for_output(options: Options) -> Reducer:
@@ -89,10 +49,9 @@ def reducer_for(options: Options, call: Call) -> Reducer:
 class LayoutFinder:
     """Finds the layout of each call's result. It must `notice` every call, in order."""
 
-    def __init__(self, model: nn.Module, batch_size: int) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.sequence_first = is_sequence_first(model)
-        self._batch_size = batch_size
-        self._has_sequences = any(
+        self.has_sequences = any(
             isinstance(module, _SEQUENCE_MODULES) or "Attention" in type(module).__name__
             for module in model.modules()
         )
@@ -107,33 +66,62 @@ class LayoutFinder:
                 self._channels_first.discard(output.shape)
 
     def find(
-        self, call: Call, output: Any, reduce: Reducer, views: int, path: Path | None = None
+        self,
+        call: Call,
+        output: Any,
+        reduce: Reducer,
+        views: int,
+        size: int,
+        path: Path | None = None,
     ) -> Layout:
+        """With an axis of `size` samples if there is one, and else along the first axis."""
         if callable(reduce):
-            return Layout(reduce)
-        paths = [p for p, _ in candidate_tensors(output)] if path is None else [path]
-        shapes = []
+            return Layout(reduce, path or ())
+        paths = [candidate for candidate, _ in candidate_tensors(output)]
+        if path is not None:
+            paths = [path]
+        if not paths:
+            raise UnmeasurableError(
+                f"its output, of type {type(output).__name__}, has no floating-point tensor; "
+                "pass a `reduce` function for it"
+            )
         for candidate in paths:
             value = at(output, candidate)
             if isinstance(value, PackedSequence) or value.is_nested:
-                return Layout("mean" if reduce == "auto" else reduce, candidate, 0, 1)
-            shapes.append(tuple(value.shape))
+                return Layout(_or_else(reduce, "mean"), candidate, 0, 1)
             for copies in dict.fromkeys((1, views)):
-                axis = self._batch_axis(call, value, self._batch_size * copies)
+                axis = self._batch_axis(call, value, size * copies)
                 if axis is not None:
                     return self._pooling(value, Layout(reduce, candidate, axis, views=copies))
-        what = f"shape {shapes[0]}" if shapes else f"type {type(output).__name__}"
-        raise UnmeasurableError(
-            f"its output, of {what}, has no floating-point tensor with an axis of "
-            f"{self._batch_size} samples; pass a `reduce` function for it"
-        )
+        return self._pooling(at(output, paths[0]), Layout(reduce, paths[0]))
+
+    def by_position(self, layout: Layout, output: Any) -> Layout | None:
+        """The same tensor as single tokens or pixels, if it has any."""
+        if callable(layout.reduce) or layout.views > 1:
+            return None
+        if layout.token_axis is not None:
+            return replace(layout, by_position=True)
+        shape = at(output, layout.path).shape
+        if len(shape) == 3:
+            return replace(layout, token_axis=self._token_axis(shape), by_position=True)
+        if len(shape) > 3 and layout.batch_axis == 0:
+            return replace(layout, by_position=True)
+        return None
+
+    def has_channels_first(self, shape: Sequence[int]) -> bool:
+        return len(shape) > 3 or torch.Size(shape) in self._channels_first
+
+    def _token_axis(self, shape: torch.Size) -> int:
+        if self.has_channels_first(shape):
+            return 2
+        return 1
 
     def _batch_axis(self, call: Call, tensor: Tensor, size: int) -> int | None:
         axes = [axis for axis in range(min(tensor.ndim, 2)) if tensor.shape[axis] == size]
         if tensor.ndim < 3:
-            return 0 if 0 in axes else None
+            axes = [axis for axis in axes if axis == 0]
         if len(axes) < 2 or not self.sequence_first or size == 1:
-            return axes[0] if axes else None
+            return min(axes, default=None)
         built_in = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer)
         for outer in call.enclosing():
             if isinstance(outer.module, (*built_in, nn.TransformerEncoder)):
@@ -144,16 +132,21 @@ class LayoutFinder:
         )
 
     def _pooling(self, tensor: Tensor, layout: Layout) -> Layout:
-        channels_first = tensor.shape in self._channels_first
-        reduce = layout.reduce
+        reduce = _or_else(layout.reduce, "flatten")
         if tensor.ndim <= 2:
             reduce = "flatten"
-        elif reduce == "auto":
-            is_tokens = tensor.ndim == 3 and self._has_sequences and not channels_first
-            reduce = "mean" if is_tokens else "flatten"
+        elif self.has_sequences and not self.has_channels_first(tensor.shape):
+            reduce = _or_else(layout.reduce, "mean")
         if tensor.ndim > 3 and reduce in ("first", "last"):
             raise UnmeasurableError(
                 f"reduce={reduce!r} needs a sequence, not {tuple(tensor.shape)}"
             )
-        token_axis = 1 + channels_first if tensor.ndim == 3 and reduce != "flatten" else None
-        return Layout(reduce, layout.path, layout.batch_axis, token_axis, layout.views)
+        if tensor.ndim == 3 and reduce != "flatten":
+            return replace(layout, reduce=reduce, token_axis=self._token_axis(tensor.shape))
+        return replace(layout, reduce=reduce)
+
+
+def _or_else(reduce: Reducer, automatic: Reducer) -> Reducer:
+    if reduce == "auto":
+        return automatic
+    return reduce

@@ -1,24 +1,39 @@
-"""What to capture in every batch of a run. It is made once, from the first batch."""
+"""What to capture in every batch of a pass. It is made from the first batch."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+from lightning_gendim._support.structures import Path
 from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.layout_finding import BatchSize
-from lightning_gendim.planning.replay import Replay
-from lightning_gendim.planning.task import Task
+from lightning_gendim.planning.task import Link, Task
 from lightning_gendim.results.notes import Note
+from lightning_gendim.scoring.examples import Examples, expected_examples
 from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.naming import CallKey
 from lightning_gendim.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
+class Turn:
+    """Where a call stands in a step. A forward pass ends when the output module returns."""
+
+    forward: int
+    call: CallKey
+    """The module, and which of its calls within that forward pass."""
+
+    def moved(self, forwards: int) -> "Turn":
+        return Turn(self.forward + forwards, self.call)
+
+
+@dataclass(frozen=True)
 class RowPlan:
-    """Which call makes a row, and how to read its result."""
+    """Which call makes a hidden row, and how to read its result."""
 
     name: str
     key: CallKey
+    """In the first batch."""
+    turn: Turn
     layout: Layout | None
     """None if the row cannot be captured; `problem` then says why."""
     problem: str = ""
@@ -29,32 +44,65 @@ class RowPlan:
         return self.layout is not None and self.layout.pooled
 
     def node(self, tracer: Tracer) -> Node | None:
-        """The row's tensor in a recorded batch."""
+        """The row's tensor in the first batch."""
         if self.layout is None:
             return None
         return tracer.node(self.key, self.layout.path)
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The rows, the task and the way to call the model again."""
+class OutputPlan:
+    """The call whose result is the model's output."""
 
-    rows: tuple[RowPlan, ...]
-    """In execution order, the output last."""
+    key: CallKey
+    layout: Layout
+    link: Link | None = None
+    is_a_row: bool = True
+    """False if the last row is made from the scored predictions instead."""
+
+    @property
+    def module(self) -> str:
+        return self.key[0]
+
+    @property
+    def forward(self) -> int:
+        return self.key[1]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The rows, the task, and how little of a step must be recorded to read that task."""
+
+    hidden: tuple[RowPlan, ...]
+    """In execution order."""
+    output: OutputPlan
     task: Task
-    batch_size: BatchSize
+    examples: Examples
+    graph_index: Path | None
     sequence_first: bool
-    replay: Replay
+    has_graphs: bool = False
+    in_parts: bool = False
+    """Whether the step scores a batch in several forward passes, each on a part of it."""
+    opaque: frozenset[str] = frozenset()
+    """The modules that do nothing that the task depends on."""
+    ends_at_its_loss: bool = False
     notes: tuple[Note, ...] = ()
 
-    @property
-    def hidden(self) -> tuple[RowPlan, ...]:
-        return self.rows[:-1]
+    def count(self, batch: Any) -> int:
+        try:
+            return self.examples.count(batch)
+        except LookupError:  # extra data may come without the labels
+            return expected_examples(batch, self.sequence_first, None).count(batch)
 
     @property
-    def output(self) -> RowPlan:
-        return self.rows[-1]
+    def link_of_the_last_row(self) -> Link | None:
+        if self.output.is_a_row:
+            return self.output.link
+        return self.task.link
 
     @cached_property
     def pools_tokens(self) -> bool:
-        return any(row.layout and row.layout.token_axis is not None for row in self.rows)
+        layouts = [row.layout for row in self.hidden]
+        if self.output.is_a_row:
+            layouts.append(self.output.layout)
+        return any(found and found.pooled and found.token_axis is not None for found in layouts)

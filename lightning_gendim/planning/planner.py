@@ -1,199 +1,201 @@
-"""Makes the plan from a surveyed batch."""
+"""Makes the plan from a surveyed batch: the predictor, the output, the task, and then the rows."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from bisect import bisect_left
+from dataclasses import dataclass, replace
 
-from torch import Tensor, nn
-
-from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.limits import MAX_ROWS
-from lightning_gendim._support.structures import Path, candidate_tensors
-from lightning_gendim.planning.choosing import (
-    choose_layers,
-    is_reordered,
+from lightning_gendim.losses import DECISIONS
+from lightning_gendim.planning import explaining
+from lightning_gendim.planning.layout_finding import reducer_for_output
+from lightning_gendim.planning.output import OutputFinder, Returned, link_of
+from lightning_gendim.planning.plan import OutputPlan, Plan, RowPlan
+from lightning_gendim.planning.predictor_finding import (
+    NoLabelsError,
+    StepEnd,
 )
-from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.layout_finding import (
-    reducer_for_output,
-)
-from lightning_gendim.planning.plan import Plan, RowPlan
 from lightning_gendim.planning.replay import Replay
-from lightning_gendim.planning.step_loss import find_losses
+from lightning_gendim.planning.rows import RowFinder, Shapes, Target
+from lightning_gendim.planning.scored import Scored, ScoredFinder, link_before
 from lightning_gendim.planning.survey import Survey
-from lightning_gendim.planning.task_finding import FirstBatch, find_task
+from lightning_gendim.planning.task import Link, Task
 from lightning_gendim.results.notes import Code, Note
-from lightning_gendim.results.records import OUTPUT
-from lightning_gendim.tracing.graph import Node, origin_of
-from lightning_gendim.tracing.hooks import Call
-from lightning_gendim.tracing.naming import CallKey, row_name
-from lightning_gendim.tracing.operations import LINKS, SAME_VALUES
+from lightning_gendim.scoring.comparisons import Form
+from lightning_gendim.scoring.examples import Examples
+from lightning_gendim.scoring.given import NoFittingLossError
+from lightning_gendim.scoring.pairs import Pairs
+from lightning_gendim.scoring.selection import ways_of
+from lightning_gendim.tracing.graph import Node, Weight
+from lightning_gendim.tracing.operations import LOSS_CALLS
 
-_REORDERED = (
-    "the model reorders the batch around it, so its vectors match neither labels nor outputs; "
-    "for packed sequences, use enforce_sorted=False in place of sorting"
-)
-
-
-def make_plan(survey: Survey, unreadable: Mapping[CallKey, str]) -> Plan:
-    """`unreadable` says why some of the survey's candidates could not be captured."""
-    return _Planner(survey, unreadable).plan()
+_APART = "the scored predictions cannot be matched with the layers' samples"
 
 
-class _Planner:
-    """Chooses the output, the task and the hidden rows, in that order."""
+@dataclass(frozen=True)
+class Planned:
+    """A plan, and what else its batch has shown."""
 
-    def __init__(self, survey: Survey, unreadable: Mapping[CallKey, str]) -> None:
-        self._survey, self._tracer, self._size = survey, survey.tracer, survey.size
-        self._selection, self._options = survey.selection, survey.options
-        self._candidates = {**survey.candidates, **unreadable}
+    plan: Plan
+    count: int
+    pairs: Pairs | None
+    forwards: list[int]
+    """The forward passes whose samples count."""
+    scores: Node | None
+    """Where the last row is in the graph."""
+    replay: Replay
 
-    def plan(self) -> Plan:
-        call, path = self._find_output()
-        output = self._output_row(call, path)
-        node = self._tracer.node(call.key, path)
-        assert output.layout is not None
-        outputs, _ = output.layout.batch_first(self._survey.outputs[call.key], self._size)
-        two_views = output.layout.views > 1 or self._called_on_two_views(call, node)
-        first = FirstBatch(self._survey.batch, outputs, self._tracer.graph, node, two_views)
-        task, notes = find_task(self._options, first)
-        # Logits from before the link are exact, where probabilities may have rounded to 0 or 1.
-        logits = None
-        if task.link and node:
-            logits = self._call_that_returned(self._before_link(node))
-        if logits and self._selection.output is None and not output.layout.pooled:
-            output = self._output_row(*logits)
-            task = replace(task, link=None if task.link == "sigmoid" else "log_softmax")
-        rows, problems = self._hidden_rows(node)
-        return Plan(
-            rows=(*rows, output),
-            task=task,
-            batch_size=self._survey.batch_size,
-            sequence_first=self._survey.layouts.sequence_first,
-            replay=self._replay([row.key for row in (*rows, output) if row.layout]),
-            notes=(*notes, *(Note(Code.LAYERS, p, warns=True, subject=p) for p in problems)),
+
+def make_plan(survey: Survey, shapes: Shapes, end: StepEnd) -> Planned:
+    options = survey.options
+    if options.loss == "none":
+        return _label_free_plan(survey, shapes, [])
+    try:
+        scored = ScoredFinder(survey, end).find()
+    except Exception as error:
+        is_asked = (
+            options.loss != "auto" or options.targets is not None or options.scored is not None
         )
+        is_unsure = end.is_the_users and not isinstance(error, NoLabelsError)
+        warns = is_asked or is_unsure or isinstance(error, NoFittingLossError)
+        return _label_free_plan(survey, shapes, [explaining.label_free_note(error, survey, warns)])
+    return _scored_plan(survey, shapes, scored)
 
-    def _output_row(self, call: Call, path: Path) -> RowPlan:
-        reducer = reducer_for_output(self._options)
-        layout = self._survey.layouts.find(
-            call, self._survey.outputs[call.key], reducer, self._survey.views(), path
-        )
-        return RowPlan(OUTPUT, call.key, layout)
 
-    def _possible_outputs(self) -> list[tuple[Call, Path, Node | None]]:
-        """The latest call first, and within it the likeliest tensor."""
-        return [
-            (call, path, self._tracer.node(call.key, path))
-            for call in reversed(self._survey.returned)
-            if call.key in self._survey.outputs
-            for path, tensor in candidate_tensors(self._survey.outputs[call.key])
-            if self._has_batch_axis(tensor)
-        ]
+def _label_free_plan(survey: Survey, shapes: Shapes, notes: list[Note]) -> Planned:
+    outputs, examples, count = OutputFinder(survey, survey.size), survey.examples, survey.size
+    output = found = outputs.find(None)
+    graphs = survey.graphs
+    if graphs and graphs.index and examples.function is None and len(found.tensor) != count:
+        examples, count = Examples(graphs.index), len(found.tensor)
+        if count == graphs.graphs:
+            examples = replace(examples, form="graphs")
+    link = _link_of_a_row(found, outputs)
+    notes = [*notes, *explaining.link_notes(link)]
+    if link and (logits := outputs.before_its_link(found)):
+        output, link = logits, link_before(link)
+    forwards = [output.call.occurrence]
+    target = Target(output.call, found.node, count, forwards)
+    rows, row_notes = RowFinder(survey, shapes, target).find()
+    last = OutputPlan(output.call.key, outputs.layout(output), link)
+    plan = _plan(survey, rows, last, Task(), examples, [*notes, *row_notes])
+    return Planned(plan, count, None, forwards, output.node, _replay(survey, plan))
 
-    def _has_batch_axis(self, tensor: Tensor) -> bool:
-        sizes = {self._size, self._size * self._survey.views()}
-        has_axis = not tensor.is_nested and not sizes.isdisjoint(tensor.shape[:2])
-        return has_axis or callable(reducer_for_output(self._options))
 
-    def _find_output(self) -> tuple[Call, Path]:
-        graph, possible = self._tracer.graph, self._possible_outputs()
-        if not possible:
-            name = self._options.output
-            what = "no module" if name is None else f"`output={name!r}` never ran, or never"
-            raise UnmeasurableError(
-                f"{what} returned a floating-point tensor with an axis of {self._size} samples; "
-                "pass `output`, and `reduce={'output': function}` if it has no such axis"
-            )
-        for loss in find_losses(graph)[:1]:
-            upstream = graph.ancestors(loss.prediction)
-            feeding = [(call, path, node) for call, path, node in possible if node in upstream]
-            # The one nearest to the loss; of equals, the outermost, which returned last.
-            possible = (
-                sorted(feeding, key=lambda item: -item[2].index if item[2] else 0) or possible
-            )
-        possible = [item for item in possible if item[2] is not None] or possible
-        call, path, node = possible[0]
-        upstream = graph.ancestors(node) if node else set()
-        for earlier, earlier_path, earlier_node in possible:
-            is_first_view = earlier.key == (call.name, 0) and earlier_path == path
-            if is_first_view and earlier_node not in upstream and not self._selection.output:
-                return earlier, path
-        return call, path
-
-    def _called_on_two_views(self, call: Call, node: Node | None) -> bool:
-        graph = self._tracer.graph
-
-        def inputs(of: Node | None) -> set[Node]:
-            return {n for n in graph.ancestors(of) if n.source is not None} if of else set()
-
-        second = self._tracer.calls.get((call.name, 1))
-        others = second.outputs.values() if second else ()
-        return any(inputs(other) - inputs(node) for other in others)
-
-    @staticmethod
-    def _before_link(node: Node) -> Node | None:
-        last = origin_of(node, SAME_VALUES)
-        return origin_of(last.parents[0], SAME_VALUES) if last.op in LINKS else None
-
-    def _call_that_returned(self, values: Node | None) -> tuple[Call, Path] | None:
-        for call, path, node in self._possible_outputs():
-            if node and len(node.shape) <= 2 and origin_of(node, SAME_VALUES) is values:
-                return call, path
+def _link_of_a_row(output: Returned, outputs: OutputFinder) -> Link | None:
+    if output.tensor.ndim != 2 or outputs.layout(output).pooled:
         return None
+    return link_of("none", output.node, output.tensor)
 
-    def _hidden_rows(self, output: Node | None) -> tuple[list[RowPlan], list[str]]:
-        calls = [call for call in self._survey.returned if call.key in self._candidates]
-        problems = []
-        for call in calls:
-            nodes = self._tracer.calls[call.key].outputs.values()
-            if any(is_reordered(node, self._tracer.graph, output, self._size) for node in nodes):
-                self._candidates[call.key] = _REORDERED
-        if self._selection.layers is None:
-            usable = [
-                self._tracer.calls[c.key]
-                for c in calls
-                if isinstance(self._candidates[c.key], Layout)
-            ]
-            calls = choose_layers(usable, self._survey.blocks, self._tracer.graph, output)
-            reasons = [reason for reason in self._candidates.values() if isinstance(reason, str)]
-            if _REORDERED in reasons:
-                problems.append(f"some layers are left out: {_REORDERED}")
-            elif reasons and not calls:
-                problems.append(f"no hidden layer can be measured; of one, {reasons[0]}")
-        else:
-            if len(calls) >= MAX_ROWS:
-                problems.append(
-                    f"the layers were called {len(calls)} times a batch; only the last "
-                    f"{MAX_ROWS - 1} calls have rows. Choose calls with 'name#0'"
-                )
-                calls = calls[1 - MAX_ROWS :]
-            problems += self._never_ran()
-        return [self._row(call, output) for call in calls], problems
 
-    def _never_ran(self) -> list[str]:
-        missing = self._selection.never_ran(self._tracer.calls)
-        if not missing:
-            return []
-        modules = self._selection.modules.values()
-        fused = any(isinstance(module, nn.MultiheadAttention) for module in modules)
-        problem = f"{', '.join(missing)} did not run in the step"
-        if fused:
-            problem += " (torch's fused attention calls no submodule: watch the whole layer)"
-        return [f"{problem}; remove it from `layers`"]
+def _plan(
+    survey: Survey,
+    rows: list[RowPlan],
+    output: OutputPlan,
+    task: Task,
+    examples: Examples,
+    notes: list[Note],
+) -> Plan:
+    index = None
+    if survey.graphs is not None:
+        index = survey.graphs.index
+    return Plan(
+        tuple(rows),
+        output,
+        task,
+        examples,
+        index,
+        survey.layouts.sequence_first,
+        survey.graphs is not None,
+        notes=tuple(notes),
+    )
 
-    def _row(self, call: Call, output: Node | None) -> RowPlan:
-        name = row_name(call.key, self._tracer.calls)
-        layout = self._candidates[call.key]
-        if isinstance(layout, str):
-            return RowPlan(name, call.key, None, layout)
-        node = self._tracer.node(call.key, layout.path)
-        same = SAME_VALUES | LINKS
-        is_alias = bool(node and output and origin_of(node, same) is origin_of(output, same))
-        return RowPlan(name, call.key, layout, aliases_output=is_alias)
 
-    def _replay(self, keys: list[CallKey]) -> Replay:
-        outermost = {[*self._tracer.calls[key].call.enclosing()][-1].key for key in keys}
-        if len(outermost) > 1:
-            return Replay()
-        (key,) = outermost
-        return Replay(key[0], self._survey.arguments.get(key))
+def _scored_plan(survey: Survey, shapes: Shapes, scored: Scored) -> Planned:
+    task, pairs, output = scored.reading.task, scored.reading.pairs, scored.output
+    count, scores, notes = scored.batch.count, scored.reading.scores, list(scored.notes)
+    outputs = OutputFinder(survey, count)
+    layout, forwards = outputs.layout(output), [output.call.occurrence]
+    size = len(layout.batch_first(survey.outputs[output.call.key], count == 1)[0])
+    is_pooled = task.by_position and not survey.options.keeps_positions and size == count
+    if task.lined_up and not is_pooled:
+        forwards = [
+            o.call.occurrence for o in outputs.calls_like(output) if o.node in pairs.outputs
+        ] or forwards
+        target = Target(output.call, output.node, size, forwards)
+        if task.by_position:
+            target = replace(target, grid=pairs.grid, scores=scores)
+        is_a_row = reducer_for_output(survey.options) != "auto" and size == count
+        last = OutputPlan(output.call.key, layout, is_a_row=is_a_row)
+    else:
+        target, scores = Target(output.call, output.node, count, forwards), output.node
+        # With no sample of the model's own, the scored predictions are the one row.
+        task = replace(task, lined_up=size != count)
+        last = OutputPlan(output.call.key, layout, _link_of_a_row(output, outputs), size == count)
+        if not task.lined_up:
+            notes.append(_not_lined_up(task, is_pooled))
+    rows, row_notes = RowFinder(survey, shapes, target).find()
+    if task.lined_up and not scored.reading.task.lined_up:
+        rows, scores = [replace(row, layout=None, problem=_APART) for row in rows], None
+        if survey.selection.layers is None:
+            text = f"no hidden layer is measured: {_APART}"
+            rows, row_notes = [], [Note(Code.LAYERS, text, subject=text)]
+    plan = _plan(survey, rows, last, task, scored.batch.examples, [*notes, *row_notes])
+    results = _results(scored)
+    plan = replace(
+        plan,
+        in_parts=len(pairs.outputs) > 1,
+        opaque=_opaque_modules(survey, scored, results),
+        ends_at_its_loss=_ends_at_its_loss(survey, scored),
+    )
+    replay = replace(_replay(survey, plan), output=output.node, results=tuple(results))
+    return Planned(plan, count, pairs, forwards, scores, replay)
+
+
+def _not_lined_up(task: Task, is_pooled: bool) -> Note:
+    reason = _APART
+    if is_pooled:
+        reason = "the layers are pooled over each example, and the labels are for its positions"
+    elif task.loss == DECISIONS:
+        reason = "`scored` gives decisions, which have an error but no loss"
+    return Note(Code.LABEL_FREE, f"the bound is label-free: {reason}")
+
+
+def _results(scored: Scored) -> list[Node | Weight]:
+    """The nodes that hold all that the step does to score its output."""
+    first, consumers = scored.predictor.first, scored.batch.step.consumers
+    if first.form is Form.GIVEN:
+        return [first.prediction, first.target]
+    ways = [way for each in scored.predictor.comparisons for way in ways_of(each, consumers)]
+    return list(dict.fromkeys(way.nodes[-1] for way in ways))
+
+
+def _opaque_modules(survey: Survey, scored: Scored, results: list[Node | Weight]) -> frozenset[str]:
+    """The outermost modules that hold neither the output module nor any of the scoring."""
+    graph, output = survey.tracer.graph, scored.output
+    own = [t for t in survey.tracer.calls.values() if t.call.name == output.call.name]
+    outputs = {node for traced in own if (node := traced.outputs.get(output.path))}
+    after = graph.descendants(*outputs) - graph.ancestors(*outputs)
+    needed = graph.ancestors(*(node for node in results if isinstance(node, Node)))
+    scoring = needed & after
+    # Labels and masks, as far as they join the scoring and do not only feed the model.
+    data = [parent for node in scoring for parent in node.parents if not parent.computed]
+    data += [node for node in results if isinstance(node, Node) and not node.computed]
+    indices = sorted(node.index for node in scoring | graph.ancestors(*data))
+    busy = {outer.name for t in own if t.call.parent for outer in t.call.parent.enclosing()}
+    for traced in survey.tracer.calls.values():
+        if bisect_left(indices, traced.first_node) < bisect_left(indices, traced.end_node):
+            busy.add(traced.call.name)
+    calls = [traced.call for traced in survey.tracer.calls.values()]
+    return frozenset(c.name for c in calls if not c.parent or c.parent.name in busy) - busy
+
+
+def _ends_at_its_loss(survey: Survey, scored: Scored) -> bool:
+    calls = [node for node in survey.tracer.graph.nodes if node.op in LOSS_CALLS]
+    return scored.reading.task.source == "step" and calls == [scored.predictor.first.node]
+
+
+def _replay(survey: Survey, plan: Plan) -> Replay:
+    keys = [plan.output.key, *(row.key for row in plan.hidden if row.layout)]
+    outermost = {[*survey.tracer.calls[key].call.enclosing()][-1].key for key in keys}
+    if len(outermost) > 1 or plan.in_parts:
+        return Replay()
+    (key,) = outermost
+    return Replay(key[0], survey.arguments.get(key))

@@ -1,20 +1,21 @@
-"""Calls the model on other batches in the way that the validation step called it."""
+"""Does on other batches what the validation step did: call the model, and score its output."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_gendim._support.structures import Path, at, children
-from lightning_gendim.tracing.graph import origin_of
+from lightning_gendim.tracing.graph import Node, Weight
 from lightning_gendim.tracing.naming import ROOT
-from lightning_gendim.tracing.operations import CASTS, RESHAPES
 from lightning_gendim.tracing.recorder import Recorder
+from lightning_gendim.tracing.rerun import Rerun, can_rerun, substituted
 
-NEEDS_FORWARD_FN = "pass `forward_fn(module, batch)` that runs the model as the step does"
+NEEDS_FORWARD_FN = (
+    "pass `forward_fn(module, batch)` that runs the model and the loss as the step does"
+)
+_CHECKS = ("bool", "is_nonzero", "equal", "allclose")
 
 
 def default_forward(module: nn.Module, batch: Any) -> Any:
@@ -26,65 +27,71 @@ def default_forward(module: nn.Module, batch: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _FromBatch:
-    """An argument that is a tensor of the batch, at most reshaped and cast."""
+class _PartOfTheBatch:
+    """An argument that is the batch itself, or one of its items."""
 
     path: Path
-    dtype: torch.dtype
-    sample_shape: tuple[int, ...] | None
-
-    def read(self, batch: Any) -> Tensor:
-        tensor: Tensor = at(batch, self.path).to(self.dtype)
-        if self.sample_shape is None:
-            return tensor
-        return tensor.reshape(-1, *self.sample_shape)
 
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def describe_arguments(
-    args: tuple[Any, ...], kwargs: dict[str, Any], recorder: Recorder
+    args: tuple[Any, ...], kwargs: dict[str, Any], recorder: Recorder, batch: Any
 ) -> Arguments | None:
-    """The call's arguments in terms of the batch, or None if the step computed one of them."""
+    """The call's arguments in terms of the batch, or None if they do not follow from it."""
+    parts = {id(item): (key,) for key, item in children(batch)} | {id(batch): ()}
 
     def describe(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            if children(value) or not isinstance(value, bool | int | float | str | None):
-                raise LookupError
+        if isinstance(value, bool | int | float | str | None):
             return value
-        node = recorder.node_of(value)
-        if node is None:
-            raise LookupError
-        origin = origin_of(node, RESHAPES | CASTS)
-        if origin.source is None or math.prod(origin.shape) != math.prod(node.shape):
-            raise LookupError
-        if origin.shape == node.shape:
-            return _FromBatch(origin.source, node.dtype, None)
-        return _FromBatch(origin.source, node.dtype, node.shape[1:])
+        if isinstance(value, Tensor):
+            return recorder.describe(value)
+        return _PartOfTheBatch(parts[id(value)])
 
     try:
-        return tuple(map(describe, args)), {key: describe(item) for key, item in kwargs.items()}
-    except LookupError:
+        found = tuple(map(describe, args)), {key: describe(item) for key, item in kwargs.items()}
+    except KeyError:
         return None
+    # A number that has left torch may have gone into the arguments, and would stay as it was.
+    if can_rerun(found) and all(node.op in _CHECKS for node in recorder.graph.escapes):
+        return found
+    return None
 
 
 @dataclass(frozen=True)
 class Replay:
-    """The module that the step called, and its arguments if they can be rebuilt."""
+    """The module that the step called, and the recorded work before and after that call."""
 
     module: str = ROOT
     arguments: Arguments | None = None
+    output: Node | None = None
+    results: tuple[Node | Weight, ...] = ()
+    """What the step made of the output: its losses, or the pair that `scored` gave."""
 
     def run(self, modules: Mapping[str, nn.Module], batch: Any) -> None:
         if self.arguments is None:
             default_forward(modules[self.module], batch)
             return
+        rerun = Rerun(batch)
 
         def read(value: Any) -> Any:
-            if isinstance(value, _FromBatch):
-                return value.read(batch)
-            return value
+            if isinstance(value, _PartOfTheBatch):
+                return at(batch, value.path)
+            return substituted(value, rerun)
 
         args, kwargs = self.arguments
-        modules[self.module](*map(read, args), **{key: read(item) for key, item in kwargs.items()})
+        named = {}
+        for key, value in kwargs.items():
+            is_absent = isinstance(batch, Mapping) and key not in batch  # labels, say
+            if not (is_absent and isinstance(value, Node) and value.source == (key,)):
+                named[key] = read(value)
+        modules[self.module](*map(read, args), **named)
+
+    @property
+    def can_score(self) -> bool:
+        return bool(self.results) and can_rerun(self.results, self.output)
+
+    def score(self, batch: Any, output: Tensor) -> list[Tensor]:
+        assert self.output is not None
+        return list(map(Rerun(batch, {self.output: output}), self.results))

@@ -8,25 +8,29 @@ from collections import deque
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from lightning_gendim._support.diagnostics import explain
-from lightning_gendim._support.structures import candidate_tensors, map_tensors
+from lightning_gendim._support.structures import candidate_tensors, leaves, map_tensors
 from lightning_gendim.options import Options
 from lightning_gendim.planning.choosing import merges_paths, repeated_modules
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.layout_finding import (
-    BatchSize,
     LayoutFinder,
     is_sequence_first,
     reducer_for,
 )
 from lightning_gendim.planning.replay import Arguments, describe_arguments
+from lightning_gendim.scoring.examples import Examples, GraphBatch, expected_examples
+from lightning_gendim.tracing.graph import Node, Weight
 from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.naming import ROOT, CallKey, Selection
+from lightning_gendim.tracing.operations import LOSS_CALLS
+from lightning_gendim.tracing.rerun import tensor_arguments
 from lightning_gendim.tracing.tracer import Tracer
 
 _SMALL_INNER_OUTPUT, _SMALL_OUTER_OUTPUT = 2**20, 2**24
-_RECENT_OUTPUTS = 16
+_RECENT_OUTPUTS, _MOST_LARGE_OUTPUTS = 16, 4
 
 
 class Survey(Observer):
@@ -38,15 +42,27 @@ class Survey(Observer):
         options: Options,
         tracer: Tracer,
         batch: Any,
-        announced_batch_size: int | None,
+        announced: int | None,
     ) -> None:
+        """`announced` is the loader's batch size."""
         model = selection.modules[ROOT]
         self.selection, self.options, self.tracer, self.batch = selection, options, tracer, batch
-        self.batch_size = BatchSize.find(batch, is_sequence_first(model), announced_batch_size)
-        self.size = self.batch_size.of(batch)
-        self.layouts = LayoutFinder(model, self.size)
+        self.announced, self.layouts = announced, LayoutFinder(model)
+        self.tensors = dict(leaves(batch))
+        """As they were before the step, which may take some out of the batch."""
+        self.graphs = GraphBatch.find(batch)
+        self.examples = Examples(function=options.batch_size)
+        if options.batch_size is None:
+            self.examples = expected_examples(batch, self.layouts.sequence_first, announced)
+        self.size = self.examples.count(batch)
+        self.sequences: int | None = None
+        """How many sequences the first time-first module was given."""
+        self.packings: list[Node | Weight] = []
+        """The orders by which torch sorts packed sequences, and restores them."""
         self.candidates: dict[CallKey, Layout | str] = {}
         """The layout of each possible row, or why it has none."""
+        self.by_position: dict[CallKey, Layout] = {}
+        """The same for rows whose tokens or pixels may turn out to be the samples."""
         self.outputs: dict[CallKey, Any] = {}
         """The results of calls that may turn out to be the prediction."""
         self.returned: list[Call] = []
@@ -55,12 +71,28 @@ class Survey(Observer):
         self._repeated = repeated_modules(model)
         self._recent: deque[CallKey] = deque()
         self._large: list[CallKey] = []
+        self._scored_large = 0
 
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        while self._large:  # the model goes on, so these were not its output
-            del self.outputs[self._large.pop()]
+        while self._large:
+            key = self._large.pop()
+            since = self.tracer.graph.nodes[self.tracer.calls[key].first_node :]
+            # The model goes on, so this was not its output, unless it has been scored.
+            if self._scored_large == _MOST_LARGE_OUTPUTS or all(
+                n.op not in LOSS_CALLS for n in since
+            ):
+                del self.outputs[key]
+            else:
+                self._scored_large += 1
+        recorder = self.tracer.recorder
         if call.parent is None:
-            self.arguments[call.key] = describe_arguments(args, kwargs, self.tracer.recorder)
+            self.arguments[call.key] = describe_arguments(args, kwargs, recorder, self.batch)
+        if not args:
+            return
+        if isinstance(args[0], PackedSequence):
+            self.packings += tensor_arguments(recorder.describe(tuple(args[0][2:])))
+        elif self.sequences is None and _is_time_first(call.module, args[0]):
+            self.sequences = args[0].shape[1]
 
     def exit(self, call: Call, output: Any) -> None:
         self.returned.append(call)
@@ -75,9 +107,24 @@ class Survey(Observer):
             return
         try:
             reducer = reducer_for(self.options, call)
-            self.candidates[call.key] = self.layouts.find(call, output, reducer, self.views())
+            layout = self.layouts.find(call, output, reducer, self.views(), self.size)
+            self.candidates[call.key] = layout
+            dense = self.layouts.by_position(layout, output)
+            if dense is not None and self._may_have_labels_for(dense, layout):
+                self.by_position[call.key] = dense
         except Exception as error:
             self.candidates[call.key] = explain(error)
+
+    def _may_have_labels_for(self, dense: Layout, layout: Layout) -> bool:
+        """Reading pixels costs time, and their labels would be a second grid in the batch."""
+        if not self.options.keeps_positions:
+            return False
+        if layout.token_axis is not None or self.options.unit == "position":
+            return True
+        least_axes = 2
+        if dense.token_axis is None:
+            least_axes = 3
+        return sum(tensor.ndim >= least_axes for tensor in self.tensors.values()) > 1
 
     def _hold(self, call: Call, output: Any) -> None:
         sizes = [tensor.numel() for _, tensor in candidate_tensors(output) if not tensor.is_nested]
@@ -86,7 +133,7 @@ class Survey(Observer):
         if self.selection.output is not None:
             name, occurrence = self.selection.output
             if name == call.name and occurrence in (None, call.occurrence):
-                self.outputs[call.key] = _copy_of(output, max(sizes))
+                self.outputs[call.key] = _copy_of(output, _SMALL_OUTER_OUTPUT)
             return
         limit = _SMALL_OUTER_OUTPUT
         if call.parent is not None:
@@ -128,6 +175,12 @@ class Survey(Observer):
                 if stacked and all(part.shape[0] == self.size for part in parts):
                     return len(parts)
         return 1
+
+
+def _is_time_first(module: nn.Module, argument: Any) -> bool:
+    kinds = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+    is_batched = isinstance(argument, Tensor) and argument.ndim == 3
+    return is_batched and isinstance(module, kinds) and is_sequence_first(module)
 
 
 def _copy_of(output: Any, most_values: int) -> Any:

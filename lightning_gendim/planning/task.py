@@ -1,50 +1,119 @@
-"""What a step scores: the loss, where its labels are, and the link before it."""
+"""What a step scores, and how to read it again in every batch."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import Path, at
+from lightning_gendim._support.structures import Path
 from lightning_gendim.options import Targets
+from lightning_gendim.scoring.comparisons import Comparison
+from lightning_gendim.scoring.examples import Examples
+from lightning_gendim.scoring.label_origins import root_of, sources_of, trace_back
+from lightning_gendim.scoring.pairs import Arrangement, PairReader, Pairs
+from lightning_gendim.scoring.predictors import Predictor, Signature, StepScores
+from lightning_gendim.tracing.graph import Node, Weight, lineage
+from lightning_gendim.tracing.operations import MOVES
 
 Link = Literal["softmax", "log_softmax", "sigmoid"]
+"""What must be undone to get logits. Logits from before a softmax count as `log_softmax`."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """The loss that a report is about, and how to read its arguments."""
+    """The loss that a report is about, and where its arguments are."""
 
     loss: str = "none"
-    targets: Path | Targets = ()
+    source: Literal["step", "scored", "output"] = "step"
+    """The step's own comparison, the `scored` option, or the output as the module returns it."""
+    signature: Signature | None = None
+    choice: tuple[int, int] = (0, 1)
+    """Which of how many predictors with that signature."""
+    targets: Path | Targets | None = None
+    """Labels that are taken from the batch before the step runs."""
     ignore_index: int = -100
     link: Link | None = None
-    """What must be undone to get logits. Logits from before a softmax count as `log_softmax`."""
+    channels_first: bool = False
+    arrangement: Arrangement = field(default_factory=Arrangement)
+    on_output: bool = False
+    """Whether the predictions are the output module's own values."""
+    scores_the_output: bool = False
+    """The same, also where they are read from the loss's arguments."""
+    rows_are_examples: bool = True
+    has_positions: bool = False
+    """Whether an example has several pairs."""
+    lined_up: bool = False
+    """Whether the pairs' rows are the layers' samples, so that the bound can use their labels."""
+    masked: bool = False
+    """Whether the step leaves some pairs out."""
+    masks: frozenset[Path] = frozenset()
+    predictor: str | None = None
+
+    @property
+    def by_position(self) -> bool:
+        """Whether the kept samples are single pairs, of which an example may have several."""
+        return self.lined_up and (self.has_positions or not self.rows_are_examples)
 
 
-def fetch_labels(batch: Any, targets: Path | Targets) -> Tensor:
-    if callable(targets):
-        labels = targets(batch)
-    elif isinstance(targets, tuple):
-        labels = at(batch, targets)
-    else:
-        labels = at(batch, (targets,))
-    if isinstance(labels, Tensor):
-        return labels.detach()
-    return torch.as_tensor(labels, device="cpu")
+@dataclass(frozen=True)
+class ScoredBatch:
+    """One recorded step, with what is needed to tell its examples apart."""
 
+    step: StepScores
+    examples: Examples
+    count: int
+    graph_of: Tensor | None
 
-def per_sample_axes(shape: tuple[int, ...]) -> int:
-    return sum(size != 1 for size in shape[1:])
-
-
-def check_labels_fit(labels: Tensor, loss: str, count: int, width: int) -> None:
-    indices = loss == "cross_entropy" and labels.numel() == count and width > 1
-    vectors = labels.numel() == count * width and (labels.shape[:1] == (count,) or count == 1)
-    if not (indices or (vectors and (width > 1 or loss != "cross_entropy"))):
-        raise UnmeasurableError(
-            f"labels of shape {tuple(labels.shape)} do not fit {loss} on outputs of shape "
-            f"{(count, width)}; pass `targets` or `loss`"
+    def pairs(
+        self, task: Task, predictor: Predictor, outputs: Collection[Node], *, with_owners: bool
+    ) -> Pairs:
+        reader, owners_of = (
+            PairReader(self.step.values, self.step.consumers, task.arrangement),
+            None,
         )
+        if with_owners:
+            owners_of = self._owners
+        if task.on_output:
+            return reader.on_the_output(predictor.comparisons, outputs, owners_of)
+        return reader.as_passed(predictor.distinct, owners_of)
+
+    def _owners(self, comparison: Comparison) -> Tensor:
+        labels = self.step.values[comparison.target]
+
+        def numbers(node: Node) -> Tensor:
+            return self.examples.numbers(node, self.count, self.graph_of, labels.device)
+
+        if root_of(comparison.target) is not None:
+            owners = trace_back(comparison.target, numbers, self.step.values)
+        elif labels.ndim and len(labels) <= self.count:
+            rows = torch.arange(len(labels), device=labels.device)
+            owners = rows.view(-1, *[1] * (labels.ndim - 1)).expand(labels.shape)
+        else:
+            raise UnmeasurableError(
+                f"labels of shape {tuple(labels.shape)} cannot be told apart into "
+                f"{self.count} examples"
+            )
+        return owners
+
+
+def with_labels(predictor: Predictor, labels: Node) -> Predictor:
+    """The step's predictions, with the labels that `targets` names."""
+    first = predictor.first
+    if len(predictor.comparisons) == 1 and first.target.shape[:1] == labels.shape[:1]:
+        is_reordered = any(
+            step.op in MOVES and step.parents[1:] for step in _steps_to(first.target)
+        )
+        if not is_reordered:
+            return Predictor.of(replace(first, target=labels), predictor.signature)
+    if not sources_of(labels) & sources_of(first.target):
+        raise UnmeasurableError("the labels that `targets` names do not fit what the step scores")
+    return predictor  # the step takes its own part of those very labels
+
+
+def _steps_to(labels: Node | Weight) -> list[Node]:
+    if isinstance(labels, Weight):
+        return []
+    return list(lineage(labels, lambda _: True))

@@ -250,6 +250,16 @@ MODEL_QUANTITIES: tuple[Quantity, ...] = (
         better="lower",
         chart_order=7,
     ),
+    Quantity(
+        "example_error",
+        "Error by example",
+        "The mean over examples of the share of their tokens or pixels that the model gets wrong.",
+        Display.CHART | Display.CSV,
+        better="lower",
+        number_format=".2%",
+        chart_order=1.5,
+        chart_title="Error and its certificate",
+    ),
 )
 
 # Each is a column of the table of classes, and a histogram over the classes.

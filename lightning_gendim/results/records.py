@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TypeVar
 
-from lightning_gendim.bound.certificates import clopper_pearson
+from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson
 from lightning_gendim.bound.theorem import LABEL_FREE, LossConstants, Terms, Theorem
 
 OUTPUT = "output"
@@ -120,6 +120,10 @@ class ReportData:
     gap_score_formula: str | None = None
     classes_skipped: int | None = None
     notes: tuple[str, ...] = ()
+    predictor: str | None = None
+    unit: str = "example"
+    n_positions: int | None = None
+    example_error: float | None = None
 
     def __getitem__(self, name: str) -> LayerResult:
         """Look a row up by name, as in `report["output"]`.
@@ -197,8 +201,12 @@ class ReportData:
         if n == self.n:
             return self
         growth, labelled = int(n) / self.n, self.n_labeled * int(n) / self.n
-        certified = None
-        if self.error is not None:
+        certified = positions = None
+        if self.n_positions is not None:
+            positions = round(self.n_positions * growth)
+        if self.example_error is not None:
+            certified = bounded_mean(self.example_error, None, labelled, self.certificate_delta)
+        elif self.error is not None:
             certified = clopper_pearson(self.error * labelled, labelled, self.certificate_delta)
         note = (
             f"a forecast from {self.n:,} samples: it certifies nothing, and has no certified_loss"
@@ -207,6 +215,7 @@ class ReportData:
             self,
             n=int(n),
             n_labeled=labelled,
+            n_positions=positions,
             transport_size=self.transport_size * growth,
             layers=tuple(self._forecast_row(row, growth) for row in self.layers),
             certified_error=certified,

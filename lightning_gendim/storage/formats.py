@@ -17,12 +17,13 @@ from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
+from lightning_gendim.results.quantities import BEST_LAYERS
 from lightning_gendim.results.records import AnyReport, LayerResult, ReportData
 
 VERSION = 1
 REPORT, HISTORY, STATE = (f"lightning_gendim.{kind}" for kind in ("report", "history", "state"))
 HISTORY_SUFFIX = "_history.json"
-_DERIVED = ("best_layer", "best_hidden_layer", "best_probe_layer", "min_bound")
+_DERIVED = (*BEST_LAYERS, "min_bound")
 
 
 class FormatError(ValueError):
@@ -31,7 +32,7 @@ class FormatError(ValueError):
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {name: _plain(item) for name, item in vars(value).items()}
+        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     # Pickle stores a string once if it is the same object, and notes repeat at every validation.

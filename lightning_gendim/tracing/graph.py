@@ -1,5 +1,7 @@
 """The data flow of one recorded forward pass: shapes and weights, but no activations."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +20,12 @@ class Weight:
 
     tensor: Tensor | None
     shape: torch.Size
+    dtype: torch.dtype
+    is_held: bool = False
+    """A parameter, buffer or attribute of the model."""
+    is_pattern: bool = False
+    """Made in the step from nothing, by `arange`, `ones` and the like."""
+    is_trained: bool = False
 
 
 @dataclass(eq=False, repr=False)
@@ -36,6 +44,25 @@ class Node:
     kwargs: dict[str, Any] = field(default_factory=dict)
     source: tuple[Any, ...] | None = None
     """For an input, its place in the batch."""
+    computed: bool = False
+    """Whether the model had a part in it, as against what comes from the batch alone."""
+    func: Callable[..., Any] | None = None
+    part: int = 0
+    """Which of the operation's results this is."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def data_arguments(self) -> list["Node | Weight"]:
+        """The first argument, or its items if it is a list."""
+        first = self.arg(0, "input", self.kwargs.get("tensors"))
+        if isinstance(first, list | tuple):
+            return [item for item in first if isinstance(item, Node | Weight)]
+        if isinstance(first, Node | Weight):
+            return [first]
+        return []
 
     def arg(self, position: int, name: str, default: Any = None) -> Any:
         if position < len(self.args):
@@ -51,19 +78,28 @@ class Graph:
     """In execution order, which is a topological order."""
     escapes: list[Node] = field(default_factory=list)
     """Places where values left torch (`item`, `numpy`), so that their flow is unknown."""
+    differentiated: set[Node] = field(default_factory=set)
+    """What the step took a gradient of."""
 
-    def ancestors(self, node: Node) -> set[Node]:
-        """`node` and all that it depends on."""
-        found = {node}
-        for earlier in reversed(self.nodes[: node.index + 1]):
+    def consumers(self) -> dict[Node, list[Node]]:
+        found = defaultdict(list)
+        for node in self.nodes:
+            for parent in dict.fromkeys(node.parents):
+                found[parent].append(node)
+        return found
+
+    def ancestors(self, *nodes: Node) -> set[Node]:
+        """`nodes` and all that they depend on."""
+        found = set(nodes)
+        for earlier in reversed(self.nodes[: max((n.index + 1 for n in nodes), default=0)]):
             if earlier in found:
                 found.update(earlier.parents)
         return found
 
-    def descendants(self, node: Node) -> set[Node]:
-        """`node` and all that depends on it."""
-        found = {node}
-        for later in self.nodes[node.index + 1 :]:
+    def descendants(self, *nodes: Node) -> set[Node]:
+        """`nodes` and all that depends on them."""
+        found = set(nodes)
+        for later in self.nodes[min((n.index + 1 for n in nodes), default=0) :]:
             if not found.isdisjoint(later.parents):
                 found.add(later)
         return found
@@ -89,6 +125,12 @@ def lineage(node: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
     while node.parents and passes(node):
         node = node.parents[0]
         yield node
+
+
+def source_of(node: Node, operations: frozenset[str]) -> Node:
+    """As `origin_of`, but never by way of an index: `table[node]` has no source in `node`."""
+    *_, source = lineage(node, lambda n: n.op in operations and n.parents[0] in n.data_arguments)
+    return source
 
 
 def origin_of(node: Node, operations: frozenset[str]) -> Node:

@@ -96,8 +96,7 @@ class Watch:
                     self._hook(name, module)
             if recorder is not None:
                 self._unrecorded = recorder.deaf
-                recorder.start()
-                self._cleanup.callback(recorder.stop)
+                self._cleanup.enter_context(recorder.recording())
         except BaseException:
             self.close()
             raise

@@ -27,7 +27,28 @@ CLAMPS = names("clamp clip clamp_min clamp_max")
 LINKS = names("softmax log_softmax sigmoid")
 SAME_VALUES = CASTS | RESHAPES | DROPOUTS
 
-RETURNS_INPUT_UNCHANGED = SAME_VALUES | names("long int bool")
+INTEGER_CASTS = names("long int bool")
+PERMUTATIONS = names("permute transpose t T mT swapaxes swapdims movedim moveaxis")
+PICKS = names(
+    "getitem index_select masked_select narrow select split chunk unbind tensor_split "
+    "_pack_padded_sequence"
+)
+JOINS = names("cat stack vstack")
+MOVES = PERMUTATIONS | PICKS | JOINS
+"""Every value of the result is one of the first argument's."""
+COPIES = names("expand repeat tile repeat_interleave flip roll gather pad pad_sequence")
+"""The same, but values may repeat, and padding may be added."""
+LOSS_CALLS = {
+    **dict.fromkeys(names("cross_entropy nll_loss"), "cross_entropy"),
+    **dict.fromkeys(
+        names("binary_cross_entropy binary_cross_entropy_with_logits"), "binary_cross_entropy"
+    ),
+    **dict.fromkeys(names("mse_loss l1_loss smooth_l1_loss huber_loss"), "mse"),
+}
+MEETINGS = names("sub add mul and eq ne gather getitem where masked_fill setitem dot matmul")
+"""Where labels or a mask can meet what the model computed."""
+
+RETURNS_INPUT_UNCHANGED = SAME_VALUES | INTEGER_CASTS
 SECOND_ARGUMENT_IS_A_TEMPLATE = names("to type_as view_as reshape_as expand_as")
 TEMPLATE_ONLY = names("zeros_like ones_like full_like new_zeros new_ones new_full")
 # Custom kernels write their results into these, unseen.
@@ -39,6 +60,7 @@ ESCAPES = names(
 )
 # These turn token ids into features.
 FEATURE_MAKERS = CONVOLUTIONS | names("embedding embedding_bag linear lstm gru rnn_tanh rnn_relu")
+MIXING = FEATURE_MAKERS | TRANSPOSED_CONVOLUTIONS | names("attention matmul addmm einsum")
 
 _SYNONYMS = {
     **dict.fromkeys(("iadd", "radd"), "add"),
@@ -47,6 +69,7 @@ _SYNONYMS = {
     **dict.fromkeys(("idiv", "truediv", "itruediv", "divide", "true_divide"), "div"),
     **dict.fromkeys(("concat", "concatenate"), "cat"),
     **dict.fromkeys(("mm", "bmm"), "matmul"),
+    **dict.fromkeys(("iand", "logical_and", "bitwise_and"), "and"),
     "_threshold": "threshold",
 }
 

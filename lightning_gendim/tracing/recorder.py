@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_gendim._support.structures import storage_address
+from lightning_gendim._support.structures import storage_address, tensors_in
 from lightning_gendim.tracing.graph import INPUT, UNTRACED, Graph, Node
 from lightning_gendim.tracing.operations import (
     ESCAPES,
     FEATURE_MAKERS,
+    LOSS_CALLS,
+    MIXING,
     RANDOM,
     RETURNS_INPUT_UNCHANGED,
     SECOND_ARGUMENT_IS_A_TEMPLATE,
@@ -25,16 +27,25 @@ from lightning_gendim.tracing.operations import (
     WRITES_FIRST_ARGUMENT,
     operation_name,
 )
+from lightning_gendim.tracing.values import ValueKeeper
 from lightning_gendim.tracing.weights import WeightKeeper
 
-_CONSTANT = object()
+_CONSTANT, _PATTERN = object(), object()
+_FROM_PYTHON_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
 class Recorder(TorchFunctionMode):
     """Builds a `Graph` between `start` and `stop`. It never changes a result and never raises."""
 
-    def __init__(self, model: nn.Module, copy_weights: bool = False) -> None:
-        """`copy_weights` is for sharded models, whose full weights exist only while in use."""
+    def __init__(
+        self, model: nn.Module | None, copy_weights: bool = False, rests: bool = False
+    ) -> None:
+        """
+        Args:
+            model: Its tensors count as constants. None is faster, where no norm is needed.
+            copy_weights: For sharded models, whose full weights exist only while in use.
+            rests: Whether to record nothing from a reduced loss until `wake`.
+        """
         super().__init__()
         self.graph = Graph()
         self.failure: Exception | None = None
@@ -44,15 +55,19 @@ class Recorder(TorchFunctionMode):
         self._origins = WeakIdKeyDictionary()
         self._views: dict[int, list[weakref.ref[Tensor]]] = defaultdict(list)
         self.weights = WeightKeeper(copy_all=copy_weights)
+        self.values = ValueKeeper()
+        self._rests, self._resting = rests, False
         self._listening = True
         self._position: int | None = None
         self._held = self._tensors_of_the_model()
 
     def start(self) -> None:
         """Join torch's stack of modes, where `stop` left it."""
-        depth = torch._C._len_torch_function_stack()
-        position = depth if self._position is None else self._position
-        above = [_pop_mode() for _ in range(depth - position)]
+        above = []
+        if self._position is not None:
+            above = [
+                _pop_mode() for _ in range(torch._C._len_torch_function_stack() - self._position)
+            ]
         for mode in (self, *reversed(above)):
             _push_mode(mode)
 
@@ -66,6 +81,18 @@ class Recorder(TorchFunctionMode):
                 _push_mode(mode)
 
     @contextmanager
+    def recording(self) -> Iterator[None]:
+        self.wake()
+        self.start()
+        try:
+            yield
+        finally:
+            self.stop()
+
+    def wake(self) -> None:
+        self._resting = False
+
+    @contextmanager
     def deaf(self) -> Iterator[None]:
         """Leave the monitor's own operations out of the graph."""
         before, self._listening = self._listening, False
@@ -76,10 +103,14 @@ class Recorder(TorchFunctionMode):
 
     def node_of(self, tensor: Tensor) -> Node | None:
         origin = self._origins.get(tensor)
-        return origin if isinstance(origin, Node) else None
+        if isinstance(origin, Node):
+            return origin
+        return None
 
     def is_constant(self, tensor: Tensor) -> bool:
-        return self._origins.get(tensor) is _CONSTANT or isinstance(tensor, nn.Parameter)
+        return self._origins.get(tensor) in (_CONSTANT, _PATTERN) or isinstance(
+            tensor, nn.Parameter
+        )
 
     def add_input(self, tensor: Tensor, source: tuple[Any, ...] | None) -> None:
         is_mask = bool(source and re.search(r"(^|_)masks?$", str(source[-1]).lower()))
@@ -89,7 +120,18 @@ class Recorder(TorchFunctionMode):
 
     def add_opaque(self, op: str, tensor: Tensor, parents: Sequence[Node]) -> Node:
         """Stand in for operations that ran unrecorded."""
-        return self.bind(tensor, self._new_node(op, tensor, tuple(parents), True))
+        node = self._new_node(op, tensor, tuple(parents), True)
+        node.computed = True
+        return self.bind(tensor, node)
+
+    def add_kept(self, tensor: Tensor) -> Node:
+        """The node of a tensor that is named from outside the step, with its value kept."""
+        node = self.node_of(tensor)
+        if node is None:
+            node = self.bind(tensor, self._new_node(UNTRACED, tensor, (), False))
+        with self.deaf():
+            self.values.keep(node, tensor)
+        return node
 
     def __torch_function__(
         self,
@@ -98,11 +140,17 @@ class Recorder(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if args and _writes_in_place(func):
-            self._safely(self.weights.before_write, _tensors_in(args[0]))
-        result = func(*args, **(kwargs or {}))
-        self._safely(self._record, func, args, kwargs or {}, result)
+        kwargs = kwargs or {}
+        if args and (_writes_in_place(func) or kwargs.get("inplace")):
+            self._safely(self._before_write, tensors_in(args[0]))
+        result = func(*args, **kwargs)
+        if not self._resting:
+            self._safely(self._record, func, args, kwargs, result)
         return result
+
+    def _before_write(self, tensors: list[Tensor]) -> None:
+        self.weights.before_write(tensors)
+        self.values.before_write(tensors)
 
     def _safely(self, work: Callable[..., None], *args: Any) -> None:
         if self._listening and self.failure is None:
@@ -115,7 +163,11 @@ class Recorder(TorchFunctionMode):
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> None:
         op = operation_name(func)
-        outputs = [args[0]] if op in WRITES_FIRST_ARGUMENT else _tensors_in(result)
+        if op in ("backward", "grad") and args and func.__name__ == op:
+            self._note_differentiation(tensors_in(args[0]))
+        if op in WRITES_FIRST_ARGUMENT:
+            result = args[0]
+        outputs = tensors_in(result)
         if not outputs and op not in ESCAPES:
             return
         if op == "set" and isinstance(args[0], nn.Parameter):  # FSDP gathering its weights
@@ -127,26 +179,54 @@ class Recorder(TorchFunctionMode):
             args, kwargs = (), {}
         elif op in SECOND_ARGUMENT_IS_A_TEMPLATE:
             args = args[:1] + tuple(a for a in args[1:] if not isinstance(a, Tensor))
-        inputs = _tensors_in((args, tuple(kwargs.values())))
+        inputs = tensors_in((args, tuple(kwargs.values())))
         parents = tuple(node for node in map(self._origin, inputs) if node is not None)
         if not parents and op not in RANDOM:
-            self._origins.update(dict.fromkeys(outputs, _CONSTANT))
+            self._origins.update(dict.fromkeys(outputs, self._kind_of_constant(op, inputs)))
             return
         if not outputs:
             self.graph.escapes.append(self._new_node(op, inputs[0], parents, False))
             return
-        described_args = self._describe(args)
-        described_kwargs = {key: self._describe(value) for key, value in kwargs.items()}
+        self._add_results(func, op, args, kwargs, inputs, outputs, parents)
+
+    def _add_results(
+        self,
+        func: Callable[..., Any],
+        op: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        parents: tuple[Node, ...],
+    ) -> None:
+        described_args = self.describe(args)
+        described_kwargs = {key: self.describe(value) for key, value in kwargs.items()}
         features = op in FEATURE_MAKERS or any(parent.carries_features for parent in parents)
-        for output in outputs:
+        computed = op in MIXING or any(isinstance(t, nn.Parameter) for t in inputs)
+        # An operand that the operation has overwritten no longer holds its node's value.
+        intact = [tensor for tensor in inputs if tensor is not outputs[0]]
+        operands = {found: tensor for tensor in intact if (found := self.node_of(tensor))}
+        for part, output in enumerate(outputs):
             numeric = output.is_floating_point() or output.is_complex()
             node = self._new_node(
                 op, output, parents, features and (numeric or output.dtype == torch.uint8)
             )
             node.args, node.kwargs = described_args, described_kwargs
-            if op not in RETURNS_INPUT_UNCHANGED and any(output is tensor for tensor in inputs):
+            node.func, node.part, node.computed = func, part, node.computed or computed
+            if op not in RETURNS_INPUT_UNCHANGED and len(intact) < len(inputs):
                 self._mark_other_views(output, node)
             self.bind(output, node)
+        self.values.keep_operands(node, operands)
+        if self._rests and op in LOSS_CALLS and not node.shape and not outputs[0].requires_grad:
+            self._resting = True
+
+    def _kind_of_constant(self, op: str, inputs: list[Tensor]) -> object:
+        if op in _FROM_PYTHON_DATA or any(self._origins.get(t) is not _PATTERN for t in inputs):
+            return _CONSTANT
+        return _PATTERN
+
+    def _note_differentiation(self, losses: list[Tensor]) -> None:
+        self.graph.differentiated.update(filter(None, map(self.node_of, losses)))
 
     def _origin(self, tensor: Tensor) -> Node | None:
         """The tensor's node, or None for a constant."""
@@ -160,6 +240,8 @@ class Recorder(TorchFunctionMode):
         return self.node_of(tensor)
 
     def _tensors_of_the_model(self) -> dict[int, weakref.ref[Tensor]]:
+        if self._model is None:
+            return {}
         return {
             id(value): weakref.ref(value)
             for module in self._model.modules()
@@ -167,20 +249,26 @@ class Recorder(TorchFunctionMode):
             if isinstance(value, Tensor)
         }
 
-    def _describe(self, value: Any) -> Any:
+    def describe(self, value: Any) -> Any:
+        """An argument with a node or a weight in place of each tensor."""
         if isinstance(value, Tensor):
-            return self.node_of(value) or self.weights.keep(value, self._is_held(value))
-        if isinstance(value, list | tuple):
-            items = [self._describe(item) for item in value]
-            return items if isinstance(value, list) else tuple(items)
+            is_pattern = self._origins.get(value) is _PATTERN
+            return self.node_of(value) or self.weights.keep(value, self._is_held(value), is_pattern)
+        if isinstance(value, list):
+            return [self.describe(item) for item in value]
+        if isinstance(value, tuple):
+            return tuple(self.describe(item) for item in value)
         return value
 
     def _is_held(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) or id(tensor) in self._held
 
     def _new_node(self, op: str, tensor: Tensor, parents: tuple[Node, ...], features: bool) -> Node:
-        shape = () if tensor.is_nested else tuple(tensor.shape)
+        shape: tuple[int, ...] = ()
+        if not tensor.is_nested:
+            shape = tuple(tensor.shape)
         node = Node(len(self.graph.nodes), op, shape, tensor.dtype, parents, features)
+        node.computed = any(parent.computed for parent in parents)
         self.graph.nodes.append(node)
         self.has_features |= features
         return node
@@ -197,8 +285,7 @@ class Recorder(TorchFunctionMode):
         candidates = [view() for view in self._views.pop(address, [])] + [written._base]
         for view in {id(view): view for view in candidates if view is not None}.values():
             if view is not written and storage_address(view) == address:
-                before = self.node_of(view)
-                parents = (write,) if before is None else (before, write)
+                parents = (*filter(None, [self.node_of(view)]), write)
                 features = any(parent.carries_features for parent in parents)
                 self.bind(view, self._new_node("a write through a view", view, parents, features))
 
@@ -207,11 +294,3 @@ def _writes_in_place(func: Callable[..., Any]) -> bool:
     name: str = getattr(func, "__name__", "")
     operators = ("__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
     return name in operators or (name.endswith("_") and not name.endswith("__"))
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tensors_in(item)]
-    return []

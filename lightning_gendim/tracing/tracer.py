@@ -1,5 +1,6 @@
-"""Ties module calls to the recorded graph, for the first batch of a pass."""
+"""Ties module calls to the recorded graph."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,7 @@ class TracedCall:
     call: Call
     inputs: list[Node]
     first_node: int
+    end_node: int = 0
     main_path: Path = ()
     outputs: dict[Path, Node] = field(default_factory=dict)
 
@@ -40,8 +42,9 @@ class TracedCall:
 class Tracer(Observer):
     """Records one batch, and finds each call's tensors in the graph."""
 
-    def __init__(self, model: nn.Module, batch: Any) -> None:
-        self.recorder = Recorder(model, copy_weights=is_sharded(model))
+    def __init__(self, recorder: Recorder, batch: Any, opaque: Collection[str] = ()) -> None:
+        """The modules named in `opaque` run unrecorded, each as one step."""
+        self.recorder, self._opaque = recorder, opaque
         self.graph = self.recorder.graph
         self.calls: dict[CallKey, TracedCall] = {}
         self._unrecorded: Call | None = None
@@ -49,6 +52,10 @@ class Tracer(Observer):
         for path, tensor in leaves(batch):
             if self.recorder.node_of(tensor) is None:
                 self.recorder.add_input(tensor, path)
+
+    @classmethod
+    def of_everything(cls, model: nn.Module, batch: Any) -> "Tracer":
+        return cls(Recorder(model, copy_weights=is_sharded(model)), batch)
 
     def node(self, key: CallKey, path: Path) -> Node | None:
         if self.recorder.failure or key not in self.calls:
@@ -61,19 +68,29 @@ class Tracer(Observer):
 
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         recorder = self.recorder
+        if self._is_inside_an_opaque_call(call):
+            return
+        recorder.wake()
         tensors = [tensor for _, tensor in leaves((args, kwargs))]
         # The step made the model's input itself, from raw text for example.
-        if not recorder.has_features and any(True for _ in call.module.parameters(recurse=False)):
+        is_opaque = call.name in self._opaque
+        if not recorder.has_features and any(True for _ in call.module.parameters(is_opaque)):
             for tensor in tensors:
                 if recorder.node_of(tensor) is None and not isinstance(tensor, nn.Parameter):
                     recorder.add_input(tensor, None)
         inputs = [node for node in map(recorder.node_of, tensors) if node is not None]
         self.calls[call.key] = TracedCall(call, inputs, len(self.graph.nodes))
-        if self._unrecorded is None and isinstance(call.module, UNRECORDED):
+        if self._unrecorded is None and (is_opaque or isinstance(call.module, UNRECORDED)):
             recorder.stop()
             self._unrecorded, self._latest = call, inputs
 
+    def _is_inside_an_opaque_call(self, call: Call) -> bool:
+        region = self._unrecorded
+        return region is not None and region is not call and region.name in self._opaque
+
     def exit(self, call: Call, output: Any) -> None:
+        if self._is_inside_an_opaque_call(call):
+            return
         recorder, traced, region = self.recorder, self.calls[call.key], self._unrecorded
         if call is region:
             self._unrecorded = None
@@ -83,9 +100,15 @@ class Tracer(Observer):
         ):
             return
         traced.main_path = next((path for path, _ in candidate_tensors(output)), ())
+        ends_in_its_layers = isinstance(call.module, nn.TransformerEncoder) and not call.module.norm
         for path, tensor in leaves(output):
             node = recorder.node_of(tensor)
-            if node is None and call is region and getattr(call.module, "norm", True) is None:
+            if (
+                node is None
+                and call is region
+                and ends_in_its_layers
+                and call.name not in self._opaque
+            ):
                 node = recorder.bind(tensor, self._latest[0])  # the last layer's result, padded
             elif node is None and region:
                 node = recorder.add_opaque(ATTENTION, tensor, self._latest)
@@ -95,3 +118,4 @@ class Tracer(Observer):
                 node = recorder.add_opaque(type(call.module).__name__, tensor, traced.inputs)
             if node is not None:
                 traced.outputs[path] = node
+        traced.end_node = len(self.graph.nodes)

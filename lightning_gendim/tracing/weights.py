@@ -21,8 +21,15 @@ class WeightKeeper:
         self._owned: deque[tuple[Weight, int]] = deque()
         self._owned_bytes = 0
 
-    def keep(self, tensor: Tensor, held_by_the_model: bool) -> Weight:
-        weight = Weight(tensor.detach(), tensor.shape)
+    def keep(self, tensor: Tensor, held_by_the_model: bool, is_pattern: bool) -> Weight:
+        weight = Weight(
+            tensor.detach(),
+            tensor.shape,
+            tensor.dtype,
+            held_by_the_model,
+            is_pattern,
+            tensor.requires_grad,
+        )
         if self._copy_all or not held_by_the_model:
             self._own(weight, copy=self._copy_all)
         if not self._copy_all and (address := storage_address(tensor)):
@@ -32,7 +39,7 @@ class WeightKeeper:
     def before_write(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             for weight in self._borrowed.pop(storage_address(tensor), ()):
-                self.overwritten = True
+                self.overwritten |= not weight.is_pattern
                 self._own(weight, copy=True)
 
     def _own(self, weight: Weight, copy: bool) -> None:

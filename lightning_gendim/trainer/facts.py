@@ -43,7 +43,8 @@ def host_of(trainer: "Trainer", module: "LightningModule") -> Host:
         trainer.precision_plugin.val_step_context,
         loader,
         _trained_samples(trainer),
-        in_step,
+        has_a_step=True,
+        in_step=in_step,
     )
 
 
@@ -82,7 +83,9 @@ def expected_batches(trainer: "Trainer") -> list[float]:
 
 
 def loader_facts(trainer: "Trainer", index: int, ranks: Ranks) -> LoaderFacts:
-    loader = dict(enumerate(_evaluation_loaders(trainer))).get(index)
+    loaders, loader = _evaluation_loaders(trainer), None
+    if index < len(loaders):
+        loader = loaders[index]
     return LoaderFacts(index, _numbering_of(loader, ranks), getattr(loader, "batch_size", None))
 
 

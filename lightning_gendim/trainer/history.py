@@ -79,9 +79,7 @@ class History:
         if parent is None or parent.pid != self._owner:
             return
         letter = {
-            "history": json.loads(
-                formats.history_json(list(map(formats.report_json, self._reports)))
-            ),
+            "reports": list(map(formats.encode_report, self._reports)),
             "validations": self.validations,
             "run_start": self._run_start,
         }
@@ -95,7 +93,10 @@ class History:
         self._adopt(letter)
 
     def _adopt(self, letter: dict[str, Any]) -> None:
-        self._reports, self._encoded = list(map(as_report, formats.decode(letter["history"]))), []
+        self._reports, self._encoded = (
+            [as_report(formats.decode(stored)[0]) for stored in letter["reports"]],
+            [],
+        )
         self.validations, self._run_start = letter["validations"], letter["run_start"]
 
     def catch_up(self) -> None:

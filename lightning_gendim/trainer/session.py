@@ -86,20 +86,21 @@ class Session:
         trainer, ranks = self._trainer, self._ranks
         if ranks.size > 1 and roll_call.may_have_absent_ranks(trainer, self._module):
             name = f"{self._options.prefix}/{self._call_number}/{self._validations}"
-            if not roll_call.everyone_is_present(ranks, name):
-                self._ranks = Ranks()
+            self._ranks = Ranks()  # if asking fails, the others give this rank up
+            if roll_call.everyone_is_present(ranks, name):
+                self._ranks = ranks
 
     def start_batch(self, batch: Any, index: int | None) -> None:
         if self._validation is not None:
             with self._guard("start capturing"):
                 self._validation.start_batch(batch, index)
 
-    def end_batch(self, index: int | None) -> None:
+    def end_batch(self, returned: Any, index: int | None) -> None:
         with self._guard("finish capturing"):
             close_all_watches()
         if self._validation is not None:
             with self._guard("finish capturing"):
-                self._validation.end_batch(index)
+                self._validation.end_batch(returned, index)
 
     def end_epoch(self) -> None:
         """Measure and log; `log` is not allowed any later."""

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from lightning_gendim._support.diagnostics import explain
+from lightning_gendim._support.diagnostics import Failure, explain
 from lightning_gendim.measure.inputs import ReportHeader
 from lightning_gendim.pipeline.loader_pass import LoaderPass
 from lightning_gendim.pipeline.ranks import Ranks
@@ -21,7 +21,7 @@ _COMBINED = "the loaders are combined into one batch; use the 'sequential' mode"
 
 
 class Validation:
-    """Sends each batch to its loader's pass. A pass that could not start is its reason."""
+    """Sends each batch to its loader's pass."""
 
     def __init__(
         self, trainer: "Trainer", module: "LightningModule", run: MonitoredRun, ranks: Ranks
@@ -32,29 +32,29 @@ class Validation:
         self.loaders = range(len(self._expected))
         self._passes = {index: self._start_pass(module, index) for index in self.loaders}
 
-    def _start_pass(self, module: "LightningModule", index: int) -> LoaderPass | str:
+    def _start_pass(self, module: "LightningModule", index: int) -> LoaderPass | Failure:
         """Never raises: a rank that made no report would leave the others waiting."""
         try:
             loader = facts.loader_facts(self._trainer, index, self._ranks)
             return LoaderPass(self._run, facts.host_of(self._trainer, module), loader)
         except Exception as error:
-            return explain(error)
+            return Failure(explain(error))
 
     def start_batch(self, batch: Any, index: int | None) -> None:
         if index is None and len(self._passes) > 1:
-            self._passes = dict.fromkeys(self._passes, _COMBINED)
+            self._passes = dict.fromkeys(self._passes, Failure(_COMBINED))
         self._batches[index or 0] += 1
         if isinstance(found := self._passes.get(index or 0), LoaderPass):
             found.before_batch(batch)
 
-    def end_batch(self, index: int | None) -> None:
+    def end_batch(self, returned: Any, index: int | None) -> None:
         if isinstance(found := self._passes.get(index or 0), LoaderPass):
-            found.after_batch()
+            found.after_batch(returned)
 
     def report(self, header: ReportHeader) -> Report:
         """Every rank must call this, once for each loader."""
         found = self._passes.pop(header.dataloader_idx)
-        if isinstance(found, str):
+        if isinstance(found, Failure):
             return make_report(self._run, self._ranks, header, found)
         notes = self._notes(header.dataloader_idx)
         self._run.warn_about(notes)

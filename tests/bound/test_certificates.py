@@ -5,9 +5,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scipy import stats
+from torch import nn
 
 from lightning_gendim import GeneralizationMonitor
-from lightning_gendim.bound.certificates import clopper_pearson, delta_at, empirical_bernstein
+from lightning_gendim.bound.certificates import (
+    bounded_mean,
+    clopper_pearson,
+    delta_at,
+    empirical_bernstein,
+)
 from tests.helpers import all_notes, analyzed, blobs, fit, loader, mlp
 
 
@@ -74,3 +80,36 @@ def test_squared_error_is_certified_only_at_a_given_level():
     report = analyzed(data=data, loss_clip=9)
     assert report.held_out_loss < report.certified_loss < report.loss_clip == 9
     assert report.error is None
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda random, size: random.random(size) < 0.02,
+        lambda random, size: random.random(size) < 0.4,
+        lambda random, size: np.where(random.random(size) < 0.03, 1, 0.2),
+        lambda random, size: random.beta(8, 4, size),
+    ],
+)
+@pytest.mark.parametrize("n", [10, 200])
+def test_the_certificate_for_error_rates_covers(draw, n):
+    random = np.random.default_rng(0)
+    truth, rates = draw(random, 10**6).mean(), draw(random, (1000, n)).astype(float)
+    bounds = np.array([bounded_mean(r.mean(), r.var(ddof=1), n, 0.1) for r in rates])
+    assert (bounds < truth).mean() <= 0.1
+
+
+def test_reports_cover_where_an_examples_positions_are_all_right_or_all_wrong():
+    """A certificate that counted the 1,200 positions would fail in a third of these runs."""
+    identity = nn.Sequential(nn.Linear(2, 2, bias=False))
+    identity[0].weight.data.copy_(torch.eye(2))
+    loss, reports = math.log(1 + math.exp(-3)) + 0.2 * 3, []
+    for _ in range(60):
+        wrong = (torch.rand(30, 1) < 0.2).expand(30, 40)
+        logits = torch.tensor([3.0, 0]) + torch.randn(30, 40, 1) / 100
+        reports.append(analyzed(identity, [(logits, wrong.long())], max_samples=30, loss_clip=4))
+    assert {(r.n, r.n_positions) for r in reports} == {(30, 1200)}
+    assert np.mean([r.certified_error < 0.2 for r in reports]) <= 0.05
+    assert np.mean([r.certified_loss < loss for r in reports]) <= 0.05
+    naive = [clopper_pearson(r.error * 1200, 1200, 0.05) < 0.2 for r in reports]
+    assert np.mean(naive) > 0.2

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from scipy.spatial.distance import pdist
 from torch import nn
 
-from lightning_gendim.capture.sampling import Reservoir
+from lightning_gendim.capture.sampling import Picks, Reservoir
 from tests.helpers import (
     analyzed,
     assert_same_numbers,
@@ -61,8 +61,8 @@ def test_a_row_of_many_megabytes_is_kept_whole():
 
 @torch.no_grad()
 def test_a_large_row_has_its_own_pages():
-    reservoir, values = Reservoir(300, seed=0), torch.randn(10, 4096)
-    reservoir.write("row", reservoir.admit(np.arange(10), 10), values)
+    reservoir, values = Reservoir(300), torch.randn(10, 4096)
+    reservoir.write("row", Picks(reservoir.admit(np.arange(10))[1]), values)
     assert not reservoir.columns["row"].untyped_storage().resizable()
     torch.testing.assert_close(reservoir.columns["row"][:10], values)
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from lightning_gendim.capture.sampling import Reservoir, position_keys
+from lightning_gendim.capture.sampling import Picks, Reservoir, position_keys
 from tests.helpers import analyzed, assert_same_numbers, blobs, loader
 
 
@@ -14,10 +14,10 @@ def test_the_sample_is_the_same_at_any_batch_size(batch_size):
 
 
 def test_the_reservoir_is_bounded_and_uniform():
-    reservoir = Reservoir(500, seed=3)
+    reservoir = Reservoir(500)
     for positions in np.array_split(np.arange(20_000), 61):
-        admission = reservoir.admit(positions, len(positions))
-        reservoir.write("position", admission, admission.pick(torch.from_numpy(positions)))
+        rows, slots = map(Picks, reservoir.admit(position_keys(positions, 3)))
+        reservoir.write("position", slots, rows.of(torch.from_numpy(positions)))
     kept = reservoir.columns["position"].numpy()
     assert set(kept) == set(np.argsort(position_keys(np.arange(20_000), 3))[:500])
     assert stats.kstest(kept / 20_000, "uniform").pvalue > 0.01

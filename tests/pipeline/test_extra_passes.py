@@ -9,9 +9,17 @@ from tests.helpers import Wrapped, blobs, loader, mlp, one_warning, trainer, val
 X, Y = blobs()
 
 
-def test_a_step_that_prepares_its_input_needs_forward_fn():
+@pytest.mark.parametrize("prepare", [lambda x: 3 * x.flip(1), lambda x: x.div_(9)])
+def test_a_step_that_prepares_its_input_is_run_again(prepare):
+    report = validated(
+        step=lambda m, b: F.cross_entropy(m(prepare(b[0])), b[1]), train_data=loader(batch_size=7)
+    )
+    assert report.gap == pytest.approx(0, abs=1e-6)
+
+
+def test_an_input_prepared_outside_torch_needs_forward_fn():
     def step(module, batch):
-        return F.cross_entropy(module(3 * batch[0]), batch[1])
+        return F.cross_entropy(module(torch.from_numpy(3 * batch[0].numpy())), batch[1])
 
     with one_warning("another output.*forward_fn"):
         assert validated(step=step, train_data=loader()).gap is None
@@ -30,7 +38,8 @@ def test_a_step_that_only_reshapes_does_not():
 def test_an_input_prepared_in_place_needs_forward_fn():
     with one_warning("forward_fn"):
         report = validated(
-            step=lambda m, b: F.cross_entropy(m(b[0].div_(9)), b[1]), train_data=loader()
+            step=lambda m, b: F.cross_entropy(m(b[0].div_(b[0].max().item())), b[1]),
+            train_data=loader(),
         )
     assert report.gap is None
 

@@ -56,10 +56,9 @@ def test_explicit_targets(targets):
     assert_same_numbers(analyzed(data=loader(X, Y + 1, Y), targets=targets), analyzed())
 
 
-def test_labels_that_the_step_computes_are_not_guessed():
+def test_labels_that_the_step_computes_are_the_ones_scored():
     report = validated(data=loader(X, Y + 1), step=lambda m, b: F.cross_entropy(m(b[0]), b[1] - 1))
-    assert (report.loss, report.error) == ("none", None)
-    assert "pass `targets`" in all_notes(report)
+    assert_same_numbers(report, analyzed())
 
 
 def test_labels_out_of_range_or_missing_give_no_label_terms():
@@ -77,7 +76,7 @@ def test_labels_out_of_range_or_missing_give_no_label_terms():
         (nn.LogSoftmax(1), F.nll_loss),
         (nn.Softmax(1), lambda p, y: F.nll_loss(p.log(), y)),
         (nn.Softmax(1), F.cross_entropy),
-        (Apply(lambda u: F.softmax(u + 1, 1)), lambda p, y: p.mean()),
+        (Apply(lambda u: F.softmax(u + 1, 1)), lambda p, y: (p.argmax(1) == y).float().mean()),
         (Apply(lambda u: F.log_softmax(u + 1, 1)), F.nll_loss),
     ],
 )
@@ -138,8 +137,10 @@ def test_multi_label_regression_and_soft_labels(labels, loss, name):
 
 def test_a_step_with_another_loss_is_noted():
     report = validated(step=lambda m, b: F.cross_entropy(m(b[0]) / 2, b[1], label_smoothing=0.1))
-    assert "not the plain loss" in all_notes(report)
-    assert "applies `div`" in all_notes(report)
+    assert "label smoothing is ignored" in all_notes(report)
+    assert "after `div`" in report.predictor
+    assert report.held_out_loss == pytest.approx(F.cross_entropy(mlp()(X) / 2, Y).item())
+    assert report["net.1"].lipschitz == pytest.approx(analyzed()["1"].lipschitz / 2)
 
 
 @pytest.mark.parametrize("loss", [F.mse_loss, lambda a, b: (a - b).square().mean()])
@@ -148,23 +149,6 @@ def test_an_autoencoder_ignores_the_class_labels_of_its_batch(loss):
     assert (report.loss, names(report)) == ("none", ["net.1", "output"])
     assert report.min_bound == report["output"].geometry
     assert "label-free" in all_notes(report)
-
-
-def test_labels_for_each_pixel_or_token_give_the_label_free_bound():
-    pixels = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 2, 1))
-    tokens = nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 30))
-    ids = torch.randint(30, (50, 6))
-    for report in (
-        validated(pixels, loader(torch.randn(50, 3, 5, 5), torch.randint(2, (50, 5, 5)))),
-        validated(
-            tokens,
-            loader(ids, ids),
-            lambda m, b: F.cross_entropy(m(b[0]).flatten(0, 1), b[1].flatten()),
-        ),
-    ):
-        assert (report.loss, report.n, len(report.layers)) == ("none", 50, 2)
-        assert report.min_bound > 0
-        assert "for each token or pixel" in all_notes(report)
 
 
 def contrastive(first, second):

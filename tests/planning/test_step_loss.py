@@ -12,15 +12,12 @@ X, Y = blobs()
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda u, y: F.cross_entropy(-u, y),
-        lambda u, y: F.cross_entropy(F.normalize(u) @ torch.ones(3, 3).triu(), y),
-        lambda u, y: F.mse_loss(u.sigmoid().sum(1), y.float()),
         lambda u, y: (torch.cdist(u, u) * (y[:, None] == y)).mean(),
         lambda u, y: F.gaussian_nll_loss(u[:, 0], y.float(), u[:, 1].exp()),
     ],
 )
-def test_an_output_that_is_not_the_prediction_gets_no_error(loss):
-    with one_warning("label-free.*pass `loss`"):
+def test_an_unknown_loss_gets_no_error(loss):
+    with one_warning("label-free.*pass `scored="):
         report = validated(step=lambda m, b: loss(m(b[0]), b[1]))
     assert (report.error, report.certified_error, report.held_out_loss) == (None, None, None)
     assert report.min_bound > 0
@@ -38,8 +35,8 @@ def test_squared_error_in_reverse_or_by_hand():
     for loss in (lambda u, y: F.mse_loss(y, u), lambda u, y: (y - u).square().mean()):
         report = validated(data=data, step=lambda m, b, loss=loss: loss(m(b[0]), b[1]))
         assert_same_numbers(report, analyzed(data=data))
-    with one_warning("does not look like mse"):
-        validated(data=data, step=lambda m, b: (m(b[0]) - b[1] / 9).square().mean())
+    report = validated(data=data, step=lambda m, b: (m(b[0]) - b[1] / 9).square().mean())
+    assert_same_numbers(report, analyzed(data=loader(X, data.dataset.tensors[1] / 9)))
 
 
 @pytest.mark.parametrize("clamp", [lambda p: p.clamp(1e-6, 1 - 1e-6), lambda p: p.clamp_min(1e-6)])

@@ -1,0 +1,177 @@
+"""Reads the rows of one batch, inside the hooks."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gendim._support.diagnostics import explain
+from lightning_gendim._support.structures import at, leaves
+from lightning_gendim.capture.batch import OpenBatch
+from lightning_gendim.capture.labels import to_logits
+from lightning_gendim.capture.reducing import Activation
+from lightning_gendim.planning.layout import Layout
+from lightning_gendim.planning.plan import OutputPlan, Plan
+from lightning_gendim.planning.rows import Shapes, turns_of
+from lightning_gendim.planning.survey import Survey
+from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.tracing.graph import Node
+from lightning_gendim.tracing.hooks import Call, Observer
+from lightning_gendim.tracing.naming import CallKey
+from lightning_gendim.tracing.tracer import Tracer
+
+Rows = dict[str, list[Activation] | str]
+_EXCERPT_WIDTH = 64
+_RECENT_FORWARDS = 3
+_MISSING = "it did not run in every batch; leave it out of `layers`"
+
+
+def _read(opened: OpenBatch, call: Call, result: Any, layout: Layout) -> Activation | str:
+    try:
+        return opened.reader.read(call, result, layout)
+    except Exception as error:
+        return explain(error)
+
+
+def _read_output(opened: OpenBatch, call: Call, result: Any, output: OutputPlan) -> Activation:
+    return opened.reader.read(call, result, output.layout, partial(to_logits, link=output.link))
+
+
+def _excerpt(result: Any, layout: Layout) -> Tensor:
+    """To tell whether two passes, or two ranks, gave the same outputs."""
+    _, tensor = next(leaves(at(result, layout.path)))
+    if tensor.is_nested:
+        tensor = tensor.values()
+    rows = tensor.detach()[None].movedim(min(layout.batch_axis + 1, tensor.ndim), 0)
+    while rows.ndim > 2 and rows[0].numel() > _EXCERPT_WIDTH**2:
+        rows = rows[:, rows.shape[1] // 2]
+    rows = rows.flatten(min(1, rows.ndim - 1)).reshape(len(rows), -1)
+    return rows[:, :: max(1, rows.shape[1] // _EXCERPT_WIDTH)].clone()
+
+
+def _all_or_why_not(parts: list[Activation | str]) -> list[Activation] | str:
+    for part in parts:
+        if isinstance(part, str):
+            return part
+    return [part for part in parts if isinstance(part, Activation)]
+
+
+class CandidateRows(Observer):
+    """Reads whatever the survey, which is told of each call first, holds to be a possible row."""
+
+    def __init__(self, survey: Survey, opened: OpenBatch) -> None:
+        self._survey, self._opened = survey, opened
+        self._by_example: dict[CallKey, Activation | str] = {}
+        self._by_position: dict[CallKey, Activation | str] = {}
+
+    def exit(self, call: Call, output: Any) -> None:
+        candidates = self._survey.candidates
+        if len(self._by_example) >= len(candidates):  # a block has taken the place of its parts
+            for key in self._by_example.keys() - candidates.keys():
+                del self._by_example[key]
+                self._by_position.pop(key, None)
+        layout = candidates.get(call.key)
+        if not isinstance(layout, Layout):
+            return
+        self._by_example[call.key] = _read(self._opened, call, output, layout)
+        dense = self._survey.by_position.get(call.key)
+        if dense is not None and layout.token_axis is None:  # tokens are copied whole anyway
+            self._by_position[call.key] = _read(self._opened, call, output, dense)
+
+    @property
+    def shapes(self) -> Shapes:
+        found: dict[CallKey, tuple[int, ...] | str] = {}
+        for key, activation in self._by_example.items():
+            if isinstance(activation, str):
+                found[key] = activation
+            else:
+                found[key] = activation.shape
+        return found
+
+    def rows(self, plan: Plan, forwards: list[int]) -> tuple[Rows, Tensor]:
+        """The plan's rows, and an excerpt of the output."""
+        survey, rows = self._survey, Rows()
+        keys = {turn: key for key, turn in turns_of(survey.returned, plan.output.module).items()}
+        for row in plan.hidden:
+            if row.layout is None:
+                rows[row.name] = row.problem
+                continue
+            read = self._by_example
+            if row.layout.by_position:
+                read = read | self._by_position
+            parts = [keys[row.turn.moved(forward - forwards[0])] for forward in forwards]
+            rows[row.name] = _all_or_why_not([read.get(key, _MISSING) for key in parts])
+        call, result = survey.tracer.calls[plan.output.key].call, survey.outputs[plan.output.key]
+        if plan.output.is_a_row:
+            rows[OUTPUT] = [_read_output(self._opened, call, result, plan.output)]
+        return rows, _excerpt(result, plan.output.layout)
+
+
+@dataclass
+class Forward:
+    """The calls of a step up to one return of the output module."""
+
+    rows: dict[CallKey, Activation | str] = field(default_factory=dict)
+    output: Activation | None = None
+    excerpt: Tensor | None = None
+    node: Node | None = None
+
+
+class PlannedRows(Observer):
+    """Reads a plan's rows in every forward pass: which one is scored shows only afterwards."""
+
+    def __init__(self, plan: Plan, opened: OpenBatch, tracer: Tracer | None) -> None:
+        self.forwards = [Forward()]
+        self._plan, self._opened, self._tracer = plan, opened, tracer
+        self._layouts = {row.turn.call: row.layout for row in plan.hidden if row.layout}
+        self._planned = {plan.output.forward, *(row.turn.forward for row in plan.hidden)}
+        self._counts: Counter[str] = Counter()
+
+    def exit(self, call: Call, output: Any) -> None:
+        key = call.name, self._counts[call.name]
+        self._counts[call.name] += 1
+        if key in self._layouts:
+            self.forwards[-1].rows[key] = _read(self._opened, call, output, self._layouts[key])
+        if call.name == self._plan.output.module:
+            self._end_forward(call, output)
+
+    def _end_forward(self, call: Call, result: Any) -> None:
+        plan, forward, layout = self._plan, self.forwards[-1], self._plan.output.layout
+        forward.excerpt = _excerpt(result, layout)
+        if plan.output.is_a_row:
+            forward.output = _read_output(self._opened, call, result, plan.output)
+        if self._tracer is not None and plan.task.source == "output":
+            tensor = self._opened.reader.batch_first(result, layout)
+            forward.node = self._tracer.recorder.add_kept(tensor)
+        elif self._tracer is not None:
+            forward.node = self._tracer.node(call.key, layout.path)
+            if forward.node is not None:
+                self._tracer.recorder.values.keep(forward.node, at(result, layout.path))
+        self._forget(len(self.forwards) - 1 - _RECENT_FORWARDS)
+        self.forwards.append(Forward())
+        self._counts.clear()
+
+    def _forget(self, index: int) -> None:
+        """An attack or a sampling loop may run the model any number of times."""
+        if index < 0 or index in self._planned or self._plan.in_parts:
+            return
+        node = self.forwards[index].node
+        self.forwards[index] = Forward(node=node)
+        if self._tracer is not None and node is not None:
+            self._tracer.recorder.values.release(node)
+
+    def rows(self, forwards: list[int]) -> Rows:
+        plan, rows = self._plan, Rows()
+        for row in plan.hidden:
+            turns = [row.turn.moved(forward - plan.output.forward) for forward in forwards]
+            parts = [
+                self.forwards[turn.forward].rows.get(turn.call, _MISSING)
+                for turn in turns
+                if 0 <= turn.forward < len(self.forwards)
+            ]
+            rows[row.name] = row.problem or _all_or_why_not(parts or [_MISSING])
+        if plan.output.is_a_row:
+            rows[OUTPUT] = _all_or_why_not([self.forwards[i].output or _MISSING for i in forwards])
+        return rows

@@ -1,0 +1,161 @@
+"""Finds the call whose result is the model's output, and the link that it ends in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.structures import Path, candidate_tensors
+from lightning_gendim.planning.layout import Layout
+from lightning_gendim.planning.layout_finding import reducer_for_output
+from lightning_gendim.planning.survey import Survey
+from lightning_gendim.planning.task import Link
+from lightning_gendim.scoring.cells import NotTheOutputError, steps_from
+from lightning_gendim.scoring.comparisons import Comparison
+from lightning_gendim.tracing.graph import Node, origin_of
+from lightning_gendim.tracing.hooks import Call
+from lightning_gendim.tracing.operations import LINKS, SAME_VALUES
+
+_CHECKED_ROWS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Returned:
+    """One tensor of one call's result."""
+
+    call: Call
+    path: Path
+    tensor: Tensor
+    node: Node | None
+
+
+class OutputFinder:
+    """Chooses among the results that a survey has held, for batches of `size` examples."""
+
+    def __init__(self, survey: Survey, size: int) -> None:
+        self._survey, self._graph, self._size = survey, survey.tracer.graph, size
+        # The latest call first, and within it the likeliest tensor.
+        self._all = [
+            Returned(call, path, tensor, survey.tracer.node(call.key, path))
+            for call in reversed(survey.returned)
+            if call.key in survey.outputs
+            for path, tensor in candidate_tensors(survey.outputs[call.key])
+            if not tensor.is_nested
+        ]
+
+    def find(self, scored: Comparison | None) -> Returned:
+        possible = [found for found in self._all if self._has_batch_axis(found.tensor)]
+        if scored is not None:
+            possible = self._feeding(scored, possible) or possible
+        if not possible:
+            what, name = "no module", self._survey.options.output
+            if name is not None:
+                what = f"`output={name!r}` never ran, or never"
+            raise UnmeasurableError(
+                f"{what} returned a floating-point tensor with an axis of {self._size} samples; "
+                "pass `output`, and `reduce={'output': function}` if it has no such axis"
+            )
+        possible = [found for found in possible if found.node is not None] or possible
+        best, upstream = possible[0], set()
+        if best.node is not None:
+            upstream = self._graph.ancestors(best.node)
+        if self._survey.selection.output is None or scored is not None:
+            for view in self.calls_like(best):  # of several views or parts, the first
+                if view in possible and view.node not in upstream:
+                    return min(view, best, key=lambda found: found.call.occurrence)
+        return best
+
+    def _feeding(self, scored: Comparison, with_batch_axis: Sequence[Returned]) -> list[Returned]:
+        """The one nearest to the prediction first; of equals, the outermost."""
+        upstream = self._graph.ancestors(scored.prediction)
+        places = {
+            found: found.node.index for found in self._all if found.node and found.node in upstream
+        }
+        feeding = sorted(places, key=lambda found: -places[found])
+        if not feeding or self._is_scored_as_it_is(feeding[0], scored):
+            return feeding
+        return [found for found in feeding if found in with_batch_axis] or feeding
+
+    def _is_scored_as_it_is(self, found: Returned, scored: Comparison) -> bool:
+        try:
+            steps_from({other.node for other in self.calls_like(found) if other.node}, scored)
+        except NotTheOutputError:
+            return False
+        return True
+
+    def _has_batch_axis(self, tensor: Tensor) -> bool:
+        survey, sizes = self._survey, {self._size, self._size * self._survey.views()}
+        if survey.graphs is not None and survey.graphs.nodes is not None:
+            sizes |= {survey.graphs.graphs, survey.graphs.nodes}
+        return not sizes.isdisjoint(tensor.shape[:2]) or callable(
+            reducer_for_output(survey.options)
+        )
+
+    def calls_like(self, found: Returned) -> list[Returned]:
+        """The same tensor of every call of that module, in order."""
+        place = found.call.name, found.path
+        return [other for other in reversed(self._all) if (other.call.name, other.path) == place]
+
+    def layout(self, found: Returned) -> Layout:
+        survey = self._survey
+        result, reducer = survey.outputs[found.call.key], reducer_for_output(survey.options)
+        return survey.layouts.find(
+            found.call, result, reducer, survey.views(), self._size, found.path
+        )
+
+    def before_its_link(self, found: Returned) -> Returned | None:
+        """Logits are exact, where probabilities may have rounded to 0 or 1."""
+        if found.node is None or self._survey.selection.output is not None:
+            return None
+        last = origin_of(found.node, SAME_VALUES)
+        if last.op not in LINKS:
+            return None
+        logits = origin_of(last.parents[0], SAME_VALUES)
+        for other in self._all:
+            is_alike = other.tensor.shape[:1] == found.tensor.shape[:1]
+            if is_alike and other.node and origin_of(other.node, SAME_VALUES) is logits:
+                return other
+        return None
+
+    def sees_two_views(self, found: Returned) -> bool:
+        def inputs(of: Returned) -> set[Node]:
+            if of.node is None:
+                return set()
+            return {node for node in self._graph.ancestors(of.node) if node.source is not None}
+
+        others = self.calls_like(found)
+        return self.layout(found).views > 1 or any(
+            inputs(other) - inputs(found) for other in others
+        )
+
+
+def link_of(loss: str, node: Node | None, scores: Tensor, steps: Sequence[str] = ()) -> Link | None:
+    """What `scores`, with their classes last, have gone through since they were logits.
+
+    `steps` are the operations from them to the loss, that call included.
+    """
+    last = None
+    if node is not None:
+        last = origin_of(node, SAME_VALUES).op
+    if loss == "binary_cross_entropy":
+        takes_probabilities = "binary_cross_entropy" in steps and "sigmoid" not in steps
+        if last == "sigmoid" or takes_probabilities:
+            return "sigmoid"
+    elif loss in ("cross_entropy", "none") and scores.shape[-1] > 1:
+        if last == "log_softmax":
+            return "log_softmax"
+        if last == "softmax" or are_probabilities(scores):
+            return "softmax"
+    return None
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    while scores.ndim > 2:
+        scores = scores[0]
+    scores = scores[:_CHECKED_ROWS]
+    if not scores.is_floating_point() or not len(scores):
+        return False
+    tolerance = max(1e-5, 2 * torch.finfo(scores.dtype).eps)
+    return bool((scores >= 0).all() and ((scores.float().sum(dim=1) - 1).abs() < tolerance).all())

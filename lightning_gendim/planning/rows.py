@@ -1,0 +1,175 @@
+"""Chooses the hidden rows of a plan, and the way to read each."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from lightning_gendim._support.limits import MAX_ROWS
+from lightning_gendim.planning.choosing import choose_layers
+from lightning_gendim.planning.layout import Layout, misfit
+from lightning_gendim.planning.lining_up import is_reordered, permutations_of, sharing_the_grid
+from lightning_gendim.planning.plan import RowPlan, Turn
+from lightning_gendim.planning.survey import Survey
+from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.tracing.graph import Node, origin_of
+from lightning_gendim.tracing.hooks import Call
+from lightning_gendim.tracing.naming import CallKey, row_name
+from lightning_gendim.tracing.operations import LINKS, SAME_VALUES
+
+Shapes = Mapping[CallKey, tuple[int, ...] | str]
+"""Of each candidate as it was read, with the batch first, or why it could not be."""
+
+_REORDERED = (
+    "the model reorders the batch around it, so its vectors match neither labels nor outputs; "
+    "for packed sequences, use enforce_sorted=False in place of sorting"
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the hidden rows must match."""
+
+    output: Call
+    node: Node | None
+    size: int
+    """The number of samples in that call's forward pass."""
+    forwards: Sequence[int]
+    """The forward passes that make up the batch."""
+    grid: tuple[int, ...] | None = None
+    """If the samples are positions, the output's grid."""
+    scores: Node | None = None
+
+
+def turns_of(calls: Sequence[Call], output_module: str) -> dict[CallKey, Turn]:
+    """`calls` are in the order in which they returned."""
+    turns, forward, counts = {}, 0, Counter[str]()
+    for call in calls:
+        turns[call.key] = Turn(forward, (call.name, counts[call.name]))
+        counts[call.name] += 1
+        if call.name == output_module:
+            forward, counts = forward + 1, Counter()
+    return turns
+
+
+class RowFinder:
+    """Fits each of a survey's candidates to the target, and chooses among those that fit."""
+
+    def __init__(self, survey: Survey, shapes: Shapes, target: Target) -> None:
+        self._survey, self._tracer, self._target = survey, survey.tracer, target
+        self._turns = turns_of(survey.returned, target.output.name)
+        self._all_turns = set(self._turns.values())
+        graph = self._tracer.graph
+        self._permutations = permutations_of(graph, target.size, survey.packings)
+        self._on_the_grid: set[Node] = set()
+        if target.grid is not None and target.scores is not None:
+            self._on_the_grid = sharing_the_grid(graph, target.scores, len(target.grid))
+        calls = [call for call in survey.returned if call.key in survey.candidates]
+        if len(target.forwards) > 1:
+            calls = list(filter(self._is_in_every_part, calls))
+        self._layouts = {call: self._fitted(call, shapes.get(call.key, ())) for call in calls}
+
+    def _is_in_every_part(self, call: Call) -> bool:
+        turn, forwards = self._turns[call.key], self._target.forwards
+        is_repeated = all(Turn(forward, turn.call) in self._all_turns for forward in forwards)
+        return turn.forward == forwards[0] and is_repeated
+
+    def _fitted(self, call: Call, shape: tuple[int, ...] | str) -> Layout | str:
+        layout, target = self._survey.candidates[call.key], self._target
+        if isinstance(layout, str):
+            return layout
+        if isinstance(shape, str):
+            return shape
+        nodes = self._tracer.calls[call.key].outputs.values()
+        if target.node and any(
+            is_reordered(n, self._tracer.graph, target.node, self._permutations) for n in nodes
+        ):
+            return _REORDERED
+        dense = self._survey.by_position.get(call.key)
+        if self._tracer.node(call.key, layout.path) not in self._on_the_grid:
+            dense = None
+        if (
+            dense
+            and target.grid == ()
+            and dense.token_axis == 1
+            and math.prod(shape[:2]) == target.size
+        ):
+            return replace(dense, folded=True)
+        if layout.token_axis == 1 and shape[0] != target.size == shape[1]:
+            # Time was taken for the batch until the labels showed otherwise.
+            layout = replace(layout, batch_axis=1 - layout.batch_axis)
+            shape = (shape[1], shape[0], *shape[2:])
+        if shape[0] == target.size:
+            if dense and target.grid and _covers(dense, shape, target.grid):
+                return replace(dense, batch_axis=layout.batch_axis)
+            return layout
+        graphs = self._survey.graphs
+        if (
+            graphs
+            and (shape[0], target.size) == (graphs.nodes, graphs.graphs)
+            and not layout.pooled
+        ):
+            return replace(layout, by_graph=True)
+        return misfit(shape, target.size)
+
+    def find(self) -> tuple[list[RowPlan], list[Note]]:
+        calls, problems = list(self._layouts), []
+        if self._survey.selection.layers is None:
+            usable = [
+                self._tracer.calls[c.key] for c in calls if isinstance(self._layouts[c], Layout)
+            ]
+            calls = choose_layers(
+                usable,
+                self._survey.blocks,
+                self._tracer.graph,
+                self._target.node,
+                fills_up=self._has_few_cuts(),
+            )
+            reasons = [reason for reason in self._layouts.values() if isinstance(reason, str)]
+            if _REORDERED in reasons:
+                problems.append(f"some layers are left out: {_REORDERED}")
+            elif reasons and not calls:
+                problems.append(f"no hidden layer can be measured; of one, {reasons[0]}")
+        else:
+            if len(calls) >= MAX_ROWS:
+                problems.append(
+                    f"the layers were called {len(calls)} times a batch; only the last "
+                    f"{MAX_ROWS - 1} calls have rows. Choose calls with 'name#0'"
+                )
+                calls = calls[1 - MAX_ROWS :]
+            problems += self._never_ran()
+        notes = [Note(Code.LAYERS, problem, warns=True, subject=problem) for problem in problems]
+        return list(map(self._row, calls)), notes
+
+    def _has_few_cuts(self) -> bool:
+        return self._target.grid is not None or self._survey.graphs is not None
+
+    def _never_ran(self) -> list[str]:
+        selection = self._survey.selection
+        missing = selection.never_ran(self._tracer.calls)
+        if not missing:
+            return []
+        problem = f"{', '.join(missing)} did not run in the step"
+        if any(isinstance(module, nn.MultiheadAttention) for module in selection.modules.values()):
+            problem += " (torch's fused attention calls no submodule: watch the whole layer)"
+        return [f"{problem}; remove it from `layers`"]
+
+    def _row(self, call: Call) -> RowPlan:
+        turn, layout, output = self._turns[call.key], self._layouts[call], self._target.node
+        name = row_name(call.key, self._tracer.calls)
+        if len(self._target.forwards) > 1:  # the parts of one batch count as one call
+            name = row_name(turn.call, {other.call for other in self._all_turns})
+        if isinstance(layout, str):
+            return RowPlan(name, call.key, turn, None, layout)
+        node, same = self._tracer.node(call.key, layout.path), SAME_VALUES | LINKS
+        is_alias = bool(node and output and origin_of(node, same) is origin_of(output, same))
+        return RowPlan(name, call.key, turn, layout, aliases_output=is_alias)
+
+
+def _covers(layout: Layout, shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
+    """Maps may be coarser than the output. Tokens of another length are other tokens."""
+    if layout.token_axis is None:
+        return len(shape) == len(grid) + 2
+    return len(grid) == 1 and (layout.token_axis == 2 or shape[1] == grid[0])

@@ -1,0 +1,205 @@
+"""Finds the places where a step compares a prediction with labels."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+
+from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage, source_of
+from lightning_gendim.tracing.operations import (
+    CASTS,
+    CLAMPS,
+    INTEGER_CASTS,
+    LINKS,
+    LOSS_CALLS,
+    MOVES,
+    RESHAPES,
+    names,
+)
+
+VIEWS = CASTS | INTEGER_CASTS | RESHAPES | MOVES
+"""Operations that leave each value as it is."""
+CHOICES = names("argmax max topk")
+THRESHOLDS = names("gt ge round")
+FORMS_OF_SCORES = LINKS | CLAMPS | names("log log_sigmoid")
+_SQUARES = names("square norm linalg_norm linalg_vector_norm")
+
+Consumers = Mapping[Node, list[Node]]
+
+
+class Form(IntEnum):
+    """How a comparison was found, the surest first."""
+
+    GIVEN = 0
+    """Named by an option, or the plain reading of a batch where there is no step."""
+    CALL = 1
+    """A call of one of torch's losses."""
+    BY_HAND = 2
+    ACCURACY = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """`node` holds the result of comparing `prediction` with `target`, under the loss `kind`."""
+
+    form: Form
+    kind: str
+    name: str
+    """What the step computes, in words."""
+    node: Node
+    prediction: Node
+    target: Node | Weight
+    class_axis: int | None = None
+    """Of `prediction`; None if it holds one value for each label."""
+    ignore_index: int = -100
+
+    @property
+    def scores(self) -> Node:
+        """The prediction before any view, link or decision."""
+        node: Node = self.prediction
+        while True:
+            node = source_of(node, VIEWS | FORMS_OF_SCORES | CHOICES | THRESHOLDS)
+            if before_optional_sigmoid(node) is None:
+                return node
+            node = node.parents[-1]
+
+
+def before_optional_sigmoid(node: Node) -> Node | None:
+    """x, of `where(condition, sigmoid(x), x)`: how torchmetrics takes logits on a GPU."""
+    if node.op != "where" or len(node.args) != 3:
+        return None
+    linked, plain = node.args[1:]
+    if not (isinstance(linked, Node) and isinstance(plain, Node)):
+        return None
+    if linked.op == "sigmoid" and linked.parents[0] is plain:
+        return plain
+    return None
+
+
+def find_comparisons(graph: Graph, consumers: Consumers) -> list[Comparison]:
+    """In execution order. Their targets need not be labels."""
+    found = (_FINDERS[node.op](node, consumers) for node in graph.nodes if node.op in _FINDERS)
+    return [comparison for comparison in found if comparison is not None]
+
+
+def _is_computed(value: object) -> bool:
+    return isinstance(value, Node) and value.computed
+
+
+def _loss_call(node: Node, _: Consumers) -> Comparison | None:
+    prediction, target = node.arg(0, "input"), node.arg(1, "target")
+    kind, class_axis = LOSS_CALLS[node.op], None
+    if kind == "mse" and not _is_computed(prediction):  # symmetric, so often written in reverse
+        prediction, target = target, prediction
+    if not isinstance(prediction, Node) or not isinstance(target, Node | Weight):
+        return None
+    if kind == "cross_entropy":
+        class_axis = min(1, len(prediction.shape) - 1)
+    name, ignored = f"call of `{node.op}`", node.kwargs.get("ignore_index", -100)
+    return Comparison(Form.CALL, kind, name, node, prediction, target, class_axis, ignored)
+
+
+def _sides(node: Node) -> tuple[Node, Node] | None:
+    """The two operands, if the model computed just one: that one first."""
+    first, second = node.arg(0, "input"), node.arg(1, "other")
+    if not (isinstance(first, Node) and isinstance(second, Node)):
+        return None
+    if first.computed == second.computed:
+        return None
+    if first.computed:
+        return first, second
+    return second, first
+
+
+def _difference(node: Node, consumers: Consumers) -> Comparison | None:
+    sides = _sides(node)
+    if sides is None or not sides[0].dtype.is_floating_point or "alpha" in node.kwargs:
+        return None
+    name, pending = None, list(consumers[node])
+    while pending:
+        step = pending.pop()
+        is_square = step.op == "pow" and step.arg(1, "exponent") == 2
+        is_own_product = step.op == "mul" and step.arg(0, "input") is step.arg(1, "other")
+        if is_square or is_own_product or step.op in _SQUARES:
+            return Comparison(Form.BY_HAND, "mse", "squared error", node, *sides)
+        if step.op == "abs":
+            name = "absolute error"
+        if step.op in VIEWS | names("abs mul where masked_fill"):
+            pending += consumers[step]
+    if name is None:
+        return None
+    return Comparison(Form.BY_HAND, "mse", name, node, *sides)
+
+
+def _links_of(node: Node) -> dict[str, Node]:
+    passed = VIEWS | FORMS_OF_SCORES
+    return {step.op: step for step in lineage(node, lambda step: step.op in passed)}
+
+
+def _lookup(node: Node, consumers: Consumers) -> Comparison | None:
+    """`log_probabilities.gather(axis, labels)`, or `log_probabilities[arange(n), labels]`."""
+    scores = node.arg(0, "input")
+    if node.op == "gather":
+        axis, labels = node.arg(1, "dim"), node.arg(2, "index")
+    elif isinstance(node.args[1], tuple) and len(node.args[1]) == 2:
+        axis, (rows, labels) = 1, node.args[1]
+        counts_up = isinstance(rows, range) or (isinstance(rows, Weight) and rows.is_pattern)
+        if not counts_up or not isinstance(scores, Node) or len(scores.shape) != 2:
+            return None
+    else:
+        return None
+    if not _is_computed(scores) or not isinstance(labels, Node) or labels.computed:
+        return None
+    beside = {step.op for step in consumers[scores]}
+    if "logsumexp" not in beside and _links_of(scores).keys().isdisjoint(
+        {"softmax", "log_softmax"}
+    ):
+        return None
+    if labels.size * scores.shape[axis] != scores.size:
+        return None
+    axis %= len(scores.shape)
+    return Comparison(Form.BY_HAND, "cross_entropy", "cross-entropy", node, scores, labels, axis)
+
+
+def _product(node: Node, _: Consumers) -> Comparison | None:
+    """Labels times log-probabilities; or times a softmax, as in a Dice loss."""
+    sides = _sides(node)
+    if sides is None or sides[0].shape != sides[1].shape:
+        return None
+    links = _links_of(sides[0])
+    if "log_sigmoid" in links or {"log", "sigmoid"} <= links.keys():
+        return Comparison(Form.BY_HAND, "binary_cross_entropy", "cross-entropy", node, *sides)
+    softmax = links.get("log_softmax") or links.get("softmax")
+    if softmax is None or softmax.shape != node.shape or softmax.arg(1, "dim") is None:
+        return None
+    axis = softmax.arg(1, "dim") % len(node.shape)
+    if links.keys().isdisjoint({"log", "log_softmax"}):
+        return Comparison(Form.ACCURACY, "cross_entropy", "overlap", node, *sides, axis)
+    return Comparison(Form.BY_HAND, "cross_entropy", "cross-entropy", node, *sides, axis)
+
+
+def _agreement(node: Node, _: Consumers) -> Comparison | None:
+    """`decisions == labels`, or a confusion matrix's index `labels * classes + decisions`."""
+    sides = _sides(node)
+    if sides is None:
+        return None
+    decisions, labels = sides
+    if node.op == "add":
+        if labels.op != "mul" or not isinstance(labels.arg(1, "other"), int):
+            return None
+        labels = labels.parents[0]
+    decision = source_of(decisions, VIEWS)
+    if decision.op in THRESHOLDS:
+        kind = "binary_cross_entropy"  # torchmetrics writes -1 over the labels that it ignores
+        return Comparison(Form.ACCURACY, kind, "accuracy", node, decisions, labels, None, -1)
+    if decision.op in CHOICES and not decision.dtype.is_floating_point:
+        return Comparison(Form.ACCURACY, "cross_entropy", "accuracy", node, decisions, labels)
+    return None
+
+
+_FINDERS: dict[str, Callable[[Node, Consumers], Comparison | None]] = {
+    **dict.fromkeys(LOSS_CALLS, _loss_call),
+    **dict.fromkeys(("gather", "getitem"), _lookup),
+    **dict.fromkeys(("eq", "ne", "add"), _agreement),
+    "sub": _difference,
+    "mul": _product,
+}

@@ -1,0 +1,99 @@
+"""Where in the batch each scored label comes from.
+
+Each value of a batch tensor gets a tag, and the step's operations on its labels are run again on
+the tags. Tags lie far above any label, so padding that the step adds has none.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.structures import Path
+from lightning_gendim.tracing.graph import Node, Weight, lineage
+from lightning_gendim.tracing.operations import COPIES, MOVES, RESHAPES
+from lightning_gendim.tracing.rerun import rerun
+from lightning_gendim.tracing.values import ValueKeeper
+
+_FIRST_TAG = 2**32
+
+
+def root_of(labels: Node | Weight) -> Node | None:
+    """The batch's tensor that the labels are made from."""
+    if isinstance(labels, Weight):
+        return None
+    *_, root = lineage(labels, lambda _: True)
+    if root.source is not None:
+        return root
+    return next(map(root_of, _in_the_batch(labels)), None)
+
+
+def _in_the_batch(node: Node) -> list[Node]:
+    found, pending = dict[Node, None](), [node]
+    while pending:
+        step = pending.pop()
+        if step not in found:
+            found[step] = None
+            pending += reversed(step.parents)
+    return [step for step in found if step.source is not None]
+
+
+def sources_of(node: Node | Weight) -> frozenset[Path]:
+    """The places in the batch that a tensor depends on."""
+    if isinstance(node, Weight):
+        return frozenset()
+    return frozenset(step.source for step in _in_the_batch(node) if step.source is not None)
+
+
+def trace_back(
+    labels: Node | Weight, numbers: Callable[[Node], Tensor], values: ValueKeeper
+) -> Tensor:
+    """For each label, the number of the value that it is made from; negative for padding.
+
+    `numbers` gives those of a batch's tensor, in its shape.
+    """
+    known: dict[Node, Tensor] = {}
+
+    def tags(node: Node | Weight) -> Tensor:
+        if isinstance(node, Weight) or root_of(node) is None:
+            return torch.zeros(node.shape, dtype=torch.long, device=values[labels].device)
+        if node not in known:
+            known[node] = compute(node)
+        return known[node]
+
+    def compute(node: Node) -> Tensor:
+        if node.source is not None:
+            return numbers(node) + _FIRST_TAG
+        data = node.data_arguments
+        if node.op in RESHAPES:
+            return tags(node.parents[0]).reshape(node.shape)
+        if node.op in MOVES | COPIES and any(map(root_of, data)):
+            return rerun(
+                node, lambda argument: tags(argument) if argument in data else values[argument]
+            )
+        return _along_shared_axes(node, tags)
+
+    return tags(labels) - _FIRST_TAG
+
+
+def _along_shared_axes(node: Node, tags: Callable[[Node], Tensor]) -> Tensor:
+    """Any other operation is taken to work within the leading axes that it leaves as they are."""
+
+    def shared_axes(parent: Node) -> int:
+        pairs = zip(parent.shape, node.shape, strict=False)
+        same = [ours == theirs for ours, theirs in pairs]
+        return [*same, False].index(False)
+
+    parent = max(filter(root_of, node.parents), key=shared_axes)
+    shared = shared_axes(parent)
+    if parent.shape == node.shape:
+        return tags(parent)
+    if parent.size == 1 or (shared == 0 and len(node.shape) > len(parent.shape)):
+        return tags(parent).expand(node.shape)
+    if shared == 0:
+        raise UnmeasurableError(f"the labels cannot be followed through the step's `{node.op}`")
+    leading = node.shape[:shared]
+    first = tags(parent).reshape(*leading, math.prod(parent.shape[shared:]))[..., 0]
+    return first.reshape(*leading, *[1] * (len(node.shape) - shared)).expand(node.shape)

@@ -1,0 +1,233 @@
+"""Sorts a step's comparisons into predictors, and finds the one that the step is about."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.structures import Path
+from lightning_gendim.scoring.comparisons import VIEWS, Comparison, Form, find_comparisons
+from lightning_gendim.scoring.examples import Examples
+from lightning_gendim.scoring.label_origins import root_of, sources_of, trace_back
+from lightning_gendim.scoring.selection import ways_of
+from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage
+from lightning_gendim.tracing.operations import MIXING, PICKS, RANDOM
+from lightning_gendim.tracing.recorder import Recorder
+
+Indices = npt.NDArray[np.int64]
+_VALUES_A_TENSOR = 2**32
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What the comparisons of one predictor share, in every batch."""
+
+    form: Form
+    kind: str
+    name: str
+    labels: Path | None
+    classes: int | None
+
+
+@dataclass
+class Predictor:
+    """Comparisons that score one prediction, or that each score a part of the labels."""
+
+    signature: Signature
+    comparisons: list[Comparison] = field(default_factory=list)
+    distinct: list[Comparison] = field(default_factory=list)
+    """Those that score no label that an earlier one has."""
+
+    @classmethod
+    def of(cls, comparison: Comparison, signature: Signature) -> "Predictor":
+        return cls(signature, [comparison], [comparison])
+
+    @property
+    def first(self) -> Comparison:
+        return self.comparisons[0]
+
+
+class SeveralPredictorsError(UnmeasurableError):
+    """The step scores several predictions of the same labels, and none stands out."""
+
+
+def has_labels(comparison: Comparison) -> bool:
+    """Whether the target is data, and not something that the step has made up."""
+    target = comparison.target
+    if isinstance(target, Weight):
+        return not target.is_pattern and comparison.prediction.computed
+    if target.computed or not comparison.prediction.computed:
+        return False
+    return comparison.kind == "cross_entropy" or not _depends_on(target, RANDOM)
+
+
+def _depends_on(node: Node, operations: frozenset[str]) -> bool:
+    return node.op in operations or any(_depends_on(parent, operations) for parent in node.parents)
+
+
+def reconstructs(comparison: Comparison, graph: Graph) -> bool:
+    root = root_of(comparison.target)
+    if comparison.kind == "cross_entropy" or root is None:
+        return False
+    return root.size == comparison.prediction.size and root in graph.ancestors(
+        comparison.prediction
+    )
+
+
+class StepScores:
+    """The comparisons of one recorded step."""
+
+    def __init__(self, recorder: Recorder, examples: Examples) -> None:
+        self.graph, self.values = recorder.graph, recorder.values
+        self.consumers = self.graph.consumers()
+        self.all = [c for c in find_comparisons(self.graph, self.consumers) if self._is_an_end(c)]
+        self._examples = examples
+        self._labels: dict[Comparison, Indices] = {}
+
+    def _is_an_end(self, comparison: Comparison) -> bool:
+        """An attack's loss is a means, and so is whatever the model goes on to compute with."""
+        later = self.graph.descendants(comparison.node)
+        if not later.isdisjoint(self.graph.differentiated):
+            return False
+        return comparison.form is Form.CALL or not any(n.op in MIXING and n.shape for n in later)
+
+    def signature(self, comparison: Comparison) -> Signature:
+        root, labels, classes = root_of(comparison.target), None, None
+        if root is not None:
+            labels = self._examples.column_of(root.source or ())
+        if comparison.class_axis is not None:
+            classes = comparison.prediction.shape[comparison.class_axis]
+        return Signature(comparison.form, comparison.kind, comparison.name, labels, classes)
+
+    def given(self, comparison: Comparison) -> Predictor:
+        return Predictor.of(comparison, self.signature(comparison))
+
+    def predictors(self, comparisons: Sequence[Comparison]) -> list[Predictor]:
+        found: list[Predictor] = []
+        for comparison in comparisons:
+            signature = self.signature(comparison)
+            alike = [predictor for predictor in found if predictor.signature == signature]
+            for predictor in alike:
+                is_new = not self._overlap([comparison], predictor.distinct)
+                if is_new or any(c.scores is comparison.scores for c in predictor.comparisons):
+                    predictor.comparisons.append(comparison)
+                    if is_new:
+                        predictor.distinct.append(comparison)
+                    break
+            else:
+                found.append(Predictor.of(comparison, signature))
+        return found
+
+    def _overlap(self, ours: Sequence[Comparison], theirs: Sequence[Comparison]) -> bool:
+        for one in ours:
+            for other in theirs:
+                if one.target is other.target or root_of(one.target) is None:
+                    return True
+                if sources_of(one.target).isdisjoint(sources_of(other.target)):
+                    continue
+                if np.isin(self._label_numbers(one), self._label_numbers(other)).any():
+                    return True
+        return False
+
+    def _label_numbers(self, comparison: Comparison) -> Indices:
+        """A number for each value of the batch that the comparison's labels are made from."""
+        device = self.values[comparison.target].device
+
+        def numbers(node: Node) -> Tensor:
+            return (
+                torch.arange(node.size, device=device).view(node.shape)
+                + node.index * _VALUES_A_TENSOR
+            )
+
+        if comparison not in self._labels:
+            found = trace_back(comparison.target, numbers, self.values).cpu().numpy()
+            self._labels[comparison] = found[found >= 0]
+        return self._labels[comparison]
+
+    def masks(self, predictor: Predictor) -> frozenset[Path]:
+        """The batch's tensors, other than the labels, that choose what is scored."""
+        choices = set()
+        for comparison in predictor.comparisons:
+            root, picks = root_of(comparison.target), []
+            if isinstance(comparison.target, Node):
+                steps = lineage(comparison.target, lambda step: step.op in VIEWS)
+                picks = [parent for n in steps if n.op in PICKS for parent in n.parents[1:]]
+            for way in ways_of(comparison, self.consumers):
+                masks = [m for m in (*picks, *way.operands(self.values)) if isinstance(m, Node)]
+                sources = {s for mask in masks if not mask.computed for s in sources_of(mask)}
+                columns = {
+                    self._examples.column_of(s) for s in sources if not root or s != root.source
+                }
+                choices.add(frozenset(columns))
+        if frozenset() in choices:
+            return frozenset()
+        if len(choices) > 1:
+            raise UnmeasurableError(
+                "the step scores several subsets of the batch, by several masks"
+            )
+        return choices.pop()
+
+    def main(self, predictors: Sequence[Predictor], returned: Collection[Node]) -> Predictor:
+        """The surest form, weighted most, deepest; among equals on the same labels, the plain one.
+
+        `returned` are the nodes of what the step returned.
+        """
+        best = min(predictors, key=lambda p: (self._standing(p), -len(self._upstream(p))))
+        rivals = [
+            p
+            for p in predictors
+            if p is best
+            or (
+                self._standing(p) == self._standing(best)
+                and not any(node.computed for node in self._upstream(p) & self._upstream(best))
+                and self._overlap(p.distinct, best.distinct)
+            )
+        ]
+        judged = {c.scores for c in self.all if c.form is Form.ACCURACY and has_labels(c)}
+        signs: list[Callable[[Predictor], bool]] = [
+            lambda p: not self.graph.descendants(p.first.node).isdisjoint(returned),
+            lambda p: any(map(_has_trained_weights, self._upstream(p))),
+            lambda p: p.first.scores in judged,
+        ]
+        for sign in signs:
+            if len(rivals) > 1:
+                rivals = list(filter(sign, rivals)) or rivals
+        if not all(self._agree(rivals[0].first, other.first) for other in rivals[1:]):
+            raise SeveralPredictorsError(
+                f"the step scores {len(rivals)} different predictions of the same labels"
+            )
+        return rivals[0]
+
+    def _upstream(self, predictor: Predictor) -> set[Node]:
+        return self.graph.ancestors(predictor.first.prediction)
+
+    def _standing(self, predictor: Predictor) -> tuple[bool, Form, float, bool]:
+        first = predictor.first
+        factors = [scalar_factor(step) for step in self.consumers[first.node] if not step.shape]
+        weight = next(filter(None, factors), 1.0)
+        is_robust = first.name == "absolute error"
+        return predictor.signature.labels is None, first.form, -weight, is_robust
+
+    def _agree(self, one: Comparison, other: Comparison) -> bool:
+        if one.prediction not in self.values or other.prediction not in self.values:
+            return False
+        first, second = self.values[one.prediction], self.values[other.prediction]
+        return first.shape == second.shape and torch.allclose(first.float(), second.float())
+
+
+def _has_trained_weights(node: Node) -> bool:
+    return any(isinstance(argument, Weight) and argument.is_trained for argument in node.args)
+
+
+def scalar_factor(node: Node) -> float | None:
+    """c, if the operation multiplies by the Python number c."""
+    number = node.arg(1, "other")
+    if node.op not in ("mul", "div") or not isinstance(number, int | float) or number == 0:
+        return None
+    if node.op == "div":
+        return 1 / number
+    return float(number)

@@ -1,0 +1,130 @@
+"""Runs recorded operations again, on other tensors."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.structures import at, tensors_in
+from lightning_gendim.tracing.graph import Node, Weight
+from lightning_gendim.tracing.operations import CASTS, RANDOM, RESHAPES, WRITES_FIRST_ARGUMENT
+
+
+def substituted(value: Any, tensor_for: Callable[[Node | Weight], Tensor]) -> Any:
+    """Recorded arguments, with a tensor in place of each node and weight."""
+    if isinstance(value, Node | Weight):
+        return tensor_for(value)
+    if type(value) in (list, tuple):
+        return type(value)(substituted(item, tensor_for) for item in value)
+    if type(value) is dict:
+        return {key: substituted(item, tensor_for) for key, item in value.items()}
+    return value
+
+
+def rerun(node: Node, tensor_for: Callable[[Node | Weight], Tensor]) -> Tensor:
+    """The result of `node`'s operation on the tensors that `tensor_for` gives."""
+    if node.func is None or node.op in RANDOM:
+        raise UnmeasurableError(f"the step uses {_described(node)}, which cannot be run again")
+    args, kwargs = substituted((node.args, node.kwargs), tensor_for)
+    result = node.func(*args, **kwargs)
+    if node.op in WRITES_FIRST_ARGUMENT:
+        result = args[0]
+    return tensors_in(result)[node.part]
+
+
+def _described(node: Node) -> str:
+    if " " in node.op:
+        return node.op
+    return f"`{node.op}`"
+
+
+def can_rerun(value: Any, known: Node | None = None) -> bool:
+    """Whether recorded arguments follow from the batch, the model's constants and `known` alone."""
+    verdicts: dict[Node, bool] = {}
+
+    def check(item: Node | Weight) -> bool:
+        if isinstance(item, Weight):  # any other may hold data of the recorded batch
+            return item.tensor is not None and (item.is_held or item.is_pattern)
+        if item is known or item.source is not None:
+            return True
+        if item not in verdicts:
+            starts_a_model = item.computed and not any(p.computed for p in item.parents)
+            is_known = item.func is not None and item.op not in RANDOM and not starts_a_model
+            verdicts[item] = is_known and all(
+                map(check, tensor_arguments((item.args, item.kwargs)))
+            )
+        return verdicts[item]
+
+    return all(map(check, tensor_arguments(value)))
+
+
+def tensor_arguments(value: Any) -> list[Node | Weight]:
+    if isinstance(value, Node | Weight):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [found for item in value for found in tensor_arguments(item)]
+    return []
+
+
+class Rerun:
+    """Computes nodes of a recorded step for another batch, which may have another size."""
+
+    def __init__(self, batch: Any, known: dict[Node, Tensor] | None = None) -> None:
+        self._batch, self._known = batch, dict(known or {})
+
+    def __call__(self, node: Node | Weight) -> Tensor:
+        if isinstance(node, Weight):
+            if node.tensor is None:
+                raise UnmeasurableError("a constant of the step was too large to keep")
+            if node.is_pattern:  # the step may write into it
+                return node.tensor.clone()
+            return node.tensor
+        if node not in self._known:
+            self._known[node] = self._compute(node)
+        return self._known[node]
+
+    def _compute(self, node: Node) -> Tensor:
+        if node.source is not None:
+            tensor: Tensor = at(self._batch, node.source)
+            return tensor
+        if node.op in CASTS:
+            return self(node.parents[0]).to(node.dtype)
+        if node.op in RESHAPES:
+            tensor = self(node.parents[0])
+            if node.op == "clone":
+                return tensor.clone()
+            return tensor.reshape(_resized(node.parents[0].shape, node.shape, tuple(tensor.shape)))
+        return rerun(node, self)
+
+
+def _resized(before: tuple[int, ...], after: tuple[int, ...], actual: tuple[int, ...]) -> list[int]:
+    """The reshape from `before` to `after`, for a tensor of the shape `actual`.
+
+    A step writes sizes such as `batch * length`, of which only the numbers were recorded.
+
+    >>> _resized((8, 20, 5), (160, 5), (3, 7, 5)), _resized((8, 6), (8, 1, 2, 3), (5, 6))
+    ([21, 5], [5, 1, 2, 3])
+    """
+    if len(actual) != len(before):
+        raise UnmeasurableError("a batch has other axes than the first")
+    shape, i, j = list(after), 0, 0
+    while i < len(before) and j < len(after):
+        if after[j] == 1 != before[i]:
+            j += 1
+            continue
+        # The next axes on each side that hold the same values.
+        last_i, last_j = i + 1, j + 1
+        while math.prod(before[i:last_i]) != math.prod(after[j:last_j]):
+            if math.prod(before[i:last_i]) < math.prod(after[j:last_j]):
+                last_i += 1
+            else:
+                last_j += 1
+            if last_i > len(before) or last_j > len(after):
+                raise UnmeasurableError("a reshape of an empty tensor cannot be run again")
+        shape[j] = math.prod(actual[i:last_i]) // math.prod(after[j + 1 : last_j])
+        i, j = last_i, last_j
+    return shape

@@ -1,0 +1,83 @@
+"""The few tensors of a recorded step that say what it scored: predictions, labels and masks."""
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.structures import storage_address
+from lightning_gendim.tracing.graph import Node, Weight, origin_of
+from lightning_gendim.tracing.operations import CASTS, COPIES, LOSS_CALLS, MEETINGS, PICKS, RESHAPES
+
+_MOST_COPIED_VALUES = 2**20
+_MOST_SUBTRACTED_BYTES = 2**28
+
+
+class ValueKeeper:
+    """Copies small tensors. Large ones are borrowed, until the step is about to overwrite them."""
+
+    def __init__(self) -> None:
+        self._values: dict[Node, Tensor] = {}
+        self._borrowed: dict[Node, int] = {}
+        self._subtracted: deque[tuple[Node, int]] = deque()
+        self._subtracted_bytes = 0
+
+    def __contains__(self, node: object) -> bool:
+        return node in self._values or (isinstance(node, Weight) and node.tensor is not None)
+
+    def __getitem__(self, node: Node | Weight) -> Tensor:
+        if isinstance(node, Weight) and node.tensor is not None:
+            return node.tensor
+        if isinstance(node, Weight) or node not in self._values:
+            raise UnmeasurableError("a tensor that the step scores with was not kept")
+        return self._values[node]
+
+    def keep(self, node: Node, tensor: Tensor) -> None:
+        if node in self._values or tensor.is_nested or tensor.layout != torch.strided:
+            return
+        if tensor.numel() <= _MOST_COPIED_VALUES:
+            self._values[node] = tensor.detach().clone()
+        else:
+            self._values[node], self._borrowed[node] = tensor.detach(), storage_address(tensor)
+
+    def release(self, node: Node) -> None:
+        self._values.pop(node, None)
+        self._borrowed.pop(node, None)
+
+    def before_write(self, tensors: list[Tensor]) -> None:
+        if not self._borrowed:
+            return
+        written = set(map(storage_address, tensors))
+        for node in [node for node, address in self._borrowed.items() if address in written]:
+            self._values[node] = self._values[node].clone()
+            del self._borrowed[node]
+
+    def keep_operands(self, result: Node, operands: dict[Node, Tensor]) -> None:
+        """Those of an operation's operands that may turn out to be scored."""
+        op = result.op
+        for node, tensor in operands.items():
+            is_index = op in PICKS | COPIES and node not in result.data_arguments
+            meets_the_model = op in MEETINGS and result.computed and _is_label_or_mask(node)
+            # The labels of a confusion matrix's index, `labels * classes + decisions`.
+            is_scaled = op == "mul" and not result.computed and not node.dtype.is_floating_point
+            if op in LOSS_CALLS or is_index or meets_the_model or is_scaled:
+                self.keep(node, tensor)
+            elif op == "sub" and node.computed and not all(other.computed for other in operands):
+                self._keep_for_a_while(node, tensor)
+
+    def _keep_for_a_while(self, node: Node, tensor: Tensor) -> None:
+        """Few differences become a loss, and a loop can make any number of them."""
+        if node in self._values:
+            return
+        self.keep(node, tensor)
+        self._subtracted.append((node, tensor.nbytes))
+        self._subtracted_bytes += tensor.nbytes
+        while self._subtracted_bytes > _MOST_SUBTRACTED_BYTES and len(self._subtracted) > 1:
+            oldest, size = self._subtracted.popleft()
+            self.release(oldest)
+            self._subtracted_bytes -= size
+
+
+def _is_label_or_mask(node: Node) -> bool:
+    return not node.computed or origin_of(node, CASTS | RESHAPES).dtype == torch.bool
