@@ -49,6 +49,8 @@ class Sampler:
         self.numbering, self.seed = numbering, seed
         self.reservoir = Reservoir(capacity)
         self.sketcher = Sketcher(seed)
+        self.real_batches = 0
+        """Those that were not just a sampler's padding."""
         self._examples = self._batches = 0
 
     def positions(self, size: int) -> Indices:
@@ -56,8 +58,13 @@ class Sampler:
         return self.numbering.positions(self._examples, size, self._batches)
 
     def advance(self, size: int) -> None:
+        if len(self.positions(size)):
+            self.real_batches += 1
         self._examples += size
         self._batches += 1
+
+    def forget_samples(self) -> None:
+        self.reservoir = Reservoir(self.reservoir.capacity)
 
     def open(self, batch: Any, size: int, graph_of: Tensor | None, keeping: Keeping) -> OpenBatch:
         keys = position_keys(self.positions(size), self.seed)

@@ -39,7 +39,7 @@ class Collector:
         self._rows: dict[str, RowInfo] = {}
         self._labels: LabelStore | None = None
         self._label_problem = ""
-        self._skipped = 0
+        self._scored_batches = 0
 
     @property
     def keeping(self) -> Keeping:
@@ -54,11 +54,11 @@ class Collector:
         self.sampler.advance(captured.size)
         if len(positions) == 0:
             return
-        if captured.excerpt is None:
-            self._skipped += 1
-            return
-        self._add_to_checksum(captured.excerpt)
         self._label_problem = self._label_problem or captured.label_problem
+        if captured.excerpt is None:
+            return
+        self._scored_batches += 1
+        self._add_to_checksum(captured.excerpt)
         pairs = captured.pairs
         if pairs is not None and (len(positions) < captured.size or pairs.owners is not None):
             pairs = pairs.of_the_first(len(positions))
@@ -212,7 +212,7 @@ class Collector:
             lined_up=task.lined_up,
             by_position=task.by_position,
             has_positions=task.has_positions,
-            skipped_batches=self._skipped,
+            skipped_batches=self.sampler.real_batches - self._scored_batches,
         )
 
 

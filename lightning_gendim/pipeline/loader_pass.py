@@ -8,7 +8,7 @@ from typing import Any
 from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
 from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim._support.structures import map_tensors
-from lightning_gendim.capture.batch import Sampler
+from lightning_gendim.capture.batch import CapturedBatch, Sampler
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.lipschitz.tails import Tail
@@ -18,7 +18,12 @@ from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, PlanningStep, modules_to_watch
 from lightning_gendim.pipeline.subsets import sample_count
 from lightning_gendim.pipeline.tails import find_tails
+from lightning_gendim.planning.planner import Planned
 from lightning_gendim.results.notes import Note
+from lightning_gendim.tracing.tracer import Tracer
+
+_MOST_TRIES = 3
+"""On how many batches a step may leave its labels unscored before it is taken to have no loss."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class LoaderPass:
     """
 
     def __init__(self, run: MonitoredRun, host: Host, loader: LoaderFacts) -> None:
+        run.follow_the_model()
         self.failure = ""
         self._run, self._host, self._loader = run, host, loader
         self._sampler = Sampler(run.options.max_samples, run.options.seed, loader.numbering)
@@ -63,7 +69,7 @@ class LoaderPass:
         self._extra = ExtraResults()
         self._step: PlanningStep | PlannedStep | None = None
         self._first_batch: Any = None
-        self._skipped_at_first = 0
+        self._tries_left = _MOST_TRIES
 
     def fail(self, reason: str) -> None:
         self.failure = reason
@@ -86,7 +92,7 @@ class LoaderPass:
             return
         run, announced = self._run, self._loader.batch_size
         with self._ending_on_a_fault():
-            if self._planned is not None:
+            if self._planned is not None and not self._tries_left:
                 self._step = PlannedStep(self._planned, batch)
                 return
             if run.needs_extra_passes:  # the step may change it
@@ -105,12 +111,24 @@ class LoaderPass:
         self.abandon()
 
     def _make_the_plan(self, step: PlanningStep, returned: Any) -> None:
-        run, host = self._run, self._host
         planned, captured = step.finish(returned)
         if planned is None:
             self._sampler.advance(captured.size)
-            self._skipped_at_first += 1
             return
+        self._tries_left -= 1
+        if self._planned is None or planned.plan.task.loss != "none":
+            self._adopt(planned, captured, step.tracer)
+        elif planned.plan.hidden == self._planned.collector.plan.hidden:
+            self._planned.collector.add(captured)
+        else:
+            self._sampler.advance(captured.size)
+
+    def _adopt(self, planned: Planned, captured: CapturedBatch, tracer: Tracer) -> None:
+        """Start collecting, and learn what needs this step's weights to be in place."""
+        run, host = self._run, self._host
+        if not planned.is_provisional:
+            self._tries_left = 0
+        self._sampler.forget_samples()
         plan, positions = planned.plan, self._sampler.positions(captured.size)
         collector = Collector(plan, self._sampler, run.options.loss_clip)
         modules = modules_to_watch(run.selection, plan)
@@ -118,9 +136,9 @@ class LoaderPass:
             collector, modules, run.selection.wrapped, run.options.scored, host.in_step
         )
         collector.add(captured)
-        tails = find_tails(planned, step.tracer, run.norms)
+        tails = find_tails(planned, tracer, run.norms)
         if run.needs_extra_passes and len(positions) and captured.excerpt is not None:
-            is_swapped = step.tracer.recorder.weights.overwritten
+            is_swapped = tracer.recorder.weights.overwritten
             first = FirstBatch(self._first_batch, positions, captured.excerpt, is_swapped)
             self._extra = run_extra_passes(run, host, planned, first, self._loader.numbering.ranks)
         for name, norm in self._extra.jacobians.items():
@@ -128,7 +146,6 @@ class LoaderPass:
         size = host.trained_samples or sample_count(host.train_loader) or self._extra.training_size
         notes = (*plan.notes, *self._extra.notes)
         self._facts = ModelFacts(tails, notes, plan.output.module, plan.task.predictor, size)
-        run.warn_about(notes)
 
     def result(self, notes: Sequence[Note] = ()) -> RankResult | Failure | None:
         """The samples, why there are none, or None if no batch came. `notes` join the report's."""
@@ -137,11 +154,10 @@ class LoaderPass:
                 held = self._planned.collector.samples()
                 if held.label_problem and len(held) < MIN_SAMPLES:
                     raise UnmeasurableError(held.label_problem)
-                held = replace(held, skipped_batches=held.skipped_batches + self._skipped_at_first)
                 facts = replace(self._facts, notes=(*self._facts.notes, *notes))
                 return RankResult(held, facts, self._extra.train, self._extra.reference)
         if self.failure:
             return Failure(self.failure)
-        if self._skipped_at_first and self._planned is None:
+        if self._sampler.real_batches and self._planned is None:
             return Failure("no module of the model ran in the step")
         return None

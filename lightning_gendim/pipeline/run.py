@@ -26,6 +26,7 @@ class MonitoredRun:
     def __init__(self, model: nn.Module, options: Options, warner: Warner) -> None:
         self.model, self.options, self.warner = model, options, warner
         self.selection = select(model, options)
+        self._modules = list(model.modules())
         self.norms = NormCache()
         self._methods: dict[tuple[object, ...], tuple[str, str]] = {}
         self._subsets: dict[str, FixedSubset] = {}
@@ -41,6 +42,12 @@ class MonitoredRun:
         options = self.options
         has_data = options.train_data is not None or options.reference_data is not None
         return has_data or options.lipschitz == "jacobian"
+
+    def follow_the_model(self) -> None:
+        """A module may have been added or replaced since the last validation."""
+        modules = list(self.model.modules())
+        if list(map(id, modules)) != list(map(id, self._modules)):
+            self.selection, self._modules = select(self.model, self.options), modules
 
     def warn_about(self, notes: Iterable[Note]) -> None:
         for note in notes:

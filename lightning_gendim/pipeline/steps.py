@@ -21,15 +21,16 @@ from lightning_gendim.planning.predictor_finding import StepEnd
 from lightning_gendim.planning.replay import NEEDS_FORWARD_FN, Replay
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.planning.task import ScoredBatch, with_labels
-from lightning_gendim.scoring.comparisons import Comparison
 from lightning_gendim.scoring.given import as_tensor, fetch_labels, given_comparison
 from lightning_gendim.scoring.pairs import Pairs
-from lightning_gendim.scoring.predictors import Predictor, StepScores, has_labels
+from lightning_gendim.scoring.predictors import Predictor, StepScores
 from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.hooks import Observer, Watch
 from lightning_gendim.tracing.naming import ROOT, Selection
 from lightning_gendim.tracing.recorder import Recorder
 from lightning_gendim.tracing.tracer import UNRECORDED, Tracer
+
+_NOT_THE_SAME = f"the step does not score the same prediction in every batch; {PASS_SCORED}"
 
 
 def _targets_of(batch: Any, targets: Path | Targets, recorder: Recorder) -> Node:
@@ -175,7 +176,7 @@ class PlannedStep:
         self.watch.finish()
         plan, forwards = self._plan, self._rows.forwards[:-1]
         if not forwards:
-            return CapturedBatch(self._opened, self._size, {})
+            return self._without_the_output()
         chosen, pairs, problem = [min(plan.output.forward, len(forwards) - 1)], None, self._problem
         try:
             if plan.task.loss != "none" and not problem:
@@ -190,6 +191,15 @@ class PlannedStep:
         return CapturedBatch(
             self._opened, self._size, self._rows.rows(chosen), excerpt, pairs, problem
         )
+
+    def _without_the_output(self) -> CapturedBatch:
+        """The step has skipped this batch, unless it has scored some other module."""
+        skipped = CapturedBatch(self._opened, self._size, {})
+        if StepScores(self._recorder, self._plan.examples).with_signature(
+            self._plan.task.signature
+        ):
+            return replace(skipped, label_problem=_NOT_THE_SAME)
+        return skipped
 
     def _read(self, returned: Any, planned: int) -> tuple[Pairs, list[int]] | None:
         """The pairs and their forward passes, or None if the step has scored nothing."""
@@ -225,10 +235,10 @@ class PlannedStep:
         self, outputs: dict[Node, int], planned: int
     ) -> tuple[StepScores, Predictor | None]:
         task, step = self._plan.task, StepScores(self._recorder, self._plan.examples)
-        if self._shared.replay is not None and not self._like_the_plan(step):
+        if self._shared.replay is not None and not step.with_signature(task.signature):
             self._score_as_the_step_did(planned)
             step = StepScores(self._recorder, self._plan.examples)
-        predictors = step.predictors(self._like_the_plan(step))
+        predictors = step.predictors(step.with_signature(task.signature))
         if not predictors:
             return step, None
         ours = [
@@ -240,18 +250,11 @@ class PlannedStep:
         if len(predictors) == count and any(p is predictors[index] for p in ours):
             ours = [predictors[index]]
         if len(ours) != 1:
-            raise UnmeasurableError(
-                f"the step does not score the same prediction in every batch; {PASS_SCORED}"
-            )
+            raise UnmeasurableError(_NOT_THE_SAME)
         step.masks(ours[0])
         if self._targets is not None:
             return step, with_labels(ours[0], self._targets)
         return step, ours[0]
-
-    def _like_the_plan(self, step: StepScores) -> list[Comparison]:
-        return [
-            c for c in step.all if has_labels(c) and step.signature(c) == self._plan.task.signature
-        ]
 
     def _given_pair(self, returned: Any, planned: int) -> tuple[Node, Node]:
         output, function = self._rows.forwards[planned].node, self._shared.scored

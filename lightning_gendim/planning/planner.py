@@ -10,6 +10,7 @@ from lightning_gendim.planning.output import OutputFinder, Returned, link_of
 from lightning_gendim.planning.plan import OutputPlan, Plan, RowPlan
 from lightning_gendim.planning.predictor_finding import (
     NoLabelsError,
+    NotComparedError,
     StepEnd,
 )
 from lightning_gendim.planning.replay import Replay
@@ -41,6 +42,8 @@ class Planned:
     scores: Node | None
     """Where the last row is in the graph."""
     replay: Replay
+    is_provisional: bool = False
+    """Whether the step may only have skipped this batch's loss."""
 
 
 def make_plan(survey: Survey, shapes: Shapes, end: StepEnd) -> Planned:
@@ -55,7 +58,9 @@ def make_plan(survey: Survey, shapes: Shapes, end: StepEnd) -> Planned:
         )
         is_unsure = end.is_the_users and not isinstance(error, NoLabelsError)
         warns = is_asked or is_unsure or isinstance(error, NoFittingLossError)
-        return _label_free_plan(survey, shapes, [explaining.label_free_note(error, survey, warns)])
+        notes = [explaining.label_free_note(error, survey, warns)]
+        planned = _label_free_plan(survey, shapes, notes)
+        return replace(planned, is_provisional=isinstance(error, NotComparedError))
     return _scored_plan(survey, shapes, scored)
 
 

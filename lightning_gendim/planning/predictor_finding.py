@@ -21,6 +21,10 @@ class NoLabelsError(UnmeasurableError):
     """The step plainly has no labels, so there is nothing to warn of."""
 
 
+class NotComparedError(UnmeasurableError):
+    """The batch has labels that the step did not score. It may score those of the next."""
+
+
 @dataclass(frozen=True)
 class StepEnd:
     """What the first step returned, and the tensors that the options name."""

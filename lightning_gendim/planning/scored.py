@@ -8,6 +8,7 @@ from lightning_gendim.options import Targets
 from lightning_gendim.planning import explaining
 from lightning_gendim.planning.output import OutputFinder, Returned
 from lightning_gendim.planning.predictor_finding import (
+    NotComparedError,
     StepEnd,
     examples_of,
     labels_in_the_batch,
@@ -65,8 +66,13 @@ class ScoredFinder:
 
     def _from_the_step(self, predictors: list[Predictor]) -> Scored:
         main = self._step.main(predictors, self._end.returned)
-        alike = [other for other in predictors if other.signature == main.signature]
-        choice = next(i for i, other in enumerate(alike) if other is main), len(alike)
+        # Among all, as later batches will see them: `output` may have ruled some out.
+        step = self._step
+        alike = step.predictors(step.with_signature(main.signature))
+        choice = (
+            next(i for i, other in enumerate(alike) if main.first in other.comparisons),
+            len(alike),
+        )
         task = Task(main.first.kind, signature=main.signature, choice=choice)
         losses = [other for other in predictors if other.first.form is Form.CALL]
         if self._end.targets is not None:
@@ -92,7 +98,7 @@ class ScoredFinder:
             )
             targets, labels = path, survey.tracer.recorder.add_kept(survey.tensors[path])
         if self._end.is_the_users and not vouches_for_the_output(survey):
-            raise UnmeasurableError(
+            raise NotComparedError(
                 "the step does not compare the output with labels in a known way"
             )
         task = Task(source="output", targets=targets)

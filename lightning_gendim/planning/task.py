@@ -107,7 +107,9 @@ def with_labels(predictor: Predictor, labels: Node) -> Predictor:
             step.op in MOVES and step.parents[1:] for step in _steps_to(first.target)
         )
         if not is_reordered:
-            return Predictor.of(replace(first, target=labels), predictor.signature)
+            return Predictor.of(
+                replace(first, target=labels, broadcasts=False), predictor.signature
+            )
     if not sources_of(labels) & sources_of(first.target):
         raise UnmeasurableError("the labels that `targets` names do not fit what the step scores")
     return predictor  # the step takes its own part of those very labels

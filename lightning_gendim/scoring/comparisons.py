@@ -51,6 +51,8 @@ class Comparison:
     class_axis: int | None = None
     """Of `prediction`; None if it holds one value for each label."""
     ignore_index: int = -100
+    broadcasts: bool = True
+    """False where an option has named the labels, which then only need as many values."""
 
     @property
     def scores(self) -> Node:

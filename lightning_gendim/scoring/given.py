@@ -49,7 +49,9 @@ def given_comparison(kind: str, prediction: Node, labels: Node, channels_first: 
             f"labels of shape {labels.shape} do not fit {kind} "
             f"on outputs of shape {prediction.shape}"
         )
-    return Comparison(Form.GIVEN, kind, "given pairs", prediction, prediction, labels, axis)
+    return Comparison(
+        Form.GIVEN, kind, "given pairs", prediction, prediction, labels, axis, broadcasts=False
+    )
 
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:

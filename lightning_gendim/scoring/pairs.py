@@ -199,7 +199,7 @@ def _like_the_prediction(tensor: Tensor, comparison: Comparison) -> Tensor:
     shape, axis = list(comparison.prediction.shape), comparison.class_axis
     if comparison.form is Form.ACCURACY and axis is None and comparison.node.shape == tuple(shape):
         return tensor.expand(shape)
-    broadcasts = axis is None and comparison.form is not Form.GIVEN
+    broadcasts = axis is None and comparison.broadcasts
     if broadcasts and math.prod(torch.broadcast_shapes(tensor.shape, shape)) > math.prod(shape):
         raise UnmeasurableError(
             f"the step broadcasts a prediction of shape {tuple(shape)} against labels of shape "

@@ -103,6 +103,9 @@ class StepScores:
             classes = comparison.prediction.shape[comparison.class_axis]
         return Signature(comparison.form, comparison.kind, comparison.name, labels, classes)
 
+    def with_signature(self, signature: Signature | None) -> list[Comparison]:
+        return [c for c in self.all if has_labels(c) and self.signature(c) == signature]
+
     def given(self, comparison: Comparison) -> Predictor:
         return Predictor.of(comparison, self.signature(comparison))
 

@@ -57,7 +57,6 @@ class Validation:
         if isinstance(found, Failure):
             return make_report(self._run, self._ranks, header, found)
         notes = self._notes(header.dataloader_idx)
-        self._run.warn_about(notes)
         return make_report(self._run, self._ranks, header, found.result(notes))
 
     def _notes(self, index: int) -> list[Note]:

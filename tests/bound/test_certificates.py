@@ -107,7 +107,9 @@ def test_reports_cover_where_an_examples_positions_are_all_right_or_all_wrong():
     for _ in range(60):
         wrong = (torch.rand(30, 1) < 0.2).expand(30, 40)
         logits = torch.tensor([3.0, 0]) + torch.randn(30, 40, 1) / 100
-        reports.append(analyzed(identity, [(logits, wrong.long())], max_samples=30, loss_clip=4))
+        reports.append(
+            analyzed(identity, [(logits, wrong.long())], max_samples=30, loss_clip=4, targets=1)
+        )
     assert {(r.n, r.n_positions) for r in reports} == {(30, 1200)}
     assert np.mean([r.certified_error < 0.2 for r in reports]) <= 0.05
     assert np.mean([r.certified_loss < loss for r in reports]) <= 0.05

@@ -1,4 +1,5 @@
 import pytest
+import torch
 import torch.nn.functional as F
 import torchmetrics
 from torch import nn
