@@ -37,9 +37,10 @@ class CapturedBatch:
     rows: dict[str, list[Activation] | str]
     """For each row, its activation in each forward pass that counts, or why it has none."""
     excerpt: Tensor | None = None
-    """A few output values of each sample, or None if the step has skipped the batch."""
+    """A few output values of each sample, if they were asked for."""
     pairs: Pairs | None = None
     label_problem: str = ""
+    is_skipped: bool = False
 
 
 class Sampler:
@@ -57,11 +58,14 @@ class Sampler:
         """Of the next batch's examples in the whole pass, without a sampler's padding."""
         return self.numbering.positions(self._examples, size, self._batches)
 
-    def advance(self, size: int) -> None:
-        if len(self.positions(size)):
+    def advance(self, size: int) -> Indices:
+        """Go past the next batch, and return its positions."""
+        positions = self.positions(size)
+        if len(positions):
             self.real_batches += 1
         self._examples += size
         self._batches += 1
+        return positions
 
     def forget_samples(self) -> None:
         self.reservoir = Reservoir(self.reservoir.capacity)

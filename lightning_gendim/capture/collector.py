@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -50,12 +49,11 @@ class Collector:
         return "examples"
 
     def add(self, captured: CapturedBatch) -> None:
-        positions = self.sampler.positions(captured.size)
-        self.sampler.advance(captured.size)
+        positions = self.sampler.advance(captured.size)
         if len(positions) == 0:
             return
         self._label_problem = self._label_problem or captured.label_problem
-        if captured.excerpt is None:
+        if captured.is_skipped:
             return
         self._scored_batches += 1
         self._add_to_checksum(captured.excerpt)
@@ -102,12 +100,14 @@ class Collector:
             contenders = examples_at(rows[rows < len(positions)], positions, seed)
         for parts in captured.rows.values():
             if not isinstance(parts, str) and parts[0].rows is not None:  # the same for all
-                copied = np.isin(contenders.places.rows, parts[0].rows.indices, kind="table")
-                return contenders.only(np.flatnonzero(copied)), examples
+                is_copied = np.zeros(parts[0].shape[0] + 1, dtype=bool)
+                is_copied[parts[0].rows.indices] = True
+                chosen = is_copied.take(contenders.places.rows, mode="clip")
+                return contenders.only(chosen.nonzero()[0]), examples
         return contenders, examples
 
-    def _add_to_checksum(self, excerpt: Tensor) -> None:
-        if self.sampler.numbering.may_repeat:
+    def _add_to_checksum(self, excerpt: Tensor | None) -> None:
+        if excerpt is not None and self.sampler.numbering.may_repeat:
             values = widest_float(excerpt)
             sums = torch.stack([values.sum(), values.abs().sum(), values.square().sum()])
             if self._checksum is not None:
@@ -186,7 +186,10 @@ class Collector:
                 "its size differs between batches; pool it, with `reduce='mean'` for example"
             )
         self._reservoir.write(name, slots, vectors)
-        self._rows[name] = replace(info, unmasked=info.unmasked and before.unmasked)
+        if (
+            before.unmasked or name not in self._rows
+        ):  # a mask in any batch shows that there are some
+            self._rows[name] = info
 
     def samples(self) -> Samples:
         task, totals, clip, checksum = self._task, Totals(), None, None

@@ -122,7 +122,10 @@ class Forward:
 class PlannedRows(Observer):
     """Reads a plan's rows in every forward pass: which one is scored shows only afterwards."""
 
-    def __init__(self, plan: Plan, opened: OpenBatch, tracer: Tracer | None) -> None:
+    def __init__(
+        self, plan: Plan, opened: OpenBatch, tracer: Tracer | None, with_excerpts: bool
+    ) -> None:
+        self._with_excerpts = with_excerpts
         self.forwards = [Forward()]
         self._plan, self._opened, self._tracer = plan, opened, tracer
         self._layouts = {row.turn.call: row.layout for row in plan.hidden if row.layout}
@@ -139,7 +142,8 @@ class PlannedRows(Observer):
 
     def _end_forward(self, call: Call, result: Any) -> None:
         plan, forward, layout = self._plan, self.forwards[-1], self._plan.output.layout
-        forward.excerpt = _excerpt(result, layout)
+        if self._with_excerpts:
+            forward.excerpt = _excerpt(result, layout)
         if plan.output.is_a_row:
             forward.output = _read_output(self._opened, call, result, plan.output)
         if self._tracer is not None and plan.task.source == "output":

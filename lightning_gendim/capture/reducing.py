@@ -96,7 +96,8 @@ class ActivationReader:
             if tensor.is_complex():
                 tensor = torch.view_as_real(tensor.resolve_conj())
             width = math.prod(tensor.shape[1:])
-            vectors = self._sketched(tensor, width, rows)
+            vectors = self._sketched(tensor, rows)
+            vectors = vectors.to(at_least_float32(vectors.dtype))
             return Activation(vectors, shape, rows, width, rounding, call, layout)
         return Activation(values, shape, rows, values.shape[2], rounding, call, layout, mask)
 
@@ -107,11 +108,11 @@ class ActivationReader:
         cells = self._points.cells(len(maps), maps.shape[2:], maps.device)
         return maps.flatten(2).gather(2, cells[:, None].expand(-1, maps.shape[1], -1)).mT
 
-    def _sketched(self, tensor: Tensor, width: int, rows: Picks | None) -> Tensor:
+    def _sketched(self, tensor: Tensor, rows: Picks | None) -> Tensor:
         # Whichever order makes the smaller temporary.
         if rows is not None and 2 * len(rows) < len(tensor):
-            return self._sketch(rows.of(tensor).reshape(-1, width))
-        return _copy(self._sketch(tensor.reshape(-1, width)), rows)
+            return self._sketch(_as_rows(rows.of(tensor)))
+        return _copy(self._sketch(_as_rows(tensor)), rows)
 
     def rows_of(self, activation: Activation, layout: Layout) -> int:
         """How many of the output's rows the activation covers, read with the plan's `layout`."""
@@ -124,6 +125,8 @@ class ActivationReader:
     ) -> tuple[Tensor, bool]:
         """The vectors at `places`, and whether tokens were pooled without a mask."""
         values, rows, unmasked = activation.values, places.rows, False
+        if values.ndim == 2 and len(values) == len(rows) and not (places.grid or layout.by_graph):
+            return values, False  # the hook has copied just what is kept
         if layout.batch_axis != activation.layout.batch_axis:
             values = values.transpose(0, 1)
         if activation.rows is not None:
@@ -133,12 +136,7 @@ class ActivationReader:
         elif layout.folded:
             values = values.movedim(0, layout.batch_axis).flatten(0, 1)
         if values.ndim == 2:
-            if (
-                len(rows) != len(values)
-                or places.grid
-                or not np.array_equal(rows, np.arange(len(rows)))
-            ):
-                values = Picks(rows).of(values)
+            values = Picks(rows).of(values)
         elif layout.by_position:
             columns = Picks(_columns(places, layout, values.shape[1]))
             values = values[Picks(rows).on(values.device), columns.on(values.device)]
@@ -161,6 +159,12 @@ class ActivationReader:
             nodes.new_zeros(size, nodes.shape[1]).index_add_(0, index, nodes)
             / counts.clamp(min=1)[:, None]
         )
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    if tensor.ndim == 2:
+        return tensor
+    return tensor.reshape(-1, math.prod(tensor.shape[1:]))
 
 
 def _copy(tensor: Tensor, rows: Picks | None) -> Tensor:

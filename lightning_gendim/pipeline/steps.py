@@ -101,7 +101,7 @@ class PlanningStep:
         self.watch.finish()
         survey, recorder = self._survey, self.tracer.recorder
         if not survey.returned:
-            return None, CapturedBatch(self._opened, survey.size, {})
+            return None, CapturedBatch(self._opened, survey.size, {}, is_skipped=True)
         nodes = [recorder.node_of(tensor) for _, tensor in leaves(returned)]
         end = replace(self._end, returned=list(filter(None, nodes)))
         if survey.options.scored is not None:
@@ -167,7 +167,8 @@ class PlannedStep:
                 self._problem = str(error)
         if plan.pools_tokens:
             observers.append(self._opened.masks)
-        self._rows = PlannedRows(plan, self._opened, tracer)
+        with_excerpts = shared.replay is not None or collector.sampler.numbering.may_repeat
+        self._rows = PlannedRows(plan, self._opened, tracer, with_excerpts)
         self.watch = Watch(
             shared.modules, shared.wrapped, [*observers, self._rows], recorder, shared.in_step
         )
@@ -181,7 +182,7 @@ class PlannedStep:
         try:
             if plan.task.loss != "none" and not problem:
                 if (found := self._read(returned, chosen[0])) is None:
-                    return CapturedBatch(self._opened, self._size, {})
+                    return CapturedBatch(self._opened, self._size, {}, is_skipped=True)
                 pairs, chosen = found
         except Exception as error:
             problem = explain(error)
@@ -194,7 +195,7 @@ class PlannedStep:
 
     def _without_the_output(self) -> CapturedBatch:
         """The step has skipped this batch, unless it has scored some other module."""
-        skipped = CapturedBatch(self._opened, self._size, {})
+        skipped = CapturedBatch(self._opened, self._size, {}, is_skipped=True)
         if StepScores(self._recorder, self._plan.examples).with_signature(
             self._plan.task.signature
         ):

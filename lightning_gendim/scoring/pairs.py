@@ -38,6 +38,8 @@ class Arrangement:
     def apply(self, tensor: Tensor) -> Tensor:
         if tensor.ndim < self.ndim or (tensor.ndim == 1 and self.channel_axis == 0):
             return tensor.reshape(1, -1)  # one example, without its axis
+        if tensor.ndim == 2 and self.batch_axis == self.grid_axes == 0:
+            return tensor
         moved = tensor.permute(self.order(tensor.ndim))
         leading = moved.shape[: 1 + self.grid_axes]
         return moved.reshape(*leading, math.prod(moved.shape[len(leading) :]))

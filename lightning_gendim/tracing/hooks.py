@@ -81,7 +81,7 @@ class Watch:
         self._failure: Exception | None = None
         self._cleanup = ExitStack()
         self._observers, self._in_step = observers, in_step
-        self._unrecorded: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._unrecorded: Callable[[], AbstractContextManager[object]] = nullcontext
         self._running: list[Call] = []
         self._counts: Counter[str] = Counter()
         self._thread: int | None = threading.get_ident()

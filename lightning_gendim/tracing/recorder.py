@@ -1,10 +1,11 @@
 """Records the operations that a real forward pass runs."""
 
+import functools
 import re
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -57,7 +58,6 @@ class Recorder(TorchFunctionMode):
         self.weights = WeightKeeper(copy_all=copy_weights)
         self.values = ValueKeeper()
         self._rests, self._resting = rests, False
-        self._listening = True
         self._position: int | None = None
         self._held = self._tensors_of_the_model()
 
@@ -92,14 +92,11 @@ class Recorder(TorchFunctionMode):
     def wake(self) -> None:
         self._resting = False
 
-    @contextmanager
-    def deaf(self) -> Iterator[None]:
-        """Leave the monitor's own operations out of the graph."""
-        before, self._listening = self._listening, False
-        try:
-            yield
-        finally:
-            self._listening = before
+    @staticmethod
+    def deaf() -> AbstractContextManager[object]:
+        """Leave the monitor's own operations out of the graph, and spare them its cost."""
+        context: AbstractContextManager[object] = torch._C.DisableTorchFunction()
+        return context
 
     def node_of(self, tensor: Tensor) -> Node | None:
         origin = self._origins.get(tensor)
@@ -141,7 +138,7 @@ class Recorder(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if args and (_writes_in_place(func) or kwargs.get("inplace")):
+        if args and (_writes_in_place(getattr(func, "__name__", "")) or kwargs.get("inplace")):
             self._safely(self._before_write, tensors_in(args[0]))
         result = func(*args, **kwargs)
         if not self._resting:
@@ -153,9 +150,10 @@ class Recorder(TorchFunctionMode):
         self.values.before_write(tensors)
 
     def _safely(self, work: Callable[..., None], *args: Any) -> None:
-        if self._listening and self.failure is None:
+        if self.failure is None:
             try:
-                work(*args)
+                with self.deaf():
+                    work(*args)
             except Exception as error:
                 self.failure = error
 
@@ -290,7 +288,7 @@ class Recorder(TorchFunctionMode):
                 self.bind(view, self._new_node("a write through a view", view, parents, features))
 
 
-def _writes_in_place(func: Callable[..., Any]) -> bool:
-    name: str = getattr(func, "__name__", "")
+@functools.lru_cache(maxsize=4096)
+def _writes_in_place(name: str) -> bool:
     operators = ("__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
     return name in operators or (name.endswith("_") and not name.endswith("__"))

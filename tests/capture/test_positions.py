@@ -129,8 +129,8 @@ def test_the_encoder_of_t5_stays_pooled_even_at_the_decoders_length():
     report, outputs = hf_report(net, columns), net(**columns, output_hidden_states=True)
     assert_scores(report, outputs.logits, LABELS)
     assert_whole(report)
-    assert XX[REAL]
-    )
+    last = outputs.decoder_hidden_states[-1]
+    assert report["net.decoder.final_layer_norm"].diameter == diameter(last[REAL])
     real = REAL.flip(0)[..., None]
     means = (outputs.encoder_hidden_states[1] * real).sum(1) / real.sum(1)
     assert report["net.encoder.block.0.layer.1"].diameter == diameter(means)
