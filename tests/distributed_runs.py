@@ -17,7 +17,7 @@ from lightning_gendim import GeneralizationMonitor
 from lightning_gendim.capture import collector
 from lightning_gendim.metrics import IntrinsicDimension
 from lightning_gendim.pipeline import merging, reporting
-from lightning_gendim.trainer import facts, roll_call
+from lightning_gendim.trainer import distribution, roll_call
 from tests.helpers import Wrapped, analyzed, blobs, fit, loader, mlp, trainer
 
 DDP = {"strategy": "ddp", "devices": 2}
@@ -101,7 +101,7 @@ def main():
         "no batches": validate(DataLoader(OnFirstRank(), 20)),
         "unsplit": validate(loader(), settings={"use_distributed_sampler": False}, max_samples=64),
         "whole batches": validate(DataLoader(list(loader()), batch_size=None)),
-        "preparing fails": failing_on_second_rank(facts, "loader_facts"),
+        "preparing fails": failing_on_second_rank(distribution, "loader_facts"),
         "capture fails": failing_on_second_rank(collector.Collector, "add"),
         "sending fails": failing_on_second_rank(merging.SampleMerge, "parcel"),
         "measuring fails": failing_on_second_rank(reporting, "measure_rows"),

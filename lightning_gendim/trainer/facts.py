@@ -1,25 +1,16 @@
 """What the pipeline needs to know about a Trainer, of either of Lightning's two packages."""
 
 import os
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
+from torch.utils.data import DataLoader, SequentialSampler
 
-from lightning_gendim.capture.sampling import Numbering
-from lightning_gendim.pipeline.host import Host, LoaderFacts
-from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim.pipeline.host import Host
 from lightning_gendim.pipeline.subsets import dataset_indices
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
-
-
-def ranks_of(trainer: "Trainer") -> Ranks:
-    if trainer.world_size > 1 and dist.is_available() and dist.is_initialized():
-        return Ranks(dist.get_rank(), dist.get_world_size())
-    return Ranks()
 
 
 def host_of(trainer: "Trainer", module: "LightningModule") -> Host:
@@ -59,7 +50,7 @@ def _trained_samples(trainer: "Trainer") -> int | None:
     return int(trainer.num_training_batches) * loader.batch_size * trainer.world_size
 
 
-def _evaluation_loaders(trainer: "Trainer") -> list[Any]:
+def evaluation_loaders(trainer: "Trainer") -> list[Any]:
     """The loaders of the running stage, in the order of `dataloader_idx`."""
 
     def flattened(value: Any) -> list[Any]:
@@ -80,25 +71,6 @@ def expected_batches(trainer: "Trainer") -> list[float]:
     if trainer.testing:
         return list(trainer.num_test_batches)
     return list(trainer.num_val_batches)
-
-
-def loader_facts(trainer: "Trainer", index: int, ranks: Ranks) -> LoaderFacts:
-    loaders, loader = _evaluation_loaders(trainer), None
-    if index < len(loaders):
-        loader = loaders[index]
-    return LoaderFacts(index, _numbering_of(loader, ranks), getattr(loader, "batch_size", None))
-
-
-def _numbering_of(loader: Any, ranks: Ranks) -> Numbering:
-    batcher = getattr(loader, "batch_sampler", None)
-    sampler = getattr(loader, "sampler", None)
-    if batcher is not None:
-        sampler = getattr(batcher, "sampler", None)
-    if not (isinstance(sampler, DistributedSampler) and isinstance(sampler.dataset, Sized)):
-        return Numbering(ranks.rank, ranks.size)
-    if batcher is None:
-        return Numbering(sampler.rank, sampler.num_replicas, total_batches=len(sampler.dataset))
-    return Numbering(sampler.rank, sampler.num_replicas, total=len(sampler.dataset))
 
 
 def logged_step(trainer: "Trainer") -> int:

@@ -19,7 +19,7 @@ from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.report import Report
 from lightning_gendim.storage import formats
 from lightning_gendim.tracing.hooks import close_all_watches
-from lightning_gendim.trainer import facts, roll_call
+from lightning_gendim.trainer import distribution, facts, roll_call
 from lightning_gendim.trainer.history import History
 from lightning_gendim.trainer.validation import Validation
 
@@ -43,7 +43,7 @@ class Session:
         self._options, self._history, self._call_number = options, history, call_number
         self._warner = Warner(silent=not trainer.is_global_zero)
         self._run = MonitoredRun(module, options, self._warner)
-        self._ranks = facts.ranks_of(trainer)
+        self._ranks = distribution.ranks_of(trainer)
         self._board: Board | None = None
         self._validation: Validation | None = None
         self._fresh: list[Report] = []

@@ -12,7 +12,7 @@ from lightning_gendim.pipeline.reporting import make_report
 from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.report import Report
 from lightning_gendim.results.notes import Code, Note
-from lightning_gendim.trainer import facts
+from lightning_gendim.trainer import distribution, facts
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -35,7 +35,7 @@ class Validation:
     def _start_pass(self, module: "LightningModule", index: int) -> LoaderPass | Failure:
         """Never raises: a rank that made no report would leave the others waiting."""
         try:
-            loader = facts.loader_facts(self._trainer, index, self._ranks)
+            loader = distribution.loader_facts(self._trainer, index, self._ranks)
             return LoaderPass(self._run, facts.host_of(self._trainer, module), loader)
         except Exception as error:
             return Failure(explain(error))
