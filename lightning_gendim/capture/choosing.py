@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_gendim.capture.pixels import Points
@@ -32,14 +33,15 @@ def labelled_positions(
 ) -> Contenders:
     """Every example's first position comes before any example's second, so that they spread.
 
-    This waits for the device, once a batch.
+    This waits for the device.
     """
     rows, size = len(pairs.scores), math.prod(pairs.grid)
     labelled = labelled.view(rows, size)
     if len(pairs.grid) > 1:
         drawn = points.cells(rows, pairs.grid, labelled.device)
-        row, point = labelled.gather(1, drawn).cpu().numpy().nonzero()
-        cell = drawn.cpu().numpy()[row, point]
+        usable = torch.where(labelled.gather(1, drawn), drawn, -1).cpu().numpy()
+        row, point = (usable >= 0).nonzero()
+        cell = usable[row, point]
         first = np.sort(np.unique(row * size + cell, return_index=True)[1])
         row, point, cell = row[first], point[first], cell[first]
     else:

@@ -86,8 +86,9 @@ class Collector:
         examples = len(positions)
         if pairs is not None and pairs.counted is not None and not task.has_positions:
             counted = pairs.counted.any(dim=1)
-            rows = counted.nonzero()[:, 0].cpu().numpy()
-            if not task.lined_up:
+            if task.lined_up:
+                rows = counted.nonzero()[:, 0].cpu().numpy()
+            else:
                 rows = pairs.owner_of_each()[counted].unique().cpu().numpy()
             examples = len(rows)
         if task.by_position and pairs is not None and pairs.labels is not None:

@@ -94,7 +94,7 @@ class LabelStore:
     def _count(self, pairs: Pairs, examples: int) -> Tensor:
         """Add the pairs to the tally, and return each one's loss."""
         task, owners = self._task, pairs.owner_of_each().clamp(0, examples - 1)
-        sums = widest_float(pairs.scores.new_zeros(TERMS, examples))
+        sums = widest_float(pairs.scores.new_zeros(len(TERMS), examples))
         losses, dtype = sums.new_zeros(len(pairs)), sums.dtype
         indices = torch.arange(len(pairs), device=sums.device)
         if pairs.width > SKETCH_WIDTH:  # a vocabulary, of which the step's own loss uses float32

@@ -123,9 +123,10 @@ class PlannedRows(Observer):
     """Reads a plan's rows in every forward pass: which one is scored shows only afterwards."""
 
     def __init__(
-        self, plan: Plan, opened: OpenBatch, tracer: Tracer | None, with_excerpts: bool
+        self, plan: Plan, opened: OpenBatch, tracer: Tracer | None, size: int, with_excerpts: bool
     ) -> None:
-        self._with_excerpts = with_excerpts
+        self._size, self._with_excerpts = size, with_excerpts
+        self._rows_in_parts = 0
         self.forwards = [Forward()]
         self._plan, self._opened, self._tracer = plan, opened, tracer
         self._layouts = {row.turn.call: row.layout for row in plan.hidden if row.layout}
@@ -153,6 +154,10 @@ class PlannedRows(Observer):
             forward.node = self._tracer.node(call.key, layout.path)
             if forward.node is not None:
                 self._tracer.recorder.values.keep(forward.node, at(result, layout.path))
+        if forward.node is not None and forward.node.shape[:1] < (self._size,):
+            self._rows_in_parts += sum(forward.node.shape[:1])
+            if self._rows_in_parts <= self._size:  # it may be one part of the scored batch
+                self._planned.add(len(self.forwards) - 1)
         self._forget(len(self.forwards) - 1 - _RECENT_FORWARDS)
         self.forwards.append(Forward())
         self._counts.clear()

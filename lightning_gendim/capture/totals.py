@@ -36,6 +36,8 @@ class Totals:
 
 
 _MAXIMA = 2
+TERMS = ("pairs", "invalid", "mistakes", "weight", "loss", "clipped")
+"""The rows of a tally's tables. All but the last are the first fields of `Totals`."""
 
 
 def _larger(a: float, b: float) -> float:
@@ -54,7 +56,7 @@ class Tally:
         self._maxima: Tensor | None = None
 
     def terms(self, outputs: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
-        """Each pair's loss, and the (6, pairs) table that `add` takes the sums of by example."""
+        """Each pair's loss, and its `TERMS`, of which `add` takes the sums by example."""
         loss, weight = self._loss, outputs.new_ones(len(outputs))
         if labels.present is not None:
             outputs, weight = (
@@ -96,6 +98,3 @@ class Tally:
         if self._sums is None or self._maxima is None:
             return Totals()
         return Totals(*self._sums.tolist(), *self._maxima.tolist())
-
-
-TERMS = 6

@@ -44,6 +44,8 @@ class Scorer:
         )
         if held.has_positions or (held.loss != "none" and not held.lined_up):
             raise UnmeasurableError("it is for models whose output is one class for each example")
+        if held.loss == "none" and not is_classifier:
+            raise UnmeasurableError("it needs to know that the model is a classifier")
         if not is_classifier or width > SKETCH_WIDTH:
             raise UnmeasurableError(f"it is for classifiers of up to {SKETCH_WIDTH} classes")
         rows = [name for name in held.captured_rows if not inputs.tails[name].aliases_output]

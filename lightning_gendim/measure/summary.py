@@ -128,6 +128,8 @@ def _with_error(report: ReportData, held: Samples, attempts: Attempts) -> Report
         report = replace(report, n_positions=int(totals.pairs))
     if n < held.n:
         text = f"samples with an ignored label, left out of label terms: {held.n - n}"
+        if held.has_positions:
+            text = f"examples with no labelled position, left out of label terms: {held.n - n}"
         attempts.note(Code.SAMPLES, text)
     if LOSSES[held.loss].mistake is None:
         return report

@@ -3,7 +3,7 @@
 from lightning_gendim._support.diagnostics import explain
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning.output import Returned
-from lightning_gendim.planning.predictor_finding import NoLabelsError
+from lightning_gendim.planning.predictor_finding import NoLabelsError, NotComparedError
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.planning.task import Link, ScoredBatch
 from lightning_gendim.planning.task_finding import Reading
@@ -32,6 +32,11 @@ def label_free_note(error: Exception, survey: Survey, warns: bool) -> Note:
         text += f"; check `targets`, or {PASS_SCORED}"
     elif isinstance(error, SeveralPredictorsError):
         text += f"; name one with `output`, or {PASS_SCORED}"
+    elif isinstance(error, NotComparedError):
+        text += (
+            f"; {PASS_SCORED}. If the output is the prediction as it is, "
+            "naming the `loss` will do. Pass loss='none' if nothing is to be certified"
+        )
     elif not isinstance(error, NoLabelsError):
         text += f"; {PASS_SCORED}. Pass loss='none' if nothing is to be certified"
     return Note(
@@ -58,14 +63,21 @@ def predictor_in_words(
         return f"{words}, as it is"
     if not task.on_output and output.node is not None:
         steps = _steps_between(output.node, first.prediction, graph)
+        if _joins_other_outputs(output.node, first.prediction, graph):
+            words += ", joined with other outputs,"
         if steps:
             words += f" after {steps}"
     words += f", as scored by the step's {first.name}"
     if predictor.signature.labels is not None and task.targets is None:
         words += " against batch" + "".join(f"[{key!r}]" for key in predictor.signature.labels)
-    if task.masked and not task.has_positions:
+    if task.masks and not task.has_positions:
         words += ", on the samples that the step selects"
     return words.replace("[Ellipsis]", "[i]")
+
+
+def _joins_other_outputs(output: Node, prediction: Node, graph: Graph) -> bool:
+    others = graph.ancestors(prediction) - graph.ancestors(output) - graph.descendants(output)
+    return any(node.returned_by and node.computed for node in others)
 
 
 def _steps_between(output: Node, prediction: Node, graph: Graph) -> str:

@@ -46,6 +46,10 @@ def reducer_for(options: Options, call: Call) -> Reducer:
     return "auto"
 
 
+class SquareBatchError(UnmeasurableError):
+    """A time-first model's tensor has as many time steps as sequences."""
+
+
 class LayoutFinder:
     """Finds the layout of each call's result. It must `notice` every call, in order."""
 
@@ -95,6 +99,9 @@ class LayoutFinder:
                     return self._pooling(value, Layout(reduce, candidate, axis, views=copies))
         return self._pooling(at(output, paths[0]), Layout(reduce, paths[0]))
 
+    def along(self, axis: int, tensor: Tensor, reduce: Reducer, path: Path) -> Layout:
+        return self._pooling(tensor, Layout(reduce, path, axis))
+
     def by_position(self, layout: Layout, output: Any) -> Layout | None:
         """The same tensor as single tokens or pixels, if it has any."""
         if callable(layout.reduce) or layout.views > 1:
@@ -126,7 +133,7 @@ class LayoutFinder:
         for outer in call.enclosing():
             if isinstance(outer.module, (*built_in, nn.TransformerEncoder)):
                 return int(is_sequence_first(outer.module))
-        raise UnmeasurableError(
+        raise SquareBatchError(
             f"either of the first two axes of {tuple(tensor.shape)} could be the batch; "
             "pass a `reduce` function for it"
         )

@@ -9,12 +9,13 @@ from torch import Tensor
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.structures import Path, candidate_tensors
 from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.layout_finding import reducer_for_output
-from lightning_gendim.planning.survey import Survey
+from lightning_gendim.planning.layout_finding import SquareBatchError, reducer_for_output
+from lightning_gendim.planning.lining_up import sharing_the_grid
+from lightning_gendim.planning.survey import Survey, takes_time_first
 from lightning_gendim.planning.task import Link
 from lightning_gendim.scoring.cells import NotTheOutputError, steps_from
 from lightning_gendim.scoring.comparisons import Comparison
-from lightning_gendim.tracing.graph import Node, origin_of
+from lightning_gendim.tracing.graph import UNTRACED, Node, origin_of
 from lightning_gendim.tracing.hooks import Call
 from lightning_gendim.tracing.operations import LINKS, SAME_VALUES
 
@@ -101,9 +102,23 @@ class OutputFinder:
     def layout(self, found: Returned) -> Layout:
         survey = self._survey
         result, reducer = survey.outputs[found.call.key], reducer_for_output(survey.options)
-        return survey.layouts.find(
-            found.call, result, reducer, survey.views(), self._size, found.path
-        )
+        try:
+            return survey.layouts.find(
+                found.call, result, reducer, survey.views(), self._size, found.path
+            )
+        except SquareBatchError:
+            return survey.layouts.along(self._batch_axis(found), found.tensor, reducer, found.path)
+
+    def _batch_axis(self, found: Returned) -> int:
+        """Time comes first if nothing was transposed since a time-first module returned."""
+        if found.node is None:
+            return 0
+        untouched = sharing_the_grid(self._graph, found.node, 0)
+        for traced in self._survey.tracer.calls.values():
+            is_source = not untouched.isdisjoint(traced.outputs.values())
+            if is_source and takes_time_first(traced.call.module, found.tensor):
+                return 1
+        return 0
 
     def before_its_link(self, found: Returned) -> Returned | None:
         """Logits are exact, where probabilities may have rounded to 0 or 1."""
@@ -141,7 +156,9 @@ def link_of(loss: str, node: Node | None, scores: Tensor, steps: Sequence[str] =
         last = origin_of(node, SAME_VALUES).op
     if loss == "binary_cross_entropy":
         takes_probabilities = "binary_cross_entropy" in steps and "sigmoid" not in steps
-        if last == "sigmoid" or takes_probabilities:
+        # Of what `scored` has made outside torch, only the values can tell.
+        looks_like_them = last == UNTRACED and bool(((scores >= 0) & (scores <= 1)).all())
+        if last == "sigmoid" or takes_probabilities or looks_like_them:
             return "sigmoid"
     elif loss in ("cross_entropy", "none") and scores.shape[-1] > 1:
         if last == "log_softmax":

@@ -121,27 +121,26 @@ def _scored_plan(survey: Survey, shapes: Shapes, scored: Scored) -> Planned:
     size = len(layout.batch_first(survey.outputs[output.call.key], count == 1)[0])
     is_pooled = task.by_position and not survey.options.keeps_positions and size == count
     if task.lined_up and not is_pooled:
-        forwards = [
-            o.call.occurrence for o in outputs.calls_like(output) if o.node in pairs.outputs
-        ] or forwards
+        parts = [o.call.occurrence for o in outputs.calls_like(output) if o.node in pairs.outputs]
+        forwards = parts or forwards
         target = Target(output.call, output.node, size, forwards)
         if task.by_position:
             target = replace(target, grid=pairs.grid, scores=scores)
+        rows, row_notes = RowFinder(survey, shapes, target).find()
         is_a_row = reducer_for_output(survey.options) != "auto" and size == count
         last = OutputPlan(output.call.key, layout, is_a_row=is_a_row)
-    else:
-        target, scores = Target(output.call, output.node, count, forwards), output.node
-        # With no sample of the model's own, the scored predictions are the one row.
-        task = replace(task, lined_up=size != count)
-        last = OutputPlan(output.call.key, layout, _link_of_a_row(output, outputs), size == count)
-        if not task.lined_up:
-            notes.append(_not_lined_up(task, is_pooled))
-    rows, row_notes = RowFinder(survey, shapes, target).find()
-    if task.lined_up and not scored.reading.task.lined_up:
-        rows, scores = [replace(row, layout=None, problem=_APART) for row in rows], None
-        if survey.selection.layers is None:
-            text = f"no hidden layer is measured: {_APART}"
-            rows, row_notes = [], [Note(Code.LAYERS, text, subject=text)]
+    elif size == count:  # the layers have their own samples, without labels
+        task, scores = replace(task, lined_up=False), output.node
+        rows, row_notes = RowFinder(
+            survey, shapes, Target(output.call, scores, count, forwards)
+        ).find()
+        last = OutputPlan(output.call.key, layout, _link_of_a_row(output, outputs))
+        notes.append(_not_lined_up(task, is_pooled))
+    else:  # the scored predictions are the only row, and so line up with their labels
+        task, scores, rows = replace(task, lined_up=True), None, []
+        text, is_asked = f"no hidden layer is measured: {_APART}", bool(survey.selection.layers)
+        row_notes = [Note(Code.LAYERS, text, warns=is_asked, subject=text)]
+        last = OutputPlan(output.call.key, layout, is_a_row=False)
     plan = _plan(survey, rows, last, task, scored.batch.examples, [*notes, *row_notes])
     results = _results(scored)
     plan = replace(

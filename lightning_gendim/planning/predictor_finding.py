@@ -10,7 +10,13 @@ from lightning_gendim.planning.survey import Survey
 from lightning_gendim.scoring.comparisons import Form
 from lightning_gendim.scoring.examples import Examples, examples_of_labels
 from lightning_gendim.scoring.label_origins import root_of
-from lightning_gendim.scoring.predictors import Predictor, StepScores, has_labels, reconstructs
+from lightning_gendim.scoring.predictors import (
+    Predictor,
+    StepScores,
+    has_labels,
+    is_chosen_by_the_model,
+    reconstructs,
+)
 from lightning_gendim.tracing.graph import Node
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
@@ -42,7 +48,7 @@ def step_predictors(survey: Survey, step: StepScores) -> list[Predictor]:
     """Those that have labels, and that `loss` and `output` allow."""
     named, found = survey.options.named_loss, filter(has_labels, step.all)
     if named is None:
-        comparisons = [c for c in found if not reconstructs(c, step.graph)]
+        comparisons = [c for c in found if not reconstructs(c)]
     else:
         comparisons = [c for c in found if c.kind == named]
     if survey.selection.output is not None:
@@ -73,6 +79,7 @@ def examples_of(survey: Survey, predictor: Predictor) -> Examples:
         survey.graphs,
         survey.announced,
         survey.sequences,
+        survey.is_time_first,
     )
 
 
@@ -86,9 +93,11 @@ def labels_in_the_batch(
     insists, graph, tensors = survey.options.named_loss is not None, step.graph, survey.tensors
     for comparison in filter(has_labels, step.all):
         if (root := root_of(comparison.target)) and root.source is not None:
-            if not insists and reconstructs(comparison, graph):
+            if not insists and reconstructs(comparison):
                 raise NoLabelsError("the model reconstructs its input")
             return root.source
+    if not insists and any(map(is_chosen_by_the_model, step.all)):
+        raise UnmeasurableError("the model's own output chooses which labels count")
     if not insists and any(comparison.form is Form.CALL for comparison in step.all):
         raise NoLabelsError("the step makes its targets itself")
     if not insists and two_views:

@@ -61,6 +61,7 @@ class RowFinder:
         self._survey, self._tracer, self._target = survey, survey.tracer, target
         self._turns = turns_of(survey.returned, target.output.name)
         self._all_turns = set(self._turns.values())
+        self._calls_in = Counter((turn.forward, turn.call[0]) for turn in self._all_turns)
         graph = self._tracer.graph
         self._permutations = permutations_of(graph, target.size, survey.packings)
         self._on_the_grid: set[Node] = set()
@@ -73,8 +74,9 @@ class RowFinder:
 
     def _is_in_every_part(self, call: Call) -> bool:
         turn, forwards = self._turns[call.key], self._target.forwards
-        is_repeated = all(Turn(forward, turn.call) in self._all_turns for forward in forwards)
-        return turn.forward == forwards[0] and is_repeated
+        if turn.forward != forwards[0]:
+            return False
+        return len({self._calls_in[forward, call.name] for forward in forwards}) == 1
 
     def _fitted(self, call: Call, shape: tuple[int, ...] | str) -> Layout | str:
         layout, target = self._survey.candidates[call.key], self._target
@@ -112,6 +114,8 @@ class RowFinder:
             and not layout.pooled
         ):
             return replace(layout, by_graph=True)
+        if target.grid is not None:
+            return f"its output, of shape {shape}, cannot be matched with the scored positions"
         return misfit(shape, target.size)
 
     def find(self) -> tuple[list[RowPlan], list[Note]]:
@@ -127,11 +131,12 @@ class RowFinder:
                 self._target.node,
                 fills_up=self._has_few_cuts(),
             )
-            reasons = [reason for reason in self._layouts.values() if isinstance(reason, str)]
-            if _REORDERED in reasons:
+            reasons = {c.name: why for c, why in self._layouts.items() if isinstance(why, str)}
+            if _REORDERED in reasons.values():
                 problems.append(f"some layers are left out: {_REORDERED}")
             elif reasons and not calls:
-                problems.append(f"no hidden layer can be measured; of one, {reasons[0]}")
+                name, reason = next(iter(reasons.items()))
+                problems.append(f"no hidden layer can be measured. In {name!r}, {reason}")
         else:
             if len(calls) >= MAX_ROWS:
                 problems.append(

@@ -125,15 +125,13 @@ class ScoredFinder:
         return replace(task, loss=loss, channels_first=channels_first), self._step.given(comparison)
 
     def _batch_of(self, predictor: Predictor) -> ScoredBatch:
-        survey, graph_of = self._survey, None
+        survey = self._survey
         examples, count = examples_of(survey, predictor), survey.size
-        if survey.graphs is not None and survey.graphs.index is not None:
-            graph_of = survey.tensors[survey.graphs.index]
         if examples.form == "graphs" and survey.graphs is not None:
             count = survey.graphs.graphs
         elif examples.function is None and examples != survey.examples:
             count = survey.tensors[examples.path].shape[examples.axis]
-        return ScoredBatch(self._step, examples, count, graph_of)
+        return ScoredBatch(self._step, examples, count, survey.graph_of)
 
     def _read(self, task: Task, predictor: Predictor, has_rivals: bool = False) -> Scored:
         batch = self._batch_of(predictor)

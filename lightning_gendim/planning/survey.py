@@ -20,6 +20,7 @@ from lightning_gendim.planning.layout_finding import (
     is_sequence_first,
     reducer_for,
 )
+from lightning_gendim.planning.lining_up import sharing_the_grid
 from lightning_gendim.planning.replay import Arguments, describe_arguments
 from lightning_gendim.scoring.examples import Examples, GraphBatch, expected_examples
 from lightning_gendim.tracing.graph import Node, Weight
@@ -51,12 +52,17 @@ class Survey(Observer):
         self.tensors = dict(leaves(batch))
         """As they were before the step, which may take some out of the batch."""
         self.graphs = GraphBatch.find(batch)
+        self.graph_of: Tensor | None = None
+        if self.graphs is not None and self.graphs.index is not None:
+            self.graph_of = self.tensors[self.graphs.index]
         self.examples = Examples(function=options.batch_size)
         if options.batch_size is None:
             self.examples = expected_examples(batch, self.layouts.sequence_first, announced)
         self.size = self.examples.count(batch)
         self.sequences: int | None = None
         """How many sequences the first time-first module was given."""
+        self.is_time_first = False
+        """Whether it got them as they are in the batch, and not transposed."""
         self.packings: list[Node | Weight] = []
         """The orders by which torch sorts packed sequences, and restores them."""
         self.candidates: dict[CallKey, Layout | str] = {}
@@ -91,8 +97,11 @@ class Survey(Observer):
             return
         if isinstance(args[0], PackedSequence):
             self.packings += tensor_arguments(recorder.describe(tuple(args[0][2:])))
-        elif self.sequences is None and _is_time_first(call.module, args[0]):
+        elif self.sequences is None and takes_time_first(call.module, args[0]):
             self.sequences = args[0].shape[1]
+            if node := recorder.node_of(args[0]):
+                untouched = sharing_the_grid(self.tracer.graph, node, 0)
+                self.is_time_first = any(step.source is not None for step in untouched)
 
     def exit(self, call: Call, output: Any) -> None:
         self.returned.append(call)
@@ -177,7 +186,7 @@ class Survey(Observer):
         return 1
 
 
-def _is_time_first(module: nn.Module, argument: Any) -> bool:
+def takes_time_first(module: nn.Module, argument: Any) -> bool:
     kinds = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
     is_batched = isinstance(argument, Tensor) and argument.ndim == 3
     return is_batched and isinstance(module, kinds) and is_sequence_first(module)

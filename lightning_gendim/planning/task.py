@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.structures import Path
 from lightning_gendim.options import Targets
-from lightning_gendim.scoring.comparisons import Comparison
+from lightning_gendim.scoring.comparisons import Comparison, Form
 from lightning_gendim.scoring.examples import Examples
 from lightning_gendim.scoring.label_origins import root_of, sources_of, trace_back
 from lightning_gendim.scoring.pairs import Arrangement, PairReader, Pairs
@@ -76,9 +76,13 @@ class ScoredBatch:
         )
         if with_owners:
             owners_of = self._owners
-        if task.on_output:
-            return reader.on_the_output(predictor.comparisons, outputs, owners_of)
-        return reader.as_passed(predictor.distinct, owners_of)
+        if not task.on_output:
+            return reader.as_passed(predictor.distinct, owners_of)
+        first, prediction = predictor.first, predictor.first.prediction
+        is_plain = first.form is Form.CALL and len(predictor.comparisons) == 1
+        if is_plain and prediction in outputs and len(prediction.shape) == 2:  # the same, faster
+            return replace(reader.as_passed([first], owners_of), outputs=(prediction,))
+        return reader.on_the_output(predictor.comparisons, outputs, owners_of)
 
     def _owners(self, comparison: Comparison) -> Tensor:
         labels = self.step.values[comparison.target]
@@ -86,7 +90,9 @@ class ScoredBatch:
         def numbers(node: Node) -> Tensor:
             return self.examples.numbers(node, self.count, self.graph_of, labels.device)
 
-        if root_of(comparison.target) is not None:
+        # What `scored` gives in one row for each example is taken at its word.
+        is_by_row = comparison.form is Form.GIVEN and labels.ndim > 1 and len(labels) == self.count
+        if root_of(comparison.target) is not None and not is_by_row:
             owners = trace_back(comparison.target, numbers, self.step.values)
         elif labels.ndim and len(labels) <= self.count:
             rows = torch.arange(len(labels), device=labels.device)

@@ -14,7 +14,7 @@ from lightning_gendim.scoring.cells import steps_from
 from lightning_gendim.scoring.comparisons import Comparison, Form
 from lightning_gendim.scoring.label_origins import root_of
 from lightning_gendim.scoring.pairs import Arrangement, Pairs
-from lightning_gendim.scoring.predictors import Predictor
+from lightning_gendim.scoring.predictors import Predictor, sees_its_labels
 from lightning_gendim.tracing.graph import Node
 
 
@@ -68,9 +68,6 @@ class TaskFinder:
         steps = [step.op for step in steps_from(self._nodes, first)[1:]]
         if node is None or callable(self._layout.reduce) or self._layout.views > 1:
             raise UnmeasurableError("the step scores a part of the output")
-        is_plain_call = first.form is Form.CALL and len(predictor.comparisons) == 1
-        if is_plain_call and first.prediction is node and len(node.shape) <= 2:
-            return self._as_passed(task, predictor)  # the same, with less work
         problem = UnmeasurableError("the output has no axis of classes")
         for arrangement in self._arrangements(task.loss, node.shape, first):
             tried = replace(task, arrangement=arrangement, on_output=True)
@@ -158,6 +155,8 @@ class TaskFinder:
             has_positions |= (
                 len(owners.unique()) < len(owners) or self._batch.examples.form == "graphs"
             )
+        if task.source == "step" and not has_positions and sees_its_labels(predictor.first):
+            raise UnmeasurableError("the labels go into the scores, as in a loss with a margin")
         task = replace(
             task,
             rows_are_examples=rows_are_examples,

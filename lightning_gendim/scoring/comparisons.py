@@ -77,6 +77,22 @@ def before_optional_sigmoid(node: Node) -> Node | None:
     return None
 
 
+def masks_in_the_arguments(comparison: Comparison) -> list[Node]:
+    """An elementwise loss's `weight`, and a factor that both of its sides are multiplied by."""
+    if comparison.class_axis is not None or comparison.form is Form.ACCURACY:
+        return []
+    weight, found = comparison.node.kwargs.get("weight"), []
+    if isinstance(weight, Node):
+        found.append(weight)
+    ours, theirs = comparison.prediction, comparison.target
+    if ours.op == "mul" and isinstance(theirs, Node) and theirs.op == "mul":
+        shared = {source_of(parent, CASTS | RESHAPES) for parent in theirs.parents}
+        found += [
+            p for p in ours.parents if not p.computed and source_of(p, CASTS | RESHAPES) in shared
+        ]
+    return found
+
+
 def find_comparisons(graph: Graph, consumers: Consumers) -> list[Comparison]:
     """In execution order. Their targets need not be labels."""
     found = (_FINDERS[node.op](node, consumers) for node in graph.nodes if node.op in _FINDERS)
@@ -162,14 +178,21 @@ def _lookup(node: Node, consumers: Consumers) -> Comparison | None:
     return Comparison(Form.BY_HAND, "cross_entropy", "cross-entropy", node, scores, labels, axis)
 
 
-def _product(node: Node, _: Consumers) -> Comparison | None:
-    """Labels times log-probabilities; or times a softmax, as in a Dice loss."""
+def _product(node: Node, consumers: Consumers) -> Comparison | None:
+    """Labels times log-probabilities; or times probabilities, as in a Dice loss."""
     sides = _sides(node)
     if sides is None or sides[0].shape != sides[1].shape:
         return None
     links = _links_of(sides[0])
     if "log_sigmoid" in links or {"log", "sigmoid"} <= links.keys():
         return Comparison(Form.BY_HAND, "binary_cross_entropy", "cross-entropy", node, *sides)
+    if "sigmoid" in links:  # unlike a mask's, Dice's probabilities are also summed on their own
+        uses = {
+            n.op for step in (sides[0], links["sigmoid"]) for n in consumers[step] if n is not node
+        }
+        if uses.isdisjoint({"sum", "add", "pow"}):
+            return None
+        return Comparison(Form.ACCURACY, "binary_cross_entropy", "overlap", node, *sides)
     softmax = links.get("log_softmax") or links.get("softmax")
     if softmax is None or softmax.shape != node.shape or softmax.arg(1, "dim") is None:
         return None

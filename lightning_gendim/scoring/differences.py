@@ -16,14 +16,13 @@ from lightning_gendim.scoring.label_origins import root_of
 from lightning_gendim.scoring.predictors import StepScores
 from lightning_gendim.scoring.selection import ways_of, weights_of
 from lightning_gendim.tracing.graph import Node, Weight, lineage, origin_of, source_of
-from lightning_gendim.tracing.operations import SAME_VALUES
+from lightning_gendim.tracing.operations import ROBUST_LOSSES, SAME_VALUES
 
 _IGNORED_ARGUMENTS = {
     "label_smoothing": "label smoothing is ignored",
-    "weight": "the loss's `weight` is ignored",
+    "weight": "the loss's `weight` is ignored, in the error too",
     "pos_weight": "the loss's `pos_weight` is ignored",
 }
-_ROBUST_LOSSES = ("l1_loss", "smooth_l1_loss", "huber_loss")
 _WANTS_LOGITS = {"cross_entropy": "softmax", "binary_cross_entropy_with_logits": "sigmoid"}
 
 
@@ -32,13 +31,13 @@ def differences(step: StepScores, comparison: Comparison) -> list[Note]:
     for argument, text in _IGNORED_ARGUMENTS.items():
         if comparison.form is Form.CALL and node.kwargs.get(argument):
             found.append(f"{text}, so held_out_loss differs from the step's loss")
-    if node.op in _ROBUST_LOSSES or comparison.name == "absolute error":
+    if node.op in ROBUST_LOSSES or comparison.name == "absolute error":
         found.append(
             f"held_out_loss is the squared error, in place of the step's {comparison.name}"
         )
     if comparison.form is not Form.ACCURACY and _is_reweighted(step, comparison):
         found.append(
-            "the step's weights on its losses are ignored: all that it counts, count alike"
+            "the step's weights on its losses are ignored, and every scored pair counts once"
         )
     last = origin_of(comparison.prediction, SAME_VALUES).op
     if _WANTS_LOGITS.get(node.op) == last:
@@ -51,9 +50,9 @@ def differences(step: StepScores, comparison: Comparison) -> list[Note]:
 
 def _is_reweighted(step: StepScores, comparison: Comparison) -> bool:
     way = ways_of(comparison, step.consumers)[0]
-    if way.reweighs_by_the_model(step.values):
+    if way.is_weighed_by_the_model or way.choices_of_the_model:
         return True
-    if not way.selects(step.values):
+    if not way.selects or way.unknown_steps:
         return False
     weights = weights_of(way, step.values, step.values[comparison.target].device)
     weights = weights[weights != 0]

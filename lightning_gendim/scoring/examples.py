@@ -1,7 +1,7 @@
 """What the examples of a batch are: rows of a tensor, items of a list, or graphs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -32,6 +32,9 @@ class Examples:
             return _counted_by_the_user(self.function, batch)
         value = at(batch, self.path)
         if self.form == "graphs":
+            starts = dict(children(at(batch, self.path[:-1]))).get("ptr")
+            if starts is not None:  # which spares waiting for the device
+                return len(starts) - 1
             return int(value.max()) + 1
         if isinstance(value, PackedSequence):
             return int(value.batch_sizes[0])
@@ -66,7 +69,10 @@ class Examples:
         elif shape and (shape[0] == count or (self.function and shape[0] % count == 0)):
             numbers = torch.arange(shape[0], device=device) // (shape[0] // count)
         else:
-            raise UnmeasurableError(f"labels of shape {shape} do not divide into {count} examples")
+            raise UnmeasurableError(
+                f"labels of shape {shape} do not divide into {count} examples; "
+                "`scored` can give them padded, in one row for each example"
+            )
         return numbers.view(-1, *[1] * (len(shape) - axis - 1)).expand(shape)
 
 
@@ -154,6 +160,7 @@ def examples_of_labels(
     graphs: GraphBatch | None,
     announced: int | None,
     sequences: int | None,
+    is_time_first: bool,
 ) -> Examples:
     """The examples as the scored labels show them, or an error where they could be positions.
 
@@ -164,28 +171,36 @@ def examples_of_labels(
         graphs: The batch's graphs, if it has any.
         announced: The loader's batch size.
         sequences: How many sequences a time-first module was given.
+        is_time_first: Whether that module got them as they are in the batch.
     """
     source, shape = labels.source or (), labels.shape
     if expected.function is not None:
-        return Examples(axis=int(shape[:1] != (count,) == shape[1:2]), function=expected.function)
+        if shape[1:2] == (count,) and (shape[0] != count or is_time_first):
+            return replace(expected, axis=1)
+        return expected
     if expected.form == "items" or not shape:
         return expected
     if graphs is not None and (graphs.graphs == 1 or shape[0] == graphs.graphs):
         return Examples(source)
     if graphs is not None and graphs.index is not None and shape[0] == graphs.nodes:
         return Examples(graphs.index, form="graphs")
-    if shape[1:2] == (sequences,) and (shape[0] != sequences or expected.axis or not announced):
+    if shape[1:2] == (sequences,) and (shape[0] != sequences or is_time_first):
         return Examples(source, axis=1)
     # A loader with a batch size of 1 often hands on batches that its data set has made.
     is_too_long = announced is not None and 1 < announced < shape[0]
     if is_too_long and shape[1:2] == (announced,):
         return Examples(source, axis=1)
-    fits_an_input = not inputs or any(shape[0] in node.shape[:2] for node in inputs)
+    fits_an_input = not inputs or any(_counts(shape[0], node.shape) for node in inputs)
     if is_too_long or not fits_an_input:
         raise UnsureOfExamplesError(
             f"it is not clear how many examples the {shape[0]} labels of a batch belong to"
         )
     return Examples(source)
+
+
+def _counts(size: int, shape: tuple[int, ...]) -> bool:
+    """The examples of an input lie along its first axis, or along the second after time."""
+    return shape[:1] == (size,) or (shape[1:2] == (size,) and shape[0] > 1)
 
 
 class UnsureOfExamplesError(UnmeasurableError):

@@ -31,13 +31,18 @@ def root_of(labels: Node | Weight) -> Node | None:
 
 
 def _in_the_batch(node: Node) -> list[Node]:
+    return [step for step in history_of(node) if step.source is not None]
+
+
+def history_of(node: Node) -> list[Node]:
+    """The node and all that it depends on, first parents first."""
     found, pending = dict[Node, None](), [node]
     while pending:
         step = pending.pop()
         if step not in found:
             found[step] = None
             pending += reversed(step.parents)
-    return [step for step in found if step.source is not None]
+    return list(found)
 
 
 def sources_of(node: Node | Weight) -> frozenset[Path]:
@@ -54,28 +59,38 @@ def trace_back(
 
     `numbers` gives those of a batch's tensor, in its shape.
     """
-    known: dict[Node, Tensor] = {}
+    return _Tags(numbers, values, values[labels].device).of(labels) - _FIRST_TAG
 
-    def tags(node: Node | Weight) -> Tensor:
+
+class _Tags:
+    """The tags of each tensor on the labels' way."""
+
+    def __init__(
+        self, numbers: Callable[[Node], Tensor], values: ValueKeeper, device: torch.device
+    ) -> None:
+        self._numbers, self._values, self._device = numbers, values, device
+        self._known: dict[Node, Tensor] = {}
+
+    def of(self, node: Node | Weight) -> Tensor:
         if isinstance(node, Weight) or root_of(node) is None:
-            return torch.zeros(node.shape, dtype=torch.long, device=values[labels].device)
-        if node not in known:
-            known[node] = compute(node)
-        return known[node]
+            return torch.zeros(node.shape, dtype=torch.long, device=self._device)
+        if node not in self._known:
+            self._known[node] = self._compute(node)
+        return self._known[node]
 
-    def compute(node: Node) -> Tensor:
+    def _compute(self, node: Node) -> Tensor:
+        def tensor_for(argument: Node | Weight) -> Tensor:
+            if argument in node.data_arguments:
+                return self.of(argument)
+            return self._values[argument]
+
         if node.source is not None:
-            return numbers(node) + _FIRST_TAG
-        data = node.data_arguments
+            return self._numbers(node) + _FIRST_TAG
         if node.op in RESHAPES:
-            return tags(node.parents[0]).reshape(node.shape)
-        if node.op in MOVES | COPIES and any(map(root_of, data)):
-            return rerun(
-                node, lambda argument: tags(argument) if argument in data else values[argument]
-            )
-        return _along_shared_axes(node, tags)
-
-    return tags(labels) - _FIRST_TAG
+            return self.of(node.parents[0]).reshape(node.shape)
+        if node.op in MOVES | COPIES and any(map(root_of, node.data_arguments)):
+            return rerun(node, tensor_for)
+        return _along_shared_axes(node, self.of)
 
 
 def _along_shared_axes(node: Node, tags: Callable[[Node], Tensor]) -> Tensor:

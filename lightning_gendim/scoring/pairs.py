@@ -9,9 +9,11 @@ from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.scoring.cells import Cells, NotTheOutputError, cells_of, steps_from
-from lightning_gendim.scoring.comparisons import Comparison, Consumers, Form
-from lightning_gendim.scoring.selection import ways_of, weights_of
+from lightning_gendim.scoring.comparisons import Comparison, Consumers, Form, masks_in_the_arguments
+from lightning_gendim.scoring.selection import counted_by, ways_of
 from lightning_gendim.tracing.graph import Node
+from lightning_gendim.tracing.operations import JOINS, PICKS
+from lightning_gendim.tracing.rerun import tensor_arguments
 from lightning_gendim.tracing.values import ValueKeeper
 
 OwnersOf = Callable[[Comparison], Tensor]
@@ -62,7 +64,7 @@ class Pairs:
     """One pair for each of the N cells of `scores`, in row-major order."""
 
     scores: Tensor
-    """(rows, *grid, width). It may be the step's own tensor, and is never copied whole."""
+    """(rows, *grid, width). The step's own tensor, unless that was scored in several parts."""
     labels: Tensor | None = None
     """(N, 1) class indices or (N, width) vectors."""
     counted: Tensor | None = None
@@ -87,8 +89,11 @@ class Pairs:
         """The scores of some pairs."""
         if not self.grid or self.scores.is_contiguous():
             return self.scores.view(len(self), self.width).index_select(0, indices)
-        row, cell = indices // math.prod(self.grid), indices % math.prod(self.grid)
-        return self.scores.flatten(1, -2)[row, cell]
+        place: list[Tensor] = []
+        for size in reversed(self.scores.shape[:-1]):
+            place.insert(0, indices % size)
+            indices = indices // size
+        return self.scores[tuple(place)]
 
     def owner_of_each(self) -> Tensor:
         if self.owners is not None:
@@ -154,7 +159,7 @@ class PairReader:
         is_whole = False
         for comparison in comparisons:
             indices = cells_of(comparison, cells, self._values)
-            if indices.numel() > total and comparison.form is not Form.ACCURACY:
+            if _scores_a_cell_twice(comparison, indices, outputs):
                 raise NotTheOutputError(comparison.prediction)
             flat = indices.reshape(-1)
             own = _by_cell(self._values[comparison.target].to(device), comparison)
@@ -183,17 +188,25 @@ class PairReader:
         """Which of the comparison's pairs the step counts, or None for all."""
         if comparison.form is Form.GIVEN:
             return None
-        counted, ways = None, ways_of(comparison, self._consumers)
-        if all(way.selects(self._values) for way in ways):
-            masks = [weights_of(way, self._values, device) != 0 for way in ways]
-            counted = torch.stack(masks).any(dim=0)
-        weight = comparison.node.kwargs.get("weight")
-        if isinstance(weight, Node) and comparison.class_axis is None:
-            weighed = (self._values[weight] != 0).expand(comparison.prediction.shape)
-            if counted is None:
-                return weighed
-            return counted & weighed
+        counted = counted_by(ways_of(comparison, self._consumers), self._values, device)
+        for mask in masks_in_the_arguments(comparison):
+            weighed = (self._values[mask] != 0).expand(comparison.prediction.shape)
+            if counted is not None:
+                weighed = weighed & counted
+            counted = weighed
         return counted
+
+
+def _scores_a_cell_twice(
+    comparison: Comparison, indices: Tensor, outputs: Collection[Node]
+) -> bool:
+    """Only a list of indices or a join can do that, so only then is the device waited for."""
+    if comparison.form is Form.ACCURACY:  # each of the top k meets the same label
+        return False
+    steps = [step for step in steps_from(outputs, comparison) if step not in outputs]
+    picks = [x for n in steps if n.op in PICKS for x in tensor_arguments(n.args[1:])]
+    may_repeat = any(x.dtype != torch.bool for x in picks) or any(n.op in JOINS for n in steps)
+    return may_repeat and len(indices.unique()) < indices.numel()
 
 
 def _like_the_prediction(tensor: Tensor, comparison: Comparison) -> Tensor:

@@ -1,6 +1,7 @@
 """Sorts a step's comparisons into predictors, and finds the one that the step is about."""
 
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,10 +13,10 @@ from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.structures import Path
 from lightning_gendim.scoring.comparisons import VIEWS, Comparison, Form, find_comparisons
 from lightning_gendim.scoring.examples import Examples
-from lightning_gendim.scoring.label_origins import root_of, sources_of, trace_back
+from lightning_gendim.scoring.label_origins import history_of, root_of, sources_of, trace_back
 from lightning_gendim.scoring.selection import ways_of
-from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage
-from lightning_gendim.tracing.operations import MIXING, PICKS, RANDOM
+from lightning_gendim.tracing.graph import Node, Weight, lineage, source_of
+from lightning_gendim.tracing.operations import MIXING, PICKS, RANDOM, ROBUST_LOSSES
 from lightning_gendim.tracing.recorder import Recorder
 
 Indices = npt.NDArray[np.int64]
@@ -31,6 +32,7 @@ class Signature:
     name: str
     labels: Path | None
     classes: int | None
+    ignore_index: int
 
 
 @dataclass
@@ -62,20 +64,48 @@ def has_labels(comparison: Comparison) -> bool:
         return not target.is_pattern and comparison.prediction.computed
     if target.computed or not comparison.prediction.computed:
         return False
-    return comparison.kind == "cross_entropy" or not _depends_on(target, RANDOM)
+    is_random = any(node.op in RANDOM for node in history_of(target))
+    return comparison.kind == "cross_entropy" or not is_random
 
 
-def _depends_on(node: Node, operations: frozenset[str]) -> bool:
-    return node.op in operations or any(_depends_on(parent, operations) for parent in node.parents)
+def is_chosen_by_the_model(comparison: Comparison) -> bool:
+    """Whether the target is the batch's labels, but picked or overwritten by the model."""
+    target = comparison.target
+    if not isinstance(target, Node) or not target.computed:
+        return False
+    return not source_of(target, VIEWS | {"setitem", "masked_fill"}).computed
 
 
-def reconstructs(comparison: Comparison, graph: Graph) -> bool:
+def sees_its_labels(comparison: Comparison) -> bool:
+    """Whether an example's own class goes into its scores, as in a loss with a margin."""
+    root = root_of(comparison.target)
+    if comparison.kind == "mse" or root is None or root.size != math.prod(comparison.target.shape):
+        return False
+    return root in _values_in(comparison.prediction)
+
+
+def _values_in(prediction: Node) -> set[Node]:
+    """What the prediction is computed from, other than through masks, indices and gradients."""
+    found, pending = set(), [prediction]
+    while pending:
+        node = pending.pop()
+        if node not in found and node.dtype != torch.bool and node.op != "grad":
+            found.add(node)
+            pending += [p for p in node.parents if node.op not in PICKS or p in node.data_arguments]
+    return found
+
+
+def reconstructs(comparison: Comparison) -> bool:
     root = root_of(comparison.target)
     if comparison.kind == "cross_entropy" or root is None:
         return False
-    return root.size == comparison.prediction.size and root in graph.ancestors(
-        comparison.prediction
-    )
+    return root.size == comparison.prediction.size and root in _values_in(comparison.prediction)
+
+
+def _maker_of(comparison: Comparison) -> object:
+    """The module's result that the prediction comes from."""
+    steps = lineage(comparison.scores, lambda node: node.returned_by is None)
+    return [*steps][-1].returned_by
 
 
 class StepScores:
@@ -101,7 +131,14 @@ class StepScores:
             labels = self._examples.column_of(root.source or ())
         if comparison.class_axis is not None:
             classes = comparison.prediction.shape[comparison.class_axis]
-        return Signature(comparison.form, comparison.kind, comparison.name, labels, classes)
+        return Signature(
+            comparison.form,
+            comparison.kind,
+            comparison.name,
+            labels,
+            classes,
+            comparison.ignore_index,
+        )
 
     def with_signature(self, signature: Signature | None) -> list[Comparison]:
         return [c for c in self.all if has_labels(c) and self.signature(c) == signature]
@@ -115,6 +152,8 @@ class StepScores:
             signature = self.signature(comparison)
             alike = [predictor for predictor in found if predictor.signature == signature]
             for predictor in alike:
+                if _maker_of(comparison) != _maker_of(predictor.first):
+                    continue
                 is_new = not self._overlap([comparison], predictor.distinct)
                 if is_new or any(c.scores is comparison.scores for c in predictor.comparisons):
                     predictor.comparisons.append(comparison)
@@ -160,7 +199,7 @@ class StepScores:
                 steps = lineage(comparison.target, lambda step: step.op in VIEWS)
                 picks = [parent for n in steps if n.op in PICKS for parent in n.parents[1:]]
             for way in ways_of(comparison, self.consumers):
-                masks = [m for m in (*picks, *way.operands(self.values)) if isinstance(m, Node)]
+                masks = [m for m in (*picks, *way.masks) if isinstance(m, Node)]
                 sources = {s for mask in masks if not mask.computed for s in sources_of(mask)}
                 columns = {
                     self._examples.column_of(s) for s in sources if not root or s != root.source
@@ -175,10 +214,15 @@ class StepScores:
         return choices.pop()
 
     def main(self, predictors: Sequence[Predictor], returned: Collection[Node]) -> Predictor:
-        """The surest form, weighted most, deepest; among equals on the same labels, the plain one.
+        """Trained and returned, then the surest form, weighted most, deepest.
 
         `returned` are the nodes of what the step returned.
         """
+        results = self.graph.ancestors(*returned)
+        trained = [p for p in predictors if any(map(_has_trained_weights, self._upstream(p)))]
+        predictors = trained or predictors
+        losses = [p for p in predictors if p.first.form is not Form.ACCURACY]
+        predictors = [p for p in losses if p.first.node in results] or predictors
         best = min(predictors, key=lambda p: (self._standing(p), -len(self._upstream(p))))
         rivals = [
             p
@@ -191,14 +235,7 @@ class StepScores:
             )
         ]
         judged = {c.scores for c in self.all if c.form is Form.ACCURACY and has_labels(c)}
-        signs: list[Callable[[Predictor], bool]] = [
-            lambda p: not self.graph.descendants(p.first.node).isdisjoint(returned),
-            lambda p: any(map(_has_trained_weights, self._upstream(p))),
-            lambda p: p.first.scores in judged,
-        ]
-        for sign in signs:
-            if len(rivals) > 1:
-                rivals = list(filter(sign, rivals)) or rivals
+        rivals = [p for p in rivals if p.first.scores in judged] or rivals
         if not all(self._agree(rivals[0].first, other.first) for other in rivals[1:]):
             raise SeveralPredictorsError(
                 f"the step scores {len(rivals)} different predictions of the same labels"
@@ -212,7 +249,7 @@ class StepScores:
         first = predictor.first
         factors = [scalar_factor(step) for step in self.consumers[first.node] if not step.shape]
         weight = next(filter(None, factors), 1.0)
-        is_robust = first.name == "absolute error"
+        is_robust = first.name == "absolute error" or first.node.op in ROBUST_LOSSES
         return predictor.signature.labels is None, first.form, -weight, is_robust
 
     def _agree(self, one: Comparison, other: Comparison) -> bool:

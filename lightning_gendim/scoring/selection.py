@@ -4,22 +4,37 @@ The way from the loss to its sum is run again on ones. A value counts if that su
 in it, whatever form the mask takes.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from lightning_gendim.scoring.comparisons import Comparison, Consumers
-from lightning_gendim.tracing.graph import Node, Weight
-from lightning_gendim.tracing.operations import MOVES, PICKS, RESHAPES, names
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim.scoring.comparisons import Comparison, Consumers, Form
+from lightning_gendim.tracing.graph import Node, Weight, origin_of
+from lightning_gendim.tracing.operations import (
+    CASTS,
+    CLAMPS,
+    COPIES,
+    INTEGER_CASTS,
+    MASKINGS,
+    MOVES,
+    PICKS,
+    RESHAPES,
+    names,
+)
 from lightning_gendim.tracing.rerun import rerun, tensor_arguments
 from lightning_gendim.tracing.values import ValueKeeper
 
-_SUMS = names("sum mean nansum nanmean dot matmul")
-_NORMS = names("norm linalg_norm linalg_vector_norm")
-_MASKINGS = names("mul and where masked_fill setitem dot matmul")
+_SUMS = names("sum mean nansum nanmean norm linalg_norm linalg_vector_norm")
+_ELEMENTWISE = (
+    CASTS
+    | INTEGER_CASTS
+    | CLAMPS
+    | names("add sub div rdiv neg abs pow rpow square sqrt exp expm1 log log1p relu nan_to_num")
+)
+_RUN_AGAIN = _SUMS | MASKINGS | MOVES | COPIES
 _MOST_WAYS = 256
 
 
@@ -28,60 +43,109 @@ class Way:
     """The operations from a comparison's result towards one number."""
 
     nodes: tuple[Node, ...]
+    form: Form
 
-    def operands(self, values: ValueKeeper) -> list[Node | Weight]:
-        """The tensors that mask or weigh the losses."""
-        found = []
-        for before, step in pairwise(self.nodes):
-            if step.op in _MASKINGS | PICKS:
-                others = tensor_arguments((step.args, step.kwargs))
-                found += [x for x in others if x is not before and x in values]
-        return found
-
-    def selects(self, values: ValueKeeper) -> bool:
-        drops = any(step.op in PICKS | {"setitem"} for step in self.nodes[1:])
-        return drops or bool(self.operands(values))
-
-    def reweighs_by_the_model(self, values: ValueKeeper) -> bool:
-        """As a focal loss does."""
-        return any(
-            step.op == "mul" and any(p is not before and p not in values for p in step.parents)
+    def _others(self, operations: frozenset[str]) -> list[Node | Weight]:
+        return [
+            other
             for before, step in pairwise(self.nodes)
-        )
+            if step.op in operations
+            for other in tensor_arguments((step.args, step.kwargs))
+            if other is not before
+        ]
+
+    @property
+    def masks(self) -> list[Node | Weight]:
+        """The data that masks or weighs the losses."""
+        others = self._others(MASKINGS | PICKS | COPIES)
+        return [other for other in others if isinstance(other, Weight) or not other.computed]
+
+    @property
+    def choices_of_the_model(self) -> list[Node]:
+        """The masks and indices that depend on the model's output."""
+        if self.form is Form.ACCURACY:  # a metric sorts its agreements, and counts all of them
+            return []
+        others = [x for x in self._others(MASKINGS | PICKS | COPIES) if isinstance(x, Node)]
+        return [
+            x
+            for x in others
+            if x.computed and not origin_of(x, CASTS | RESHAPES).dtype.is_floating_point
+        ]
+
+    @property
+    def is_weighed_by_the_model(self) -> bool:
+        """As in a focal loss."""
+        others = self._others(names("mul"))
+        return any(isinstance(other, Node) and other.computed for other in others)
+
+    @property
+    def unknown_steps(self) -> list[Node]:
+        return [n for n in self.nodes[1:] if n.op not in _RUN_AGAIN | _ELEMENTWISE | RESHAPES]
+
+    @property
+    def selects(self) -> bool:
+        return bool(self.masks) or any(n.op in PICKS | {"setitem"} for n in self.nodes[1:])
+
+    @property
+    def is_a_side_statistic(self) -> bool:
+        """Such as the largest loss: it takes no data, so it says nothing of which values count."""
+        takes_data = any(not p.computed for node in self.unknown_steps for p in node.parents)
+        return bool(self.unknown_steps) and not (takes_data or self.masks)
 
 
 def ways_of(comparison: Comparison, consumers: Consumers) -> list[Way]:
     """Those that end in one number, or if there are none, those that the step leaves unfinished."""
     start = comparison.node
+    ways: list[Way] = []
+    pending: list[tuple[Node, ...]] = [(start,)]
+    while pending and len(ways) < _MOST_WAYS:
+        nodes = pending.pop()
+        steps = [step for step in consumers[nodes[-1]] if _continues(start, nodes[-1], step)]
+        if steps and nodes[-1].shape:
+            pending += [(*nodes, step) for step in reversed(steps)]
+        else:
+            ways.append(Way(nodes, comparison.form))
+    ways = [way for way in ways if not way.is_a_side_statistic]
+    finished = [way for way in ways if not way.nodes[-1].shape]
+    return finished or ways or [Way((start,), comparison.form)]
 
-    def continues(before: Node, step: Node) -> bool:
-        if start.dtype.is_floating_point and not step.dtype.is_floating_point:
-            return False
-        if step.op in MOVES:
-            return before in step.data_arguments
-        return step.op in _SUMS | _NORMS | RESHAPES | _MASKINGS or step.shape == before.shape
 
-    def extended(nodes: tuple[Node, ...]) -> Iterator[Way]:
-        steps = [step for step in consumers[nodes[-1]] if continues(nodes[-1], step)]
-        if not steps or (not nodes[-1].shape and len(nodes) > 1):
-            yield Way(nodes)
-            return
-        for step in steps:
-            yield from extended((*nodes, step))
+def _continues(start: Node, before: Node, step: Node) -> bool:
+    if start.dtype.is_floating_point and not step.dtype.is_floating_point:
+        return False
+    return step.op not in MOVES or before in step.data_arguments
 
-    if not start.shape:
-        return [Way((start,))]
-    ways = list(islice(extended((start,)), _MOST_WAYS))
-    return [way for way in ways if not way.nodes[-1].shape] or ways
+
+def counted_by(ways: list[Way], values: ValueKeeper, device: torch.device) -> Tensor | None:
+    """The values that some way counts; None if one of them counts all."""
+    for way in ways:
+        # Counting only what the model finds easy would flatter it, so all count instead.
+        if way.choices_of_the_model and (
+            way.masks or any(map(_joins_a_mask, way.choices_of_the_model))
+        ):
+            raise UnmeasurableError("the model's own output helps to choose which losses count")
+        if way.choices_of_the_model:
+            return None
+    if not all(way.selects or way.unknown_steps for way in ways):
+        return None
+    return torch.stack([weights_of(way, values, device) != 0 for way in ways]).any(dim=0)
+
+
+def _joins_a_mask(choice: Node) -> bool:
+    """As in `held_out & (loss < 1)`."""
+    parents = [parent for parent in choice.parents if not parent.dtype.is_floating_point]
+    if any(parent.dtype == torch.bool and not parent.computed for parent in parents):
+        return True
+    return any(_joins_a_mask(parent) for parent in parents if parent.computed)
 
 
 def weights_of(way: Way, values: ValueKeeper, device: torch.device) -> Tensor:
     """What each value of the comparison's result adds to the way's end."""
+    for step in way.unknown_steps:
+        raise UnmeasurableError(f"it is not known which losses count after the step's `{step.op}`")
     with torch.inference_mode(False), torch.enable_grad():
-        ones = torch.ones(
-            way.nodes[0].shape, dtype=torch.float32, device=device, requires_grad=True
-        )
-        value = ones
+        shape = way.nodes[0].shape
+        value = ones = torch.ones(shape, dtype=torch.float32, device=device, requires_grad=True)
         for before, step in pairwise(way.nodes):
             value = _apply(step, before, value, values)
         return torch.autograd.grad(value.sum(), ones)[0]
@@ -91,20 +155,18 @@ def _apply(step: Node, before: Node, value: Tensor, values: ValueKeeper) -> Tens
     def tensor_for(argument: Node | Weight) -> Tensor:
         if argument is before:
             return value.clone()
-        if argument not in values:
+        if isinstance(argument, Node) and argument.computed:  # other losses, beside these
             return value.new_zeros(argument.shape)
         tensor = values[argument].clone()  # no longer an inference tensor
-        if tensor.is_floating_point() or step.op in ("mul", "and", "dot", "matmul"):
+        if tensor.is_floating_point() or step.op in ("mul", "and", "dot", "matmul", "einsum"):
             return tensor.to(value)
         return tensor
 
     if step.op in RESHAPES:
         return value.reshape(step.shape)
     if step.op in ("mul", "and"):
-        factors = [x for x in tensor_arguments(step.args) if x is not before and x in values]
-        for factor in factors:
+        for factor in Way((before, step), Form.CALL).masks:
             value = value * tensor_for(factor)
-        return value.expand(step.shape)
-    if step.op in _SUMS | _NORMS | _MASKINGS | MOVES:
+    elif step.op in _RUN_AGAIN:
         return rerun(step, tensor_for)
-    return value
+    return value.expand(step.shape)

@@ -46,6 +46,8 @@ class Node:
     """For an input, its place in the batch."""
     computed: bool = False
     """Whether the model had a part in it, as against what comes from the batch alone."""
+    returned_by: tuple[str, tuple[Any, ...]] | None = None
+    """The outermost watched module that returned it, and where in its result."""
     func: Callable[..., Any] | None = None
     part: int = 0
     """Which of the operation's results this is."""

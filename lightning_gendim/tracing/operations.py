@@ -45,7 +45,9 @@ LOSS_CALLS = {
     ),
     **dict.fromkeys(names("mse_loss l1_loss smooth_l1_loss huber_loss"), "mse"),
 }
-MEETINGS = names("sub add mul and eq ne gather getitem where masked_fill setitem dot matmul")
+ROBUST_LOSSES = names("l1_loss smooth_l1_loss huber_loss")
+MASKINGS = names("mul and where masked_fill setitem dot matmul einsum index_add scatter_add")
+MEETINGS = MASKINGS | names("sub add eq ne gather getitem")
 """Where labels or a mask can meet what the model computed."""
 
 RETURNS_INPUT_UNCHANGED = SAME_VALUES | INTEGER_CASTS

@@ -39,13 +39,13 @@ class Recorder(TorchFunctionMode):
     """Builds a `Graph` between `start` and `stop`. It never changes a result and never raises."""
 
     def __init__(
-        self, model: nn.Module | None, copy_weights: bool = False, rests: bool = False
+        self, model: nn.Module | None, copy_weights: bool = False, rests_at: int | None = None
     ) -> None:
         """
         Args:
             model: Its tensors count as constants. None is faster, where no norm is needed.
             copy_weights: For sharded models, whose full weights exist only while in use.
-            rests: Whether to record nothing from a reduced loss until `wake`.
+            rests_at: From a reduced loss on this many rows until `wake`, nothing is recorded.
         """
         super().__init__()
         self.graph = Graph()
@@ -57,7 +57,9 @@ class Recorder(TorchFunctionMode):
         self._views: dict[int, list[weakref.ref[Tensor]]] = defaultdict(list)
         self.weights = WeightKeeper(copy_all=copy_weights)
         self.values = ValueKeeper()
-        self._rests, self._resting = rests, False
+        self._rests_at, self._resting = rests_at, False
+        self.losses = 0
+        """How many of torch's losses have been called, other than for a gradient."""
         self._position: int | None = None
         self._held = self._tensors_of_the_model()
 
@@ -215,8 +217,9 @@ class Recorder(TorchFunctionMode):
                 self._mark_other_views(output, node)
             self.bind(output, node)
         self.values.keep_operands(node, operands)
-        if self._rests and op in LOSS_CALLS and not node.shape and not outputs[0].requires_grad:
-            self._resting = True
+        if op in LOSS_CALLS and not outputs[0].requires_grad:
+            self.losses += 1
+            self._resting = not node.shape and inputs[0].shape[:1] == (self._rests_at,)
 
     def _kind_of_constant(self, op: str, inputs: list[Tensor]) -> object:
         if op in _FROM_PYTHON_DATA or any(self._origins.get(t) is not _PATTERN for t in inputs):

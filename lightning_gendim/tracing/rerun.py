@@ -42,22 +42,19 @@ def _described(node: Node) -> str:
 
 def can_rerun(value: Any, known: Node | None = None) -> bool:
     """Whether recorded arguments follow from the batch, the model's constants and `known` alone."""
-    verdicts: dict[Node, bool] = {}
-
-    def check(item: Node | Weight) -> bool:
+    seen, pending = set(), tensor_arguments(value)
+    while pending:
+        item = pending.pop()
         if isinstance(item, Weight):  # any other may hold data of the recorded batch
-            return item.tensor is not None and (item.is_held or item.is_pattern)
-        if item is known or item.source is not None:
-            return True
-        if item not in verdicts:
+            if item.tensor is None or not (item.is_held or item.is_pattern):
+                return False
+        elif item not in seen and item is not known and item.source is None:
+            seen.add(item)
             starts_a_model = item.computed and not any(p.computed for p in item.parents)
-            is_known = item.func is not None and item.op not in RANDOM and not starts_a_model
-            verdicts[item] = is_known and all(
-                map(check, tensor_arguments((item.args, item.kwargs)))
-            )
-        return verdicts[item]
-
-    return all(map(check, tensor_arguments(value)))
+            if item.func is None or item.op in RANDOM or starts_a_model:
+                return False
+            pending += tensor_arguments((item.args, item.kwargs))
+    return True
 
 
 def tensor_arguments(value: Any) -> list[Node | Weight]:

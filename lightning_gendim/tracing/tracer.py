@@ -117,5 +117,5 @@ class Tracer(Observer):
             elif node is None and traced.inputs and not recorder.is_constant(tensor):
                 node = recorder.add_opaque(type(call.module).__name__, tensor, traced.inputs)
             if node is not None:
-                traced.outputs[path] = node
+                traced.outputs[path], node.returned_by = node, (call.name, path)
         traced.end_node = len(self.graph.nodes)

@@ -1,7 +1,5 @@
 """The few tensors of a recorded step that say what it scored: predictions, labels and masks."""
 
-from collections import deque
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,7 @@ from lightning_gendim.tracing.graph import Node, Weight, origin_of
 from lightning_gendim.tracing.operations import CASTS, COPIES, LOSS_CALLS, MEETINGS, PICKS, RESHAPES
 
 _MOST_COPIED_VALUES = 2**20
-_MOST_SUBTRACTED_BYTES = 2**28
+_SMALL_BYTES, _MOST_BYTES, _RECENT = 2**16, 2**27, 6
 
 
 class ValueKeeper:
@@ -20,8 +18,7 @@ class ValueKeeper:
     def __init__(self) -> None:
         self._values: dict[Node, Tensor] = {}
         self._borrowed: dict[Node, int] = {}
-        self._subtracted: deque[tuple[Node, int]] = deque()
-        self._subtracted_bytes = 0
+        self._operands: dict[Node, int] = {}
 
     def __contains__(self, node: object) -> bool:
         return node in self._values or (isinstance(node, Weight) and node.tensor is not None)
@@ -34,6 +31,7 @@ class ValueKeeper:
         return self._values[node]
 
     def keep(self, node: Node, tensor: Tensor) -> None:
+        self._operands.pop(node, None)
         if node in self._values or tensor.is_nested or tensor.layout != torch.strided:
             return
         if tensor.numel() <= _MOST_COPIED_VALUES:
@@ -44,6 +42,7 @@ class ValueKeeper:
     def release(self, node: Node) -> None:
         self._values.pop(node, None)
         self._borrowed.pop(node, None)
+        self._operands.pop(node, None)
 
     def before_write(self, tensors: list[Tensor]) -> None:
         if not self._borrowed:
@@ -61,22 +60,20 @@ class ValueKeeper:
             meets_the_model = op in MEETINGS and result.computed and _is_label_or_mask(node)
             # The labels of a confusion matrix's index, `labels * classes + decisions`.
             is_scaled = op == "mul" and not result.computed and not node.dtype.is_floating_point
-            if op in LOSS_CALLS or is_index or meets_the_model or is_scaled:
-                self.keep(node, tensor)
-            elif op == "sub" and node.computed and not all(other.computed for other in operands):
+            is_subtracted = op == "sub" and not all(other.computed for other in operands)
+            if op in LOSS_CALLS or is_index or meets_the_model or is_scaled or is_subtracted:
                 self._keep_for_a_while(node, tensor)
 
     def _keep_for_a_while(self, node: Node, tensor: Tensor) -> None:
-        """Few differences become a loss, and a loop can make any number of them."""
+        """A loop can make any number of operands, so the oldest go."""
         if node in self._values:
             return
         self.keep(node, tensor)
-        self._subtracted.append((node, tensor.nbytes))
-        self._subtracted_bytes += tensor.nbytes
-        while self._subtracted_bytes > _MOST_SUBTRACTED_BYTES and len(self._subtracted) > 1:
-            oldest, size = self._subtracted.popleft()
-            self.release(oldest)
-            self._subtracted_bytes -= size
+        if node not in self._values or tensor.nbytes <= _SMALL_BYTES:
+            return
+        self._operands[node] = tensor.nbytes
+        while len(self._operands) > _RECENT and sum(self._operands.values()) > _MOST_BYTES:
+            self.release(next(iter(self._operands)))
 
 
 def _is_label_or_mask(node: Node) -> bool:

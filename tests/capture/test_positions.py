@@ -20,6 +20,7 @@ from tests.helpers import (
     fit,
     loader,
     names,
+    one_warning,
     validated,
 )
 from tests.networks import Apply, Encoder, sentences
@@ -376,3 +377,43 @@ def test_a_padded_transformer_encoder_trains_bit_identically_as_a_tagger():
     torch.testing.assert_close(run(monitor), run(), rtol=0, atol=0)
     assert monitor.report.unit == "position"
     assert "no cell" not in all_notes(monitor.report)
+
+
+def test_a_mask_that_is_multiplied_into_both_sides():
+    net, x, depth = u_net(2, 1), torch.randn(12, 2, 6, 6), torch.randn(12, 1, 6, 6).relu()
+
+    def step(module, batch):
+        known = batch[1] > 0
+        return F.mse_loss(module(batch[0]) * known, batch[1] * known, reduction="sum") / known.sum()
+
+    report = validated(net, loader(x, depth), step)
+    assert report.n_positions == (depth > 0).sum()
+    assert report.held_out_loss == pytest.approx(step(net, (x, depth)).item(), 1e-5)
+
+
+def test_a_binary_dice_loss():
+    def dice(module, batch):
+        shares = module(batch[0]).sigmoid()
+        return 1 - 2 * (shares * batch[1]).sum() / (shares.sum() + batch[1].sum())
+
+    net, x, y = u_net(2, 1), torch.randn(12, 2, 6, 6), (torch.rand(12, 1, 6, 6) > 0.7).float()
+    error = ((net(x) > 0) != y).float().mean().item()
+    assert validated(net, loader(x, y), dice).error == pytest.approx(error)
+
+
+def test_as_many_time_steps_as_sequences():
+    net, labels = recurrent(batch_first=False), IDS[:55].roll(1, 1)
+    batches = [
+        (a.T.contiguous(), b.T.contiguous()) for a, b in loader(IDS[:55], labels, batch_size=10)
+    ]
+    report = validated(net, batches, lambda m, b: flat(m(b[0]), b[1], ignore_index=0))
+    assert_scores(report, net(IDS[:55].T).transpose(0, 1), labels, ignored=0)
+
+
+def test_flattened_labels_of_one_sentence_are_not_examples():
+    data = DataLoader(list(IDS), collate_fn=lambda rows: (rows[0][None], rows[0].roll(1)))
+    step = lambda m, b: flat(m(b[0]), b[1])  # noqa: E731
+    with one_warning("batch_size=lambda"):
+        assert validated(recurrent(), data, step).error is None
+    report = validated(recurrent(), data, step, batch_size=lambda batch: 1)
+    assert (report.n_labeled, report.n_positions) == (60, 600)

@@ -45,6 +45,10 @@ MASKINGS = {
     "filled": lambda u, y, keep: each(u, y).masked_fill(~keep, 0).sum(),
     "selected": lambda u, y, keep: each(u, y).masked_select(keep).mean(),
     "overwritten": lambda u, y, keep: zeroed(each(u, y), keep),
+    "flipped": lambda u, y, keep: (each(u, y).flip(0) * keep.flip(0)).sum(),
+    "einsum": lambda u, y, keep: torch.einsum("i,i->", each(u, y), keep.float()),
+    "gathered": lambda u, y, keep: each(u, y).gather(0, keep.nonzero()[:, 0]).mean(),
+    "beside the worst": lambda u, y, keep: (e := each(u, y)).max() * 0 + e[keep].mean(),
     "in place": lambda u, y, keep: each(u, y).mul_(keep).sum(),
     "by hand": lambda u, y, keep: (-u.log_softmax(1).gather(1, y[:, None])[:, 0] * keep).sum(),
     "accuracy": lambda u, y, keep: (u.argmax(1) == y)[keep].float().mean(),
@@ -356,3 +360,34 @@ def test_a_loss_that_broadcasts_by_mistake_is_named():
             mlp(8, 16, 1), loader(X, Y.float()), lambda m, b: F.mse_loss(m(b[0]), b[1])
         )
     assert report.held_out_loss is None
+
+
+def by_class(logits, labels):
+    return sum(ce(logits[labels == c], labels[labels == c]) for c in labels.unique())
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, b: by_class(m(b[0]), b[1]),
+        lambda m, b: sum(map(ce, m(b[0]).split(16), b[1].split(16))),
+        lambda m, b: ce(torch.cat([m(part) for part in b[0].split(16)]), b[1]),
+    ],
+)
+def test_a_first_batch_that_is_simpler_than_the_others(step):
+    order = NOISY.argsort()
+    batches = [(X[rows], NOISY[rows]) for rows in order.split([16, 120, 64])]
+    report = validated(trained(), batches, step)
+    assert_scores(report, trained()(X), NOISY)
+    assert_same_numbers(report, analyzed(trained(), batches), fields=["dimension", "label_noise"])
+
+
+def test_a_row_that_is_scored_twice_is_one_example():
+    def step(module, batch):
+        rows = torch.arange(len(batch[1])) // 4 * 4
+        return ce(module(batch[0])[rows], batch[1][rows])
+
+    report = validated(trained(), loader(X, NOISY), step)
+    assert (report.n_labeled, report.n_positions) == (50, 200)
+    wrong = trained()(X[::4]).argmax(1) != NOISY[::4]
+    assert report.error == pytest.approx(wrong.float().mean().item())

@@ -92,7 +92,7 @@ def test_another_module_is_judged_from_the_second_epoch():
 
 def test_a_prediction_that_changes_within_a_pass_is_not_certified():
     step = lambda m, b: ce((m.net if len(b[0]) == 32 else m.other)(b[0]), b[1])  # noqa: E731
-    with one_warning("same prediction in every batch"):
+    with one_warning("same thing in every batch"):
         assert validated(module_with(step, other=mlp(seed=1))).error is None
 
 
@@ -209,6 +209,8 @@ def test_a_variational_autoencoder_has_no_error():
 @pytest.mark.parametrize(
     ("loss", "note"),
     [
+        (lambda u, y: each(u, y)[u.argmax(1) == y].mean(), "weights on its losses"),
+        (lambda u, y: (e := each(u, y))[e.argsort()[:4]].mean(), "weights on its losses"),
         (lambda u, y: ce(u, y, torch.tensor([1.0, 2, 3])), "`weight` is ignored"),
         (lambda u, y: (ce(u, y, reduction="none") * (y + 1)).mean(), "weights on its losses"),
         (
@@ -242,3 +244,60 @@ def test_reference_data_needs_no_labels():
         for tensors in ((X + 3, Y), (X + 3,))
     )
     assert_same_numbers(labelled, unlabelled)
+
+
+def each(logits, labels):
+    return ce(logits, labels, reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (lambda u, y: (e := each(u, y))[(y > 0) & (e < 1)].mean(), "choose which losses"),
+        (lambda u, y: ce(u[k := u.amax(1) > 0], y[k]), "chooses which labels"),
+        (lambda u, y: ce(u + 20 * F.one_hot(y, 3), y), "labels go into the scores"),
+        (lambda u, y: (each(u, y).cumsum(0) * (y > 0)).sum(), "after the step's `cumsum`"),
+        (lambda u, y: ce(u, y) if len(y) == 32 else F.nll_loss(u, y), "same thing in every batch"),
+        (lambda u, y: ce(u, y, ignore_index=len(y) // 16), "same thing in every batch"),
+    ],
+)
+def test_what_would_flatter_the_model_is_not_certified(loss, reason):
+    with one_warning(reason):
+        report = validated(trained(), loader(X, NOISY), lambda m, b: loss(m(b[0]), b[1]))
+    assert report.certified_error is None
+
+
+def test_a_frozen_teachers_logged_loss_does_not_outweigh_the_students():
+    def step(module, batch):
+        ce(module.net(batch[0]), batch[1])
+        return 0.5 * ce(module.student(batch[0]), batch[1])
+
+    module = module_with(step, student=mlp(seed=1))
+    module.net.requires_grad_(False)
+    assert_scores(validated(module), module.student(X), Y)
+
+
+def test_a_side_loss_does_not_displace_the_returned_one():
+    step = lambda m, b: (ce((u := m(b[0])) / 3, b[1]), ce(u, b[1]))[1]  # noqa: E731
+    assert_scores(validated(Returning(trained(), step)), trained()(X), Y)
+
+
+def test_two_heads_on_the_columns_of_one_tensor_stay_apart():
+    def step(module, batch):
+        hidden = module.net[:4](batch[0])
+        return ce(module.net[4](hidden), batch[1][:, 0]) + ce(module.side(hidden), batch[1][:, 1])
+
+    module, data = module_with(step, side=nn.Linear(12, 3)), loader(X, torch.stack([Y, NOISY], 1))
+    assert_scores(validated(module, data), trained()(X), Y)
+    assert_scores(validated(module, data, output="side"), module.side(trained()[:4](X)), NOISY)
+
+
+def test_probabilities_from_numpy():
+    module = Returning(mlp(8, 16, 1), lambda m, b: m(b[0]).sigmoid().numpy())
+    report = validated(module, BINARY, scored=lambda outputs, batch: (outputs, batch[1]))
+    assert report.error == pytest.approx(analyzed(mlp(8, 16, 1), BINARY).error)
+
+
+def test_naming_the_loss_vouches_for_an_output_that_is_only_stored():
+    report = validated(trained(), step=lambda m, b: m(b[0]).sum(), loss="cross_entropy")
+    assert_scores(report, trained()(X), Y)
