@@ -1,0 +1,1 @@
+"""Other libraries' modules, fitted with `GeneralizationMonitor()` alone."""
