@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError, explain
-from lightning_gendim._support.isolation import evaluation_mode, preserved_state, private_randomness
+from lightning_gendim._support.isolation import preserved_state, private_randomness
 from lightning_gendim._support.precision import rounding_of
 from lightning_gendim._support.structures import map_tensors
 from lightning_gendim.capture.batch import CapturedBatch, Sampler
@@ -70,7 +70,7 @@ def _log_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class _ExtraPasses:
-    """Runs the model so that it leaves no trace."""
+    """Runs the model, in the modes that its validation has set, so that it leaves no trace."""
 
     def __init__(self, run: MonitoredRun, host: Host, planned: Planned) -> None:
         self.notes: list[Note] = []
@@ -90,7 +90,6 @@ class _ExtraPasses:
         model = self._run.model
         with (
             private_randomness(self._options.seed, self._host.device),
-            evaluation_mode(model),
             preserved_state(model),
             torch.no_grad(),
         ):

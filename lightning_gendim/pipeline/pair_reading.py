@@ -116,6 +116,8 @@ class StepReader:
             self._score_as_the_step_did(planned)
             step = StepScores(self._recorder, self._plan.examples)
         predictors = step.predictors(step.with_signature(task.signature))
+        if not predictors and self._replay is not None:
+            raise UnmeasurableError(f"the step's loss was not found again; {NEEDS_FORWARD_FN}")
         if not predictors:
             after = step.graph.descendants(*outputs)
             if any(comparison.prediction in after for comparison in step.all):

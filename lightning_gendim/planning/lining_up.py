@@ -17,9 +17,22 @@ def keeps_the_samples(graph: Graph, output: Node, prediction: Node, batch_axis: 
     """Whether row i of a prediction that the step has computed comes from row i of the output."""
     if not prediction.shape or output.shape[batch_axis : batch_axis + 1] != prediction.shape[:1]:
         return False
+    if is_a_window(graph, output, prediction):
+        return False
     size = prediction.shape[0]
     between = graph.descendants(output) & graph.ancestors(prediction)
     return not any(_may_reorder(node, size) for node in between - {output})
+
+
+def is_a_window(graph: Graph, output: Node, prediction: Node) -> bool:
+    """Sliding windows are no examples, even if a call happens to take as many."""
+    if (
+        not 2 < len(output.shape) == len(prediction.shape)
+        or output.shape[2:] == prediction.shape[2:]
+    ):
+        return False
+    between = graph.descendants(output) & graph.ancestors(prediction) - {output}
+    return any(node.op in ("setitem", "a write through a view") for node in between)
 
 
 def _may_reorder(node: Node, size: int) -> bool:

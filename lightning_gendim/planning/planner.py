@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning import explaining
 from lightning_gendim.planning.layout_finding import reducer_for_output
+from lightning_gendim.planning.lining_up import is_a_window
 from lightning_gendim.planning.output import OutputFinder, Returned, link_of
 from lightning_gendim.planning.plan import OutputPlan, Plan, RowPlan
 from lightning_gendim.planning.predictor_finding import (
@@ -129,7 +130,9 @@ def _scored_plan(survey: Survey, shapes: Shapes, scored: Scored) -> Planned:
         rows, row_notes = RowFinder(survey, shapes, target).find()
         is_a_row = reducer_for_output(survey.options) != "auto" and size == count
         last = OutputPlan(output.call.key, layout, is_a_row=is_a_row)
-    elif size == count:  # the layers have their own samples, without labels
+    elif size == count and not _is_pasted(
+        survey, scored
+    ):  # the layers have their own samples, without labels
         task, scores = replace(task, lined_up=False), output.node
         rows, row_notes = RowFinder(
             survey, shapes, Target(output.call, scores, count, forwards)
@@ -151,6 +154,11 @@ def _scored_plan(survey: Survey, shapes: Shapes, scored: Scored) -> Planned:
     )
     replay = replace(_replay(survey, plan), output=output.node, results=tuple(results))
     return Planned(plan, count, pairs, forwards, scores, replay)
+
+
+def _is_pasted(survey: Survey, scored: Scored) -> bool:
+    node, prediction = scored.output.node, scored.predictor.first.prediction
+    return node is not None and is_a_window(survey.tracer.graph, node, prediction)
 
 
 def _not_lined_up(task: Task, is_pooled: bool) -> Note:

@@ -63,7 +63,17 @@ class RowFinder:
         self._all_turns = set(self._turns.values())
         self._calls_in = Counter((turn.forward, turn.call[0]) for turn in self._all_turns)
         graph = self._tracer.graph
-        self._permutations = permutations_of(graph, target.size, survey.packings)
+        # A recurrent layer that packs its own input also restores the order itself.
+        recurrent = [
+            range(traced.first_node, traced.end_node)
+            for traced in self._tracer.calls.values()
+            if isinstance(traced.call.module, nn.RNNBase)
+        ]
+        self._permutations = [
+            node
+            for node in permutations_of(graph, target.size, survey.packings)
+            if not any(node.index in span for span in recurrent)
+        ]
         self._on_the_grid: set[Node] = set()
         if target.grid is not None and target.scores is not None:
             self._on_the_grid = sharing_the_grid(graph, target.scores, len(target.grid))

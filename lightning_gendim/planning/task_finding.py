@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning.layout import Layout
@@ -52,9 +54,9 @@ class TaskFinder:
     def read(self, task: Task, predictor: Predictor) -> Reading:
         """`task` has its loss, its source and its labels, and gets the rest."""
         first = predictor.first
-        task = replace(
-            task, ignore_index=first.ignore_index, masks=self._batch.step.masks(predictor)
-        )
+        masks = self._batch.step.masks(predictor)
+        masks = frozenset(m for m in masks if not _only_weighs(self._survey.tensors.get(m)))
+        task = replace(task, ignore_index=first.ignore_index, masks=masks)
         if task.source != "output" and task.loss != DECISIONS:
             try:
                 return self._on_the_output(task, predictor)
@@ -165,6 +167,11 @@ class TaskFinder:
             scores_the_output=scores is self._output.node,
         )
         return Reading(task, pairs, scores)
+
+
+def _only_weighs(tensor: Tensor | None) -> bool:
+    """Sample weights leave nothing out, so they cannot be what picks the held-out samples."""
+    return tensor is not None and tensor.is_floating_point() and bool((tensor > 0).all())
 
 
 def _with_channels(shape: tuple[int, ...], batch_axis: int, channel_axis: int) -> Arrangement:

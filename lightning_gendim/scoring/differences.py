@@ -39,6 +39,12 @@ def differences(step: StepScores, comparison: Comparison) -> list[Note]:
         found.append(
             "the step's weights on its losses are ignored, and every scored pair counts once"
         )
+    if comparison.form is Form.ACCURACY or (
+        comparison.form is Form.BY_HAND and comparison.kind == "mse"
+    ):
+        found.append(
+            f"held_out_loss is the plain {comparison.kind}, which may not be the step's own loss"
+        )
     last = origin_of(comparison.prediction, SAME_VALUES).op
     if _WANTS_LOGITS.get(node.op) == last:
         found.append(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
@@ -43,6 +44,8 @@ def _described(node: Node) -> str:
 def can_rerun(value: Any, known: Node | None = None) -> bool:
     """Whether recorded arguments follow from the batch, the model's constants and `known` alone."""
     seen, pending = set(), tensor_arguments(value)
+    if known is None and any(isinstance(item, Node) and item.computed for item in pending):
+        return False
     while pending:
         item = pending.pop()
         if isinstance(item, Weight):  # any other may hold data of the recorded batch
@@ -72,13 +75,19 @@ class Rerun:
 
     def __init__(self, batch: Any, known: dict[Node, Tensor] | None = None) -> None:
         self._batch, self._known = batch, dict(known or {})
+        self._sizes = {
+            recorded: actual
+            for node, tensor in self._known.items()
+            for recorded, actual in zip(node.shape, tensor.shape, strict=False)
+            if recorded != actual
+        }
 
     def __call__(self, node: Node | Weight) -> Tensor:
         if isinstance(node, Weight):
             if node.tensor is None:
                 raise UnmeasurableError("a constant of the step was too large to keep")
             if node.is_pattern:  # the step may write into it
-                return node.tensor.clone()
+                return _made_anew(node.tensor, self._sizes)
             return node.tensor
         if node not in self._known:
             self._known[node] = self._compute(node)
@@ -96,6 +105,32 @@ class Rerun:
                 return tensor.clone()
             return tensor.reshape(_resized(node.parents[0].shape, node.shape, tuple(tensor.shape)))
         return rerun(node, self)
+
+
+def _made_anew(pattern: Tensor, sizes: dict[int, int]) -> Tensor:
+    """A copy that a recorder sees made from nothing, as the step's own was."""
+    with torch._C.DisableTorchFunction():
+        values = _fitted(pattern, sizes)
+    made = torch.zeros(values.shape, dtype=values.dtype, device=values.device)
+    with torch._C.DisableTorchFunction():
+        return made.copy_(values)
+
+
+def _fitted(pattern: Tensor, sizes: dict[int, int]) -> Tensor:
+    """`ones(n)`, `arange(n)` and the like, for a batch in which n is `sizes[n]`.
+
+    >>> _fitted(torch.arange(4), {4: 2}), _fitted(torch.ones(2, 1), {2: 3}).shape
+    (tensor([0, 1]), torch.Size([3, 1]))
+    """
+    for axis, size in enumerate(pattern.shape):
+        if size not in sizes or size < 2:  # an axis of 1 broadcasts
+            continue
+        first = pattern.narrow(axis, 0, 1)
+        if bool((pattern == first).all()):
+            pattern = first.repeat_interleave(sizes[size], axis)
+        elif pattern.ndim == 1 and pattern.tolist() == list(range(size)):
+            pattern = torch.arange(sizes[size]).to(pattern)
+    return pattern
 
 
 def _resized(before: tuple[int, ...], after: tuple[int, ...], actual: tuple[int, ...]) -> list[int]:

@@ -417,3 +417,20 @@ def test_flattened_labels_of_one_sentence_are_not_examples():
         assert validated(recurrent(), data, step).error is None
     report = validated(recurrent(), data, step, batch_size=lambda batch: 1)
     assert (report.n_labeled, report.n_positions) == (60, 600)
+
+
+def test_sliding_windows_are_not_examples_even_if_a_call_takes_as_many():
+    def step(module, batch):
+        logits, halves = torch.zeros(len(batch[0]), 3, 8, 8), (slice(4), slice(4, 8))
+        for image, result in zip(batch[0], logits, strict=True):
+            places = [(slice(None), rows, columns) for rows in halves for columns in halves]
+            windows = module(torch.stack([image[place] for place in places]))
+            for place, window in zip(places, windows, strict=True):
+                result[place] += window
+        return F.cross_entropy(logits, batch[1])
+
+    net = nn.Sequential(nn.Conv2d(2, 4, 1), nn.Tanh(), nn.Conv2d(4, 3, 1))
+    x, y = torch.randn(10, 2, 8, 8), torch.randint(3, (10, 8, 8))
+    report = validated(net, loader(x, y, batch_size=4), step)
+    assert_scores(report, net(x).movedim(1, -1), y)
+    assert names(report) == ["output"]

@@ -63,3 +63,36 @@ def test_extra_passes_leave_logs_metrics_and_lists_alone():
         return logged["size"], float(module.total.compute()), module.seen
 
     assert run(train_data=loader(9 * X, Y)) == run()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda u, y, w: (F.cross_entropy(u, y, reduction="none") * torch.ones(len(y))).mean(),
+        lambda u, y, w: (F.cross_entropy(u, y, reduction="none") * w).mean(),
+        lambda u, y, w: -u.log_softmax(1)[torch.arange(len(y)), y].mean(),
+        lambda u, y, w: F.binary_cross_entropy_with_logits(
+            u, torch.zeros_like(u).scatter_(1, y[:, None], 1)
+        ),
+    ],
+)
+def test_the_steps_own_constants_and_weights_are_made_again_for_other_batches(loss):
+    tensors = (*blobs(), torch.ones(200))
+    train = loader(*(tensor.flip(0) for tensor in tensors), batch_size=7)
+    report = validated(
+        data=loader(*tensors), step=lambda m, b: loss(m(b[0]), *b[1:]), train_data=train
+    )
+    assert report.gap == pytest.approx(0, abs=1e-6)
+
+
+def test_extra_passes_keep_the_modes_that_validation_runs_in():
+    class Unscaled(nn.Module):
+        def forward(self, x):
+            return x if self.training else 3 * x
+
+    class Module(Wrapped):
+        def on_validation_model_eval(self):
+            self.eval().net[-1].train()
+
+    report = validated(Module(mlp().append(Unscaled())), train_data=loader())
+    assert report.gap == pytest.approx(0, abs=1e-6)
