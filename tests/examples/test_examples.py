@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers as hf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_gendim import Report, load_history
 from tests.helpers import ROOT, names
@@ -22,6 +23,11 @@ def run_example(monkeypatch, capsys):
         return Report.load("lightning_logs"), capsys.readouterr().out
 
     return run
+
+
+def logged(key):
+    events = EventAccumulator("lightning_logs/version_0").Reload()
+    return [event.value for event in events.Scalars(key)]
 
 
 def test_quickstart(run_example):
@@ -79,3 +85,43 @@ def test_the_text_classifier(run_example):
     report, _ = run_example("text_classifier.py", "--data", ".", "--model", "tiny")
     assert (report.n, report.loss, len(load_history("lightning_logs"))) == (40, "cross_entropy", 2)
     assert "model.bert.encoder.layer.0" in names(report)
+
+
+def test_the_language_model_overfits(run_example):
+    letters = "abcdefgh"
+    vocabulary = {word: i for i, word in enumerate(["<|endoftext|>", *letters])}
+    hf.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained("tiny")
+    sizes = {"n_embd": 128, "n_layer": 1, "n_head": 2, "n_positions": 16}
+    config = hf.GPT2Config(vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=0, **sizes)
+    hf.GPT2LMHeadModel(config).save_pretrained("tiny")
+    random = np.random.default_rng(0)
+    rows = [
+        {"sentence": "".join(random.choice(list(letters), 6 + i % 7)), "label": 0}
+        for i in range(56)
+    ]
+    Path("sst2_validation.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    sizes = ["--train", 16, "--held-out", 40, "--epochs", 4]
+    report, printed = run_example("language_model.py", "--data", ".", "--model", "tiny", *sizes)
+    assert (report.unit, report.n, report.loss) == ("position", 40, "cross_entropy")
+    assert "model.transformer.h.0" in names(report)
+
+    table = re.findall(r"^ +\d" + r" +(-?[\d.]+)" * 4 + "$", printed, re.MULTILINE)
+    training, held_out, gap, certified = np.array(table, dtype=float).T
+    assert held_out == pytest.approx(logged("val_loss"), abs=1e-3)
+    assert gap == pytest.approx(held_out - training, abs=2e-3)
+    assert training[-1] < training[0]
+    assert gap[-1] > max(gap[0], 0)
+    assert all(certified > held_out)
+    assert str(report) in printed
+
+
+def test_segmentation(run_example):
+    report, printed = run_example("segmentation.py", "--images", 64, "--epochs", 2)
+    assert (report.unit, report.n, report.n_positions) == ("position", 64, 64 * 32 * 32)
+    assert report.held_out_loss == pytest.approx(logged("val_loss")[-1], rel=1e-5)
+    assert report.error == pytest.approx(logged("val_error")[-1])
+    # Counting pixels as independent would certify within one point of the error.
+    assert report.error + 0.05 < report.certified_error < 1
+    assert {"down1", "bottom", "up1"} <= {name.split(".")[0] for name in names(report)}
+    assert all(row.bound is not None for row in report.layers)
+    assert str(report) in printed
