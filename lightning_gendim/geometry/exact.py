@@ -1,5 +1,6 @@
 """Exact transport on the CPU: SciPy's assignment for equal sizes, POT's simplex otherwise."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,8 @@ from lightning_gendim.geometry.prices import column_prices
 
 _Array = npt.NDArray[np.float64]
 _WARM_START_SIDE = 256
+# Of the optimum. Subtracting larger prices rounds away the costs that decide it.
+_LARGEST_PRICE = 1e5
 
 
 def exact_costs(costs: Sequence[Tensor]) -> list[float]:
@@ -27,23 +30,38 @@ def exact_costs(costs: Sequence[Tensor]) -> list[float]:
 
 
 def _solve(cost: _Array) -> float:
-    n, m = cost.shape
-    if n == m:
-        from scipy.optimize import linear_sum_assignment
+    if cost.shape[0] == cost.shape[1]:
+        return _assignment(cost)
+    return _simplex(cost)
 
-        reduced = cost
-        if n >= _WARM_START_SIDE:
-            reduced = cost - column_prices(cost)
-        rows, columns = linear_sum_assignment(reduced)
-        return float(cost[rows, columns].mean())
 
+def _assignment(cost: _Array) -> float:
+    from scipy.optimize import linear_sum_assignment
+
+    if len(cost) >= _WARM_START_SIDE:
+        prices = column_prices(cost)
+        value = float(cost[linear_sum_assignment(cost - prices)].mean())
+        if value == 0 or np.abs(prices).max() <= _LARGEST_PRICE * value:
+            return value
+    return float(cost[linear_sum_assignment(cost)].mean())
+
+
+def _simplex(cost: _Array) -> float:
+    """With whole masses, so that no rounded-off crumb of mass meets a huge cost."""
     import ot
 
-    unit = cost.max()
-    if unit == 0:
-        return 0.0
-    # The simplex has absolute tolerances, so it gets costs of order one.
-    value, log = ot.emd2([], [], np.ascontiguousarray(cost / unit), numItermax=10**9, log=True)
-    if log["warning"]:
-        raise UnmeasurableError(f"the exact solver failed: {log['warning']}")
-    return float(value * unit)
+    mass, unit = math.lcm(*cost.shape), float(cost.max())
+    if not math.isfinite(unit):
+        raise UnmeasurableError("the distances overflow float64; scale the points down")
+    rows, columns = (np.full(side, mass / side) for side in cost.shape)
+    while unit > 0:
+        # The simplex has absolute tolerances, so it gets costs of order one.
+        scaled = np.ascontiguousarray(np.minimum(cost, unit) / unit)
+        total, log = ot.emd2(rows, columns, scaled, numItermax=10**9, log=True, return_matrix=True)
+        if log["warning"]:
+            raise UnmeasurableError(f"the exact solver failed: {log['warning']}")
+        if total > 0.25:
+            return float(total / mass * unit)
+        # No optimal plan uses a pair that costs more than a whole plan, so those can be capped.
+        unit = 2 * float(np.vdot(log["G"], cost))
+    return 0.0

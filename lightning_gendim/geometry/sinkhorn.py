@@ -16,7 +16,7 @@ _OVER_RELAXATION, _LATE_OVER_RELAXATION, _LATE_STEP = 1.8, 1.96, 400
 # Keeps float32 kernels, scalings and their products clear of overflow and of slow denormals.
 _SMALLEST_EXPONENT = -55.0
 _LARGEST_SCALING = 1e10
-_ROUNDING_MARGIN = 1e-11
+_ROUNDING_MARGIN, _POTENTIAL_ROUNDING = 1e-11, 1e-14
 # Of the mean cost. Equal clouds have a cost of 0, which no relative bracket can reach.
 _NEGLIGIBLE = 1e-6
 
@@ -116,4 +116,6 @@ def _feasible_dual_value(costs: Tensor, g: Tensor) -> Tensor:
     """Two c-transforms make f_i + g_j <= cost_ij hold for every pair."""
     f = (costs - g).amin(dim=2, keepdim=True)
     g = (costs - f).amin(dim=1, keepdim=True)
-    return f.mean(dim=(1, 2)) + g.mean(dim=(1, 2))
+    # Beside a far point, the potentials are huge and cancel.
+    rounding = _POTENTIAL_ROUNDING * (f.abs().mean(dim=(1, 2)) + g.abs().mean(dim=(1, 2)))
+    return f.mean(dim=(1, 2)) + g.mean(dim=(1, 2)) - rounding

@@ -98,3 +98,24 @@ def test_grad_mode_and_inputs_are_left_alone():
         assert not torch.is_grad_enabled()
     self_distances(x)
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("method", ["exact", "sinkhorn"])
+@pytest.mark.parametrize("far", [1e9, 1e17, 1e30, 1e250])
+@pytest.mark.parametrize(("n", "repeats"), [(40, 1), (40, 2), (300, 1)])
+def test_a_far_point_in_both_clouds_stays_where_it_is(method, far, n, repeats):
+    x, y = torch.randn(2, n, 3).double()
+    exact = emd(x[1:], y[1:]) * (n - 1) / n
+    x[0] = y[0] = far
+    result = wasserstein(x, y.repeat(repeats, 1), method)
+    assert result.lower * (1 - 1e-7) <= exact <= result.upper * (1 + 1e-7)
+
+
+@pytest.mark.parametrize("method", ["exact", "sinkhorn"])
+@pytest.mark.parametrize("scale", [1e-250, 1e250])
+@pytest.mark.parametrize("m", [20, 30])
+def test_values_whose_squares_leave_float64(method, scale, m):
+    x, y = torch.randn(30, 3).double(), torch.randn(m, 3).double()
+    result = wasserstein(scale * x, scale * y, method)
+    assert result.lower / scale * (1 - 1e-9) <= emd(x, y) <= result.upper / scale * (1 + 1e-9)
+    assert result.converged
