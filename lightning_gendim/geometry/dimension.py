@@ -94,7 +94,12 @@ def _fit_foreign(cloud: Cloud, estimator: DimensionEstimator) -> float:
     with private_randomness(0, torch.device("cpu")), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         fitted.fit(array)
-    return float(np.mean(fitted.dimension_))
+    value = float(np.mean(fitted.dimension_))
+    if not 0 < value < _LARGEST_CREDIBLE:
+        raise UnmeasurableError(
+            f"the estimator {type(estimator).__name__} gave no value: it returned {value:.3g}"
+        )
+    return value
 
 
 def estimate_dimension(

@@ -91,3 +91,12 @@ def test_a_sweep_equals_separate_calls():
     x = cloud()
     for method, by_k in dimension_sweep(x, [5, 40], METHODS).items():
         assert by_k == pytest.approx({k: intrinsic_dimension(x, method, k) for k in (5, 40)})
+
+
+def test_an_estimator_that_returns_nan_is_named():
+    class Undecided:
+        def fit(self, points):
+            self.dimension_ = float("nan")
+
+    with pytest.raises(ValueError, match="Undecided gave no value: it returned nan"):
+        intrinsic_dimension(torch.randn(50, 3), Undecided())
