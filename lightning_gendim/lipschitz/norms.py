@@ -5,23 +5,32 @@ import hashlib
 import math
 from collections.abc import Callable, Hashable
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_gendim._support.precision import to_float64
 
 _LARGEST_EXACT_SIDE = 4096
+_BLOCK_ROWS = 256  # a larger matrix costs twice this many operations an entry
+_WORDS_A_SUM, _WORDS_AT_ONCE = 2**12, 2**19
+_MULTIPLIERS = np.random.default_rng(0).integers(-(2**63), 2**63, _WORDS_A_SUM)
 
 
 def matrix_norm(matrices: Tensor) -> float:
     """The largest singular value of a matrix or of a stack of them.
 
-    Exact up to a shorter side of 4096; above, an upper bound from blocks of rows.
+    Exact up to a shorter side of 4096; above, an upper bound from blocks of rows, since
+    ‖Wx‖² is the sum of ‖Bx‖² over the blocks B.
     """
     if matrices.shape[-2] > matrices.shape[-1]:
         matrices = matrices.mT
+    rows = _LARGEST_EXACT_SIDE
+    if matrices.shape[-2] > rows:
+        rows = _BLOCK_ROWS
     total = 0.0
-    for block in matrices.split(_LARGEST_EXACT_SIDE, dim=-2):
+    for block in matrices.split(rows, dim=-2):
         parts = map(to_float64, block.split(_LARGEST_EXACT_SIDE, dim=-1))
         gram = functools.reduce(torch.add, (part @ part.mT for part in parts))
         if not gram.isfinite().all():
@@ -38,7 +47,7 @@ class NormCache:
         self._older: dict[Hashable, float] = {}
 
     def get(self, weight: Tensor, setting: Hashable, compute: Callable[[], float]) -> float:
-        key = (_checksum(weight), weight.shape, weight.dtype, setting)
+        key = (_checksum(weight), weight.shape, weight.stride(), weight.dtype, setting)
         if key in self._older:
             self._recent[key] = self._older[key]
         elif key not in self._recent:
@@ -50,10 +59,16 @@ class NormCache:
 
 
 def _checksum(weight: Tensor) -> bytes:
-    """Exact row and column sums of the bits: only these leave the device."""
-    word = torch.int32
-    if weight.element_size() < 4:
-        word = torch.int16
-    bits = weight.detach().contiguous().view(-1).view(word).view(len(weight), -1)
-    sums = torch.cat([bits.sum(dim=axis) for axis in (0, 1)])
-    return hashlib.blake2b(sums.cpu().numpy().tobytes(), digest_size=16).digest()
+    """Sums of the bits times random multipliers, modulo 2**64: only these leave the device.
+
+    Whatever the pattern of a change, a sum that it touches stays with a chance of 2**-33 at most.
+    """
+    word = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
+    as_stored = sorted(range(weight.ndim), key=weight.stride, reverse=True)  # spares a copy
+    bits = weight.detach().permute(as_stored).contiguous().view(-1).view(word)
+    multipliers = torch.from_numpy(_MULTIPLIERS).to(weight.device)
+    sums = []
+    for part in bits.split(_WORDS_AT_ONCE):
+        words = F.pad(part, (0, -len(part) % _WORDS_A_SUM)).view(-1, _WORDS_A_SUM).long()
+        sums.append(words.mul_(multipliers).sum(dim=1))
+    return hashlib.blake2b(torch.cat(sums).cpu().numpy().tobytes(), digest_size=16).digest()
