@@ -33,6 +33,10 @@ PICKS = names(
     "getitem index_select masked_select narrow select split chunk unbind tensor_split "
     "_pack_padded_sequence"
 )
+REARRANGEMENTS = PERMUTATIONS | names(
+    "flip roll narrow select chunk split unbind tensor_split "
+    "pixel_shuffle pixel_unshuffle channel_shuffle"
+)
 JOINS = names("cat stack vstack")
 MOVES = PERMUTATIONS | PICKS | JOINS
 """Every value of the result is one of the first argument's."""
@@ -56,6 +60,9 @@ TEMPLATE_ONLY = names("zeros_like ones_like full_like new_zeros new_ones new_ful
 # Custom kernels write their results into these, unseen.
 UNINITIALIZED = names("empty empty_like empty_strided new_empty new_empty_strided")
 WRITES_FIRST_ARGUMENT = names("setitem set")
+WRITING_OPERATORS = WRITES_FIRST_ARGUMENT | names(
+    "iadd isub imul idiv itruediv ifloordiv imod ipow"
+)
 RANDOM = names("rand randn randint randperm rand_like randn_like randint_like")
 ESCAPES = names(
     "item tolist numpy data_ptr array dlpack bool float int index equal allclose is_nonzero"

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_gendim._support.structures import storage_address, tensors_in
 from lightning_gendim.tracing.graph import INPUT, UNTRACED, Graph, Node
 from lightning_gendim.tracing.operations import (
+    DROPOUTS,
     ESCAPES,
     FEATURE_MAKERS,
     LOSS_CALLS,
@@ -25,7 +26,7 @@ from lightning_gendim.tracing.operations import (
     SECOND_ARGUMENT_IS_A_TEMPLATE,
     TEMPLATE_ONLY,
     UNINITIALIZED,
-    WRITES_FIRST_ARGUMENT,
+    WRITING_OPERATORS,
     operation_name,
 )
 from lightning_gendim.tracing.values import ValueKeeper
@@ -55,6 +56,7 @@ class Recorder(TorchFunctionMode):
         self._copy_weights = copy_weights
         self._origins = WeakIdKeyDictionary()
         self._views: dict[int, list[weakref.ref[Tensor]]] = defaultdict(list)
+        self._writes: dict[int, tuple[weakref.ref[torch.UntypedStorage], Node]] = {}
         self.weights = WeightKeeper(copy_all=copy_weights)
         self.values = ValueKeeper()
         self._rests_at, self._resting = rests_at, False
@@ -104,6 +106,10 @@ class Recorder(TorchFunctionMode):
         origin = self._origins.get(tensor)
         if isinstance(origin, Node):
             return origin
+        if self._writes and (found := self._writes.get(storage_address(tensor))):
+            storage, write = found
+            if storage() is not None:  # or else the address is another tensor's by now
+                return self._bind_written(tensor, (write,))
         return None
 
     def is_constant(self, tensor: Tensor) -> bool:
@@ -140,8 +146,8 @@ class Recorder(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if args and (_writes_in_place(getattr(func, "__name__", "")) or kwargs.get("inplace")):
-            self._safely(self._before_write, tensors_in(args[0]))
+        if written := _written_by(func, args, kwargs):
+            self._safely(self._before_write, written)
         result = func(*args, **kwargs)
         if not self._resting:
             self._safely(self._record, func, args, kwargs, result)
@@ -165,10 +171,9 @@ class Recorder(TorchFunctionMode):
         op = operation_name(func)
         if op in ("backward", "grad") and args and func.__name__ == op:
             self._note_differentiation(tensors_in(args[0]))
-        if op in WRITES_FIRST_ARGUMENT:
-            result = args[0]
-        outputs = tensors_in(result)
-        if not outputs and op not in ESCAPES:
+        outputs = tensors_in(result) or _written_by(func, args, kwargs)
+        # A custom operator with no result works by writing, to who knows which argument.
+        if not outputs and op not in ESCAPES and type(func).__module__ != "torch._ops":
             return
         if op == "set" and isinstance(args[0], nn.Parameter):  # FSDP gathering its weights
             return
@@ -213,7 +218,11 @@ class Recorder(TorchFunctionMode):
             )
             node.args, node.kwargs = described_args, described_kwargs
             node.func, node.part, node.computed = func, part, node.computed or computed
-            if op not in RETURNS_INPUT_UNCHANGED and len(intact) < len(inputs):
+            drops = op in DROPOUTS and node.arg(2, "training", kwargs.get("train"))
+            changes = op not in RETURNS_INPUT_UNCHANGED or (
+                drops and _written_by(func, args, kwargs)
+            )
+            if changes and len(intact) < len(inputs):
                 self._mark_other_views(output, node)
             self.bind(output, node)
         self.values.keep_operands(node, operands)
@@ -286,12 +295,26 @@ class Recorder(TorchFunctionMode):
         candidates = [view() for view in self._views.pop(address, [])] + [written._base]
         for view in {id(view): view for view in candidates if view is not None}.values():
             if view is not written and storage_address(view) == address:
-                parents = (*filter(None, [self.node_of(view)]), write)
-                features = any(parent.carries_features for parent in parents)
-                self.bind(view, self._new_node("a write through a view", view, parents, features))
+                self._bind_written(view, (*filter(None, [self.node_of(view)]), write))
+        if address:  # constants are not listed as views, so `node_of` looks their memory up
+            self._writes[address] = weakref.ref(written.untyped_storage()), write
+
+    def _bind_written(self, view: Tensor, parents: tuple[Node, ...]) -> Node:
+        features = any(parent.carries_features for parent in parents)
+        return self.bind(view, self._new_node("a write through a view", view, parents, features))
+
+
+def _written_by(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[Tensor]:
+    if _writes_in_place(getattr(func, "__name__", "")) or kwargs.get("inplace"):
+        return tensors_in(args[:1] or kwargs.get("input", kwargs.get("tensor")))
+    return tensors_in(kwargs.get("out"))
 
 
 @functools.lru_cache(maxsize=4096)
 def _writes_in_place(name: str) -> bool:
-    operators = ("__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
-    return name in operators or (name.endswith("_") and not name.endswith("__"))
+    name = name.partition(".")[0]  # as in `mul_.Tensor`
+    if name.endswith("__"):
+        return name.strip("_") in WRITING_OPERATORS
+    return name.endswith("_")
