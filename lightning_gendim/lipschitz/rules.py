@@ -28,21 +28,19 @@ from lightning_gendim.tracing.operations import (
     CLAMPS,
     CONVOLUTIONS,
     DROPOUTS,
+    REARRANGEMENTS,
     RESHAPES,
     TRANSPOSED_CONVOLUTIONS,
     names,
 )
 
-_REARRANGEMENTS = names(
-    "permute transpose t T mT swapaxes swapdims movedim moveaxis flip roll narrow select "
-    "chunk split unbind tensor_split pixel_shuffle pixel_unshuffle channel_shuffle"
-)
 _NON_EXPANSIVE = names(
     "relu relu6 hardtanh tanh softsign log_sigmoid softshrink tanhshrink abs neg sin cos amax amin"
 )
+_AVERAGING_MODES = names("nearest nearest-exact linear bilinear trilinear area")
 # The steepest slopes, rounded up. GELU's covers its tanh form too.
 _SLOPES = {
-    **dict.fromkeys(RESHAPES | _REARRANGEMENTS | _NON_EXPANSIVE, 1.0),
+    **dict.fromkeys(RESHAPES | REARRANGEMENTS | _NON_EXPANSIVE, 1.0),
     "sigmoid": 0.25,
     "hardsigmoid": 1 / 6,
     "softmax": 0.5,
@@ -55,7 +53,7 @@ _SLOPES = {
 
 
 _WITHIN_A_POSITION = (
-    (_SLOPES.keys() - _REARRANGEMENTS - RESHAPES - names("amax amin"))
+    (_SLOPES.keys() - REARRANGEMENTS - RESHAPES - names("amax amin"))
     | CASTS
     | DROPOUTS
     | CLAMPS
@@ -84,15 +82,9 @@ def is_position_wise(node: Node, channels_last: bool) -> bool:
 
 
 def _fixed_slope(node: Node) -> Step:
-    if any(isinstance(argument, torch.dtype) for argument in node.args) and node.op == "view":
+    if node.op == "view" and node.dtype != node.parents[0].dtype:
         raise unbounded(node, "reinterprets bits")
     return through_input(node, _SLOPES[node.op])
-
-
-def _cast(node: Node) -> Step:
-    if not node.dtype.is_floating_point:
-        raise unbounded(node, "rounds to integers")
-    return through_input(node, 1.0)
 
 
 def _dropout(node: Node) -> Step:
@@ -143,8 +135,6 @@ def _broadcast(node: Node) -> Step:
 
 
 def _add(node: Node) -> Step:
-    if len(node.args) > 2:
-        raise unbounded(node, "is called in a deprecated form")
     operands = (node.arg(0, "input"), node.arg(1, "other"))
     # Reversed forms put `alpha` on the other operand, so both get it.
     alpha = max(1.0, abs(node.kwargs.get("alpha", 1)))
@@ -190,6 +180,11 @@ def _getitem(node: Node) -> Step:
         index = (index,)
     if not all(isinstance(item, int | slice | NoneType | EllipsisType) for item in index):
         raise unbounded(node, "gathers by index")
+    slices = [item for item in index if isinstance(item, slice)]
+    if any(
+        isinstance(end, Tensor) for item in slices for end in (item.start, item.stop, item.step)
+    ):
+        raise unbounded(node, "slices at a tensor's value, which cannot be followed")
     return through_input(node, 1.0)
 
 
@@ -202,14 +197,10 @@ def _mean(node: Node) -> Step:
 
 
 def _extremum(node: Node) -> Step:
-    if not node.dtype.is_floating_point:
-        raise unbounded(node, "returns indices")
     return Step(tuple((parent, max(1.0, copies(node, parent))) for parent in node.parents))
 
 
 def _max_pool(node: Node) -> Step:
-    if not node.dtype.is_floating_point:
-        raise unbounded(node, "returns indices")
     dimensions = _spatial_dimensions(node)
     kernels = per_axis(node.arg(1, "kernel_size"), dimensions)
     strides = kernels
@@ -221,8 +212,6 @@ def _max_pool(node: Node) -> Step:
 
 
 def _adaptive_max_pool(node: Node) -> Step:
-    if not node.dtype.is_floating_point:
-        raise unbounded(node, "returns indices")
     dimensions = _spatial_dimensions(node)
     sizes = zip(node.parents[0].shape[-dimensions:], node.shape[-dimensions:], strict=True)
     overlap = 1
@@ -237,7 +226,7 @@ def _spatial_dimensions(node: Node) -> int:
 
 
 def _schur_test(node: Node, function: Callable[..., Tensor], dimensions: int) -> Step:
-    """sqrt(largest row sum * largest column sum), for a linear map with no negative entry."""
+    """sqrt(largest row sum * largest column sum), for a linear map with entries of one sign."""
     shape = node.parents[0].shape
     kwargs: dict[str, Any] = {key: value for key, value in node.kwargs.items() if key != "input"}
 
@@ -247,7 +236,7 @@ def _schur_test(node: Node, function: Callable[..., Tensor], dimensions: int) ->
             ones = torch.ones(probe_shape, dtype=torch.float64, device="cpu", requires_grad=True)
             row_sums = function(ones, *node.args[1:], **kwargs)
             (column_sums,) = torch.autograd.grad(row_sums.sum(), ones)
-        return math.sqrt(float(row_sums.detach().max() * column_sums.max()))
+        return math.sqrt(float(row_sums.detach().abs().max() * column_sums.abs().max()))
 
     return through_input(node, gain)
 
@@ -263,7 +252,7 @@ def _pad(node: Node) -> Step:
 
 
 def _interpolate(node: Node) -> Step:
-    if node.arg(3, "mode", "nearest") in ("bicubic", "lanczos"):
+    if node.arg(3, "mode", "nearest") not in _AVERAGING_MODES:
         raise unbounded(node, "has no rule for modes with negative weights")
     return _schur_test(node, F.interpolate, len(node.shape) - 2)
 
@@ -274,7 +263,7 @@ def _in_1d_to_3d(*patterns: str) -> list[str]:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_SLOPES, _fixed_slope),
-    **dict.fromkeys(CASTS, _cast),
+    **dict.fromkeys(CASTS, lambda node: through_input(node, 1.0)),
     **dict.fromkeys(DROPOUTS, _dropout),
     **dict.fromkeys(CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS, weighted_rules.convolution),
     **dict.fromkeys(_in_1d_to_3d("max_pool{}d", "max_pool{}d_with_indices"), _max_pool),

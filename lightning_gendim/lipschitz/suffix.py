@@ -1,15 +1,18 @@
 """The suffix product: a true upper bound on the map from a cut to the output."""
 
 import math
+from collections import Counter
 
 from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.precision import rounding_of
+from lightning_gendim.lipschitz.arguments import check_arguments
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.lipschitz.rules import RULES
 from lightning_gendim.lipschitz.step import Gain, Step, unbounded
 from lightning_gendim.lipschitz.tails import Spectral
 from lightning_gendim.lipschitz.weighted_rules import can_fold, folded_batch_norm
 from lightning_gendim.tracing.graph import ATTENTION, UNTRACED, Graph, Node
-from lightning_gendim.tracing.operations import NORMALIZERS, names
+from lightning_gendim.tracing.operations import LINKS, NORMALIZERS, names
 
 _ATTENTION = names(f"{ATTENTION} scaled_dot_product_attention multi_head_attention_forward")
 _RECURRENT = names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell")
@@ -23,6 +26,8 @@ class SuffixProducts:
         self._graph, self._output, self._cache = graph, output, cache
         self._upstream = graph.ancestors(output)
         self._cuts = graph.cuts(output)
+        links = [node for node in graph.nodes if node.op in LINKS and output in node.parents]
+        self._link_rounding = max((rounding_of(node.dtype) for node in links), default=0.0)
         self._steps: dict[tuple[Node, bool], Step] = {}
         self._gains: dict[Gain, float] = {}
 
@@ -43,7 +48,9 @@ class SuffixProducts:
         except Exception as error:
             return Spectral(None, explain(error))
         normalizer = next((node.op for node, _ in steps if node.op in NORMALIZERS), None)
-        return Spectral(constants[self._output], normalizer=normalizer)
+        return Spectral(
+            constants[self._output], normalizer=normalizer, link_rounding=self._link_rounding
+        )
 
     def attention_after(self, start: Node | None) -> bool:
         """Whether attention, fused or written out, lies between `start` and the output."""
@@ -66,13 +73,14 @@ class SuffixProducts:
             if node in needed and node in moving:
                 fold = can_fold(node) and node.parents[0] is not start
                 step = self._step(node, fold)
-                sources = {source for source, _ in step.edges}
+                sources = Counter(source for source, _ in step.edges)
                 parents = node.parents
                 if fold:  # the first parent is the folded map, which is part of this step
-                    parents = parents[1:]
-                if not moving.intersection(parents) <= sources:
+                    parents = parents[0].parents + parents[1:]
+                # Counted, because one tensor can be both the input and, say, the bias.
+                if not Counter(x for x in parents if x in moving) <= sources:
                     raise unbounded(node, "has parameters that depend on the layer")
-                needed |= sources
+                needed.update(sources)
                 steps.append((node, step))
         return steps[::-1]
 
@@ -89,7 +97,9 @@ class SuffixProducts:
         if node.op not in RULES:
             raise unbounded(node, "has no known Lipschitz constant")
         if (node, fold) not in self._steps:
+            check_arguments(node)
             if fold:
+                check_arguments(node.parents[0])
                 self._steps[node, fold] = folded_batch_norm(node)
             else:
                 self._steps[node, fold] = RULES[node.op](node)

@@ -12,6 +12,8 @@ class Spectral:
     reason: str = ""
     normalizer: str | None = None
     """An operation in the tail, such as `layer_norm`, that makes the constant say nothing."""
+    link_rounding: float = 0.0
+    """Of the probabilities that the output's logits may have been read back from; 0 if none."""
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,7 @@ def can_fold(node: Node) -> bool:
     weight = before.arg(1, "weight")
     return (
         (before.op == "linear" or before.op in CONVOLUTIONS)
+        and before is node.arg(0, "input")
         and len(before.parents) == 1
         and isinstance(weight, Weight)
         and len(weight.shape) == len(before.shape)
@@ -155,4 +156,4 @@ def instance_norm(node: Node) -> Step:
 def normalize(node: Node) -> Step:
     if node.arg(1, "p", 2) != 2:
         raise unbounded(node, "has a rule for p=2 only")
-    return _normalization(node, None, node.arg(3, "eps", 1e-12) ** 2)
+    return _normalization(node, None, max(node.arg(3, "eps", 1e-12), 0) ** 2)

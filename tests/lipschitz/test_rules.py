@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_gendim.functional import suffix_lipschitz
+from lightning_gendim.lipschitz.rules import RULES
+from lightning_gendim.lipschitz.step import through_input
 from tests.helpers import assert_no_hooks, mlp
 from tests.lipschitz.oracles import constant, jacobian_norm, top
 from tests.networks import Apply, BasicBlock, ResNet, with_random_statistics
@@ -44,6 +46,7 @@ OPERATIONS = {
     "adaptive max pool": nn.AdaptiveMaxPool2d((4, 9)),
     "average pool": nn.AvgPool2d(3, 2, 1, count_include_pad=False),
     "sum pool": nn.AvgPool2d(2, divisor_override=1),
+    "negated pool": nn.AvgPool2d(3, 2, 1, divisor_override=-1),
     "adaptive average pool": nn.AdaptiveAvgPool2d((4, 1)),
     "nearest": nn.Upsample(scale_factor=2),
     "bilinear": nn.Upsample((9, 4), mode="bilinear"),
@@ -154,6 +157,16 @@ SCRIPTED = torch.jit.trace(lambda x: 100 * x, torch.ones(1))
         lambda x: F.batch_norm(x, None, None, training=True),
         lambda x: F.threshold(x, 1, 5),
         lambda x: x.masked_fill(x > 1, 0),
+        lambda x: (x * (1 + 9j)).abs(),
+        lambda x: (x.to(torch.complex64) @ (7j * torch.eye(4))).abs(),
+        lambda x: F.elu_(x.clone(), 1.0, 1.0, 7.0),
+        lambda x: F.elu_(x.clone(), scale=7.0),
+        lambda x: F.linear(x, torch.eye(4), x),
+        lambda x: F.normalize(x, eps=-1.0),
+        lambda x: x.half().view(dtype=torch.bfloat16),
+        lambda x: x.sum(1, dtype=torch.int64).float(),
+        lambda x: x.to(torch.float8_e5m2).float(),
+        lambda x: x[:, x[0, :2].argmax() :],
     ],
 )
 def test_what_has_no_rule_is_infinite_and_never_one(function):
@@ -203,3 +216,8 @@ def test_an_input_is_no_mask_for_having_the_word_in_its_name():
     assert suffix_lipschitz(Skip(), {"masked_x": torch.randn(3, 2)}, ["inner"]) == {
         "inner": math.inf
     }
+
+
+def test_a_new_rule_knows_no_argument_until_it_is_listed(monkeypatch):
+    monkeypatch.setitem(RULES, "cumsum", lambda node: through_input(node, 1.0))
+    assert constant(Apply(lambda x: x.cumsum(1)), torch.randn(2, 9)) == math.inf
