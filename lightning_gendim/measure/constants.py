@@ -9,7 +9,17 @@ from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.lipschitz.empirical import empirical_constant
 from lightning_gendim.lipschitz.tails import Tail
 from lightning_gendim.measure.attempts import Attempts
-from lightning_gendim.results.notes import Code
+from lightning_gendim.results.notes import Code, Note
+
+REFUTED = "pairs of samples are stretched by more than the product of norms, so it was withdrawn"
+# About no layer, so that a run warns once, however many rows share the faulty tail.
+WITHDRAWAL = Note(
+    Code.NO_VALUE,
+    "a spectral constant was under the stretch seen between samples, and was withdrawn: the "
+    "output depends on more than the layer, or on operations that the monitor cannot follow",
+    warns=True,
+    subject="withdrawn",
+)
 
 
 def row_constant(

@@ -15,9 +15,11 @@ from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.geometry.noise import label_noise
 from lightning_gendim.geometry.transport import Transport, TransportQueue
+from lightning_gendim.lipschitz.tails import Spectral, Tail
+from lightning_gendim.lipschitz.witness import Witnesses
 from lightning_gendim.measure.attempts import Attempts, finite
 from lightning_gendim.measure.classes import ClassedVectors, Classes, classes_of, measure_classes
-from lightning_gendim.measure.constants import row_constant
+from lightning_gendim.measure.constants import REFUTED, WITHDRAWAL, row_constant
 from lightning_gendim.measure.inputs import Inputs, vectors_of
 from lightning_gendim.measure.scoring import GapScore, Scorer
 from lightning_gendim.measure.splits import halves, mean_transport
@@ -67,6 +69,7 @@ class _QueuedRow:
     transport: Callable[[], Transport] | None
     classes: Callable[[], tuple[ClassResult, ...]] | None
     training: _QueuedTrainingTerms = field(default_factory=_QueuedTrainingTerms)
+    withdrawn: bool = False
 
     def finish(self) -> MeasuredRow:
         attempts, training = self.attempts, self.training
@@ -77,7 +80,10 @@ class _QueuedRow:
             train_shift_by_class=attempts.number("train_shift_by_class", training.shift_by_class),
             gap_bound=attempts.number("gap_bound", training.gap_bound),
         )
-        return MeasuredRow(result, attempts.notes, self.gap_score)
+        notes = attempts.notes
+        if self.withdrawn:
+            notes += (WITHDRAWAL,)
+        return MeasuredRow(result, notes, self.gap_score)
 
     def _with_transport(self) -> LayerResult:
         transport = self.attempts.value("wasserstein", self.transport)
@@ -121,7 +127,11 @@ class _RowMeasurer:
         dimension = attempts.number("dimension", lambda: estimate_dimension(cloud, method))
         diameter = attempts.number("diameter", lambda: _diameter(cloud))
         transport = attempts.value("wasserstein", lambda: self._queue_transport(name, cloud))
-        lipschitz, lipschitz_method = self._lipschitz(name, cloud, attempts)
+        tail = self._inputs.tails[name]
+        withdrawn = attempts.value("check of the constant", lambda: self._is_refuted(name, cloud))
+        if withdrawn:
+            tail = replace(tail, spectral=Spectral(None, REFUTED))
+        lipschitz, lipschitz_method = self._lipschitz(name, tail, cloud, attempts)
         noise, noise_stderr = self._label_noise(cloud, attempts)
         result = LayerResult(
             name,
@@ -129,7 +139,7 @@ class _RowMeasurer:
             diameter=diameter,
             lipschitz=lipschitz,
             lipschitz_method=lipschitz_method,
-            lipschitz_spectral=self._inputs.tails[name].spectral.value,
+            lipschitz_spectral=tail.spectral.value,
             label_noise=noise,
             label_noise_stderr=noise_stderr,
             width=self._held.rows[name].width,
@@ -142,7 +152,9 @@ class _RowMeasurer:
         gap_score = None
         if (scorer := self._scorer) and scorer.row == name:
             gap_score = attempts.value("gap_score", lambda: scorer.score(cloud, to_train))
-        return _QueuedRow(result, attempts, gap_score, transport, classes, training)
+        return _QueuedRow(
+            result, attempts, gap_score, transport, classes, training, bool(withdrawn)
+        )
 
     @functools.cached_property
     def _output_distances(self) -> Tensor:
@@ -150,6 +162,13 @@ class _RowMeasurer:
             return self_distances(vectors_of(self._held, OUTPUT)).float()
         except UnmeasurableError as error:
             raise UnmeasurableError("the output was not measured") from error
+
+    @functools.cached_property
+    def _witnesses(self) -> Witnesses | None:
+        try:
+            return Witnesses(vectors_of(self._held, OUTPUT), self._held.rows[OUTPUT].rounding)
+        except UnmeasurableError:  # the output's own row says why
+            return None
 
     @functools.cached_property
     def _held_classes(self) -> Classes:
@@ -193,12 +212,21 @@ class _RowMeasurer:
             tickets = [self._queue.add(cost) for cost in costs]
         return lambda: mean_transport(tickets)
 
+    def _is_refuted(self, name: str, cloud: Cloud) -> bool:
+        spectral, rows = self._inputs.tails[name].spectral, self._held.rows
+        if name == OUTPUT or spectral.value is None or self._witnesses is None:
+            return False
+        sketched = max(rows[name].width, rows[OUTPUT].width) > SKETCH_WIDTH
+        return self._witnesses.refute(spectral, cloud, sketched)
+
     def _lipschitz(
-        self, name: str, cloud: Cloud, attempts: Attempts
+        self, name: str, tail: Tail, cloud: Cloud, attempts: Attempts
     ) -> tuple[float | None, str | None]:
-        tail, method = self._inputs.tails[name], self._inputs.lipschitz_method
+        method = self._inputs.lipschitz_method
         if name == OUTPUT:
             return 1.0, method
+        if tail.spectral.reason == REFUTED and self._options.lipschitz == "auto":
+            method = "empirical"
         return row_constant(tail, method, cloud, lambda: self._output_distances, attempts)
 
     def _label_noise(self, cloud: Cloud, attempts: Attempts) -> tuple[float | None, float | None]:
