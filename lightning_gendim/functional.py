@@ -188,7 +188,7 @@ def _trace(model: nn.Module, example: Any, selection: Selection) -> Tracer:
         finally:
             watch.finish()
     if tracer.recorder.failure:
-        raise tracer.recorder.failure
+        raise ValueError(f"the forward pass could not be followed: {tracer.recorder.failure}")
     return tracer
 
 

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_gendim._support.limits import SKETCH_WIDTH, WIDEST_EXACT_LABELS
 from lightning_gendim._support.precision import to_float64
-from lightning_gendim.geometry.distances import row_blocks
+from lightning_gendim.geometry.distances import row_blocks, self_distances
 
 DECISIONS = "decisions"
 """For predictions that are classes already: they have an error, and no loss."""
@@ -27,7 +28,7 @@ class Loss:
     mistake: _PerSample | None
     prediction_gradient: _PerSample
     label_gradient: _PerSample
-    label_diameter: Callable[[Tensor], float]
+    label_diameter: Callable[[Tensor, int], float]
     default_clip: Callable[[int], float | None]
     """Where `certified_loss` clips, given C. It must not depend on the sample."""
 
@@ -42,7 +43,9 @@ def _constant(value: Callable[[int], float]) -> _PerSample:
     return lambda u, _: u.new_full((len(u),), value(u.shape[1]))
 
 
-def _l1_diameter(labels: Tensor) -> float:
+def _l1_diameter(labels: Tensor, width: int) -> float:
+    if width > WIDEST_EXACT_LABELS:  # l2 distances are a matrix product, and l1 <= sqrt(C) l2
+        return math.sqrt(width) * float(self_distances(labels[:, :SKETCH_WIDTH]).max())
     points = to_float64(labels).unique(dim=0)
     blocks = row_blocks(len(points), len(points))
     return max(float(torch.cdist(points[b], points[b.start :], p=1).max()) for b in blocks)
@@ -54,7 +57,7 @@ LOSSES: dict[str, Loss] = {
         mistake=lambda u, y: u.max(dim=1).indices != class_of(y),
         prediction_gradient=_constant(lambda _: math.sqrt(2)),
         label_gradient=lambda u, _: (u.amax(dim=1) - u.amin(dim=1)) / 2,
-        label_diameter=lambda _: 2.0,
+        label_diameter=lambda *_: 2.0,
         default_clip=lambda classes: math.log(10 * classes),
     ),
     "binary_cross_entropy": Loss(
@@ -62,7 +65,7 @@ LOSSES: dict[str, Loss] = {
         mistake=lambda u, y: ((u > 0) != (y > 0.5)).any(dim=1),
         prediction_gradient=_constant(lambda width: 1 / math.sqrt(width)),
         label_gradient=lambda u, _: u.abs().amax(dim=1) / u.shape[1],
-        label_diameter=lambda y: float(y.shape[1]),
+        label_diameter=lambda _, width: float(width),
         default_clip=lambda _: math.log(20),
     ),
     "mse": Loss(
@@ -78,7 +81,7 @@ LOSSES: dict[str, Loss] = {
         mistake=lambda u, y: (u != y).any(dim=1),
         prediction_gradient=_constant(lambda _: 0.0),
         label_gradient=_constant(lambda _: 0.0),
-        label_diameter=lambda _: 0.0,
+        label_diameter=lambda *_: 0.0,
         default_clip=lambda _: None,
     ),
 }

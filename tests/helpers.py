@@ -124,7 +124,8 @@ def assert_same_numbers(first, second, rel=1e-4, fields=FIELDS):
 
 def assert_no_hooks(module):
     for part in module.modules():
-        assert not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
+        assert not (part._forward_hooks or part._forward_pre_hooks)
+        assert not vars(part).keys() & {"forward", "__getstate__", "_compiled_call_impl"}
     assert torch._C._len_torch_function_stack() == 0
 
 

@@ -1,10 +1,8 @@
 """Keeping the monitor's own work from changing the state of a run."""
 
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +27,14 @@ def private_randomness(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
+def random_state(device: torch.device) -> list[bytes]:
+    """Of torch's generators on the host and on `device`."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu" and hasattr(torch, device.type):
+        states.append(getattr(torch, device.type).get_rng_state(device))
+    return [state.numpy().tobytes() for state in states]
+
+
 @contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
     """Run in eval mode, then give each module its own mode back."""
@@ -41,39 +47,3 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         for module, training in modes:
             if module.training != training:
                 module.train(training)
-
-
-@contextmanager
-def preserved_state(model: nn.Module) -> Iterator[None]:
-    """Undo what extra forward passes do to buffers and attributes (counters, metrics, caches)."""
-    modules = list(model.modules())
-    values = [value for module in modules for value in vars(module).values()]
-    containers: list[Any] = [*map(vars, modules), *(v for v in values if type(v) in (list, dict))]
-    contents = [container.copy() for container in containers]
-    # A look-up rescales the rows of an embedding with `max_norm`.
-    renormed = [m.weight for m in modules if isinstance(m, nn.Embedding) and m.max_norm]
-    tensors = [*model.buffers(), *renormed, *(v for v in values if isinstance(v, torch.Tensor))]
-    saved = [(t, t.detach().clone()) for t in tensors if t.layout == torch.strided]
-    try:
-        yield
-    finally:
-        for container, before in zip(containers, contents, strict=True):
-            container.clear()
-            if isinstance(container, list):
-                container.extend(before)
-            else:
-                container.update(before)
-        for tensor, before in saved:
-            if not torch.equal(tensor, before):
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.detach().copy_(before)
-
-
-@contextmanager
-def eager_execution() -> Iterator[None]:
-    """Run compiled modules eagerly: a hook added after tracing would otherwise never fire."""
-    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and the import takes a second
-        yield
-        return
-    with torch.compiler.set_stance("force_eager"):
-        yield

@@ -6,3 +6,5 @@ MAX_ROWS = 64
 MAX_EMBEDDING_BYTES = 8 * 2**30
 SKETCH_WIDTH = 4096
 """Wider activations are sketched down to this."""
+WIDEST_EXACT_LABELS = 256
+"""The l1 diameter of wider regression targets is bounded from above."""

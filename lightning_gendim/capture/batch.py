@@ -1,6 +1,6 @@
 """A batch before its step runs, and what is left of it afterwards."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from lightning_gendim.capture.reducing import Activation, ActivationReader
 from lightning_gendim.capture.sampling import Indices, Numbering, Picks, Reservoir, position_keys
 from lightning_gendim.capture.sketch import Sketcher
 from lightning_gendim.scoring.pairs import Pairs
+from lightning_gendim.tracing.paths import Operation
 
 Keeping = Literal["examples", "some examples", "positions", "unknown"]
 """What is kept of a batch, and so which rows of an activation the hooks must copy."""
@@ -41,6 +42,8 @@ class CapturedBatch:
     pairs: Pairs | None = None
     label_problem: str = ""
     is_skipped: bool = False
+    paths: dict[str, list[Operation]] = field(default_factory=dict)
+    """For each hidden row, the operations from it to the output, where those were noted."""
 
 
 class Sampler:

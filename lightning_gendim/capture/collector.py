@@ -38,6 +38,7 @@ class Collector:
         self._rows: dict[str, RowInfo] = {}
         self._labels: LabelStore | None = None
         self._label_problem = ""
+        self._label_width = 1
         self._scored_batches = 0
 
     @property
@@ -71,10 +72,15 @@ class Collector:
         if pairs is not None and len(kept) and not self.plan.output.is_a_row:
             self._store_predictions(pairs, Picks(kept), Picks(slots))
         if pairs is not None and pairs.labels is not None and not self._label_problem:
+            self._label_width = pairs.labels.shape[1]
             with self._reading_labels():
                 if self._labels is None:
                     self._labels = LabelStore(
-                        self._task, pairs.width, self._loss_clip, self._reservoir
+                        self._task,
+                        pairs.width,
+                        self._loss_clip,
+                        self._reservoir,
+                        self.sampler.sketcher,
                     )
                 self._labels.add(pairs, captured.size, kept, slots[: len(kept)])
 
@@ -216,6 +222,7 @@ class Collector:
             lined_up=task.lined_up,
             by_position=task.by_position,
             has_positions=task.has_positions,
+            label_width=self._label_width,
             skipped_batches=self.sampler.real_batches - self._scored_batches,
         )
 

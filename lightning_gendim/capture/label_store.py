@@ -12,6 +12,7 @@ from lightning_gendim._support.precision import at_least_float32, widest_float
 from lightning_gendim.capture.labels import Labels, read_labels, to_logits
 from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES
 from lightning_gendim.capture.sampling import Indices, Picks, Reservoir
+from lightning_gendim.capture.sketch import Sketcher
 from lightning_gendim.capture.totals import TERMS, Tally
 from lightning_gendim.losses import LOSSES
 from lightning_gendim.planning.task import Task
@@ -54,10 +55,12 @@ def labels_of(pairs: Pairs, task: Task, indices: Tensor | None, dtype: torch.dty
 class LabelStore:
     """Adds up the label terms, and writes those of the kept samples to the reservoir."""
 
-    def __init__(self, task: Task, width: int, clip: float | None, reservoir: Reservoir) -> None:
+    def __init__(
+        self, task: Task, width: int, clip: float | None, reservoir: Reservoir, sketcher: Sketcher
+    ) -> None:
         loss = LOSSES[task.loss]
         self.tally = Tally(loss, clip or loss.default_clip(width))
-        self._task, self._reservoir = task, reservoir
+        self._task, self._reservoir, self._sketch = task, reservoir, sketcher
         self._waiting: list[_Waiting] = []
         self._waiting_values = 0
 
@@ -83,23 +86,40 @@ class LabelStore:
         if len(batch.kept) == 0:
             return
         kept, slots = Picks(batch.kept).on(losses.device), Picks(batch.slots)
-        labels = labels_of(batch.pairs, self._task, kept, losses.dtype)
-        labelled = labels.labelled
+        parts = [
+            self._kept_labels(batch.pairs, block, losses)
+            for block in self._label_blocks(batch.pairs, kept)
+        ]
+        self._reservoir.write(LABELS, slots, torch.cat([values for values, _ in parts]))
+        self._reservoir.write(LABELLED, slots, torch.cat([labelled for _, labelled in parts]))
+        self._reservoir.write(SAMPLE_LOSSES, slots, losses[kept])
+
+    @staticmethod
+    def _label_blocks(pairs: Pairs, kept: Tensor) -> Iterator[Tensor]:
+        assert pairs.labels is not None
+        return blocks(kept, pairs.labels.shape[1])
+
+    def _kept_labels(self, pairs: Pairs, indices: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Wide vectors are sketched, with a last column that says whether they were all 0 or 1."""
+        labels = labels_of(pairs, self._task, indices, _dtype_for(pairs, like))
+        values, labelled = labels.values, labels.labelled
         if labels.present is not None:
             labelled = labelled & labels.present.all(dim=1)
-        self._reservoir.write(LABELS, slots, labels.values)
-        self._reservoir.write(LABELLED, slots, labelled)
-        self._reservoir.write(SAMPLE_LOSSES, slots, losses[kept])
+        if values.ndim == 2 and values.shape[1] > SKETCH_WIDTH:
+            is_binary = (values * (1 - values)).abs_().amax(dim=1, keepdim=True) == 0
+            values = torch.cat([self._sketch(values), is_binary], dim=1)
+        return values, labelled
 
     def _count(self, pairs: Pairs, examples: int) -> Tensor:
         """Add the pairs to the tally, and return each one's loss."""
         task, owners = self._task, pairs.owner_of_each().clamp(0, examples - 1)
         sums = widest_float(pairs.scores.new_zeros(len(TERMS), examples))
-        losses, dtype = sums.new_zeros(len(pairs)), sums.dtype
+        losses, dtype = sums.new_zeros(len(pairs)), _dtype_for(pairs, sums)
         indices = torch.arange(len(pairs), device=sums.device)
-        if pairs.width > SKETCH_WIDTH:  # a vocabulary, of which the step's own loss uses float32
-            dtype = at_least_float32(pairs.scores.dtype)
-        if pairs.width > SKETCH_WIDTH and indices.is_cpu:  # a GPU would be waited for
+        is_a_vocabulary = (
+            pairs.width > SKETCH_WIDTH and pairs.labels is not None and pairs.labels.shape[1] == 1
+        )
+        if is_a_vocabulary and indices.is_cpu:  # a GPU would be waited for
             indices = indices[labels_of(pairs, task, None, torch.float32).labelled]
         for block in blocks(indices, pairs.width):
             logits = to_logits(pairs.take(block), task.link).to(dtype)
@@ -108,6 +128,13 @@ class LabelStore:
             sums.index_add_(1, owners[block], table.to(sums.dtype))
         self.tally.add(sums)
         return losses
+
+
+def _dtype_for(pairs: Pairs, widest: Tensor) -> torch.dtype:
+    """Wide outputs stay in the float32 that the step's own loss uses."""
+    if pairs.width > SKETCH_WIDTH:
+        return at_least_float32(pairs.scores.dtype)
+    return widest.dtype
 
 
 def _joined(waiting: list[_Waiting]) -> _Waiting:

@@ -1,6 +1,7 @@
 """Reads the rows of one batch, inside the hooks."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,13 +14,14 @@ from lightning_gendim.capture.batch import OpenBatch
 from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.reducing import Activation
 from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.plan import OutputPlan, Plan
+from lightning_gendim.planning.plan import OutputPlan, Plan, Turn
 from lightning_gendim.planning.rows import Shapes, turns_of
-from lightning_gendim.planning.survey import Survey
+from lightning_gendim.planning.survey import RepeatBudget, Survey
 from lightning_gendim.results.records import OUTPUT
 from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.naming import CallKey
+from lightning_gendim.tracing.paths import Operation, Paths
 from lightning_gendim.tracing.tracer import Tracer
 
 Rows = dict[str, list[Activation] | str]
@@ -28,11 +30,17 @@ _RECENT_FORWARDS = 3
 _MISSING = "it did not run in every batch; leave it out of `layers`"
 
 
-def _read(opened: OpenBatch, call: Call, result: Any, layout: Layout) -> Activation | str:
+def _read(
+    opened: OpenBatch,
+    call: Call,
+    result: Any,
+    layout: Layout,
+    reason_for: Callable[[Exception], str] = explain,
+) -> Activation | str:
     try:
         return opened.reader.read(call, result, layout)
     except Exception as error:
-        return explain(error)
+        return reason_for(error)
 
 
 def _read_output(opened: OpenBatch, call: Call, result: Any, output: OutputPlan) -> Activation:
@@ -51,6 +59,17 @@ def _excerpt(result: Any, layout: Layout) -> Tensor:
     return rows[:, :: max(1, rows.shape[1] // _EXCERPT_WIDTH)].clone()
 
 
+def paths_to_the_output(paths: Paths, plan: Plan, forward: int) -> dict[str, list[Operation]]:
+    """For each hidden row that ran in that forward pass, the operations from it to the output."""
+    turns = turns_of(list(paths.returns), plan.output.module)
+    returns = {turns[call.key]: count for call, count in paths.returns.items()}
+    end = returns.get(Turn(forward, (plan.output.module, 0)), 0)
+    starts = {
+        row.name: returns.get(row.turn.moved(forward - plan.output.forward)) for row in plan.hidden
+    }
+    return {name: paths.operations[at:end] for name, at in starts.items() if at is not None}
+
+
 def _all_or_why_not(parts: list[Activation | str]) -> list[Activation] | str:
     for part in parts:
         if isinstance(part, str):
@@ -65,20 +84,33 @@ class CandidateRows(Observer):
         self._survey, self._opened = survey, opened
         self._by_example: dict[CallKey, Activation | str] = {}
         self._by_position: dict[CallKey, Activation | str] = {}
+        self._repeats = RepeatBudget()
 
     def exit(self, call: Call, output: Any) -> None:
         candidates = self._survey.candidates
-        if len(self._by_example) >= len(candidates):  # a block has taken the place of its parts
-            for key in self._by_example.keys() - candidates.keys():
-                del self._by_example[key]
-                self._by_position.pop(key, None)
+        for key in self._survey.dropped:
+            self._forget(key)
         layout = candidates.get(call.key)
         if not isinstance(layout, Layout):
             return
-        self._by_example[call.key] = _read(self._opened, call, output, layout)
+        self._by_example[call.key] = _read(
+            self._opened, call, output, layout, self._survey.note_fault
+        )
         dense = self._survey.by_position.get(call.key)
         if dense is not None and layout.token_axis is None:  # tokens are copied whole anyway
             self._by_position[call.key] = _read(self._opened, call, output, dense)
+
+        older = self._repeats.to_forget(call.key, self._bytes_of(call.key))
+        if older is not None:
+            self._forget(older)
+
+    def _bytes_of(self, key: CallKey) -> int:
+        copies = self._by_example.get(key), self._by_position.get(key)
+        return sum(copy.values.nbytes for copy in copies if isinstance(copy, Activation))
+
+    def _forget(self, key: CallKey) -> None:
+        self._by_example.pop(key, None)
+        self._by_position.pop(key, None)
 
     @property
     def shapes(self) -> Shapes:
@@ -131,11 +163,16 @@ class PlannedRows(Observer):
         self._plan, self._opened, self._tracer = plan, opened, tracer
         self._layouts = {row.turn.call: row.layout for row in plan.hidden if row.layout}
         self._planned = {plan.output.forward, *(row.turn.forward for row in plan.hidden)}
+        self._last_planned = max(self._planned)
         self._counts: Counter[str] = Counter()
 
     def exit(self, call: Call, output: Any) -> None:
         key = call.name, self._counts[call.name]
         self._counts[call.name] += 1
+        task = self._plan.task
+        is_fixed = task.source == "output" or task.loss == "none"
+        if is_fixed and len(self.forwards) - 1 > self._last_planned:  # no later pass can count
+            return
         if key in self._layouts:
             self.forwards[-1].rows[key] = _read(self._opened, call, output, self._layouts[key])
         if call.name == self._plan.output.module:

@@ -48,6 +48,7 @@ class Samples:
     """Whether an example may have several kept samples."""
     has_positions: bool = False
     """Whether an example has several labels."""
+    label_width: int = 1
     skipped_batches: int = 0
 
     @cached_property

@@ -6,16 +6,20 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import to_float64
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import row_blocks
 from lightning_gendim.geometry.neighbors import nearest
 
 
-def label_noise(cloud: Cloud, labels: Tensor, labelled: Tensor) -> tuple[float, float]:
+def label_noise(
+    cloud: Cloud, labels: Tensor, labelled: Tensor, width: int = 1
+) -> tuple[float, float]:
     """The mean l1 distance to the nearest labelled neighbour's label, and its standard error.
 
     `labels` are class indices (n,), which count as one-hot rows, or vectors (n, C).
+    Vectors of a `width` above the sketch's are sketched, and end in a flag for being binary.
     """
     members = torch.nonzero(labelled.to(cloud.distances.device))[:, 0]
     if len(members) < 2:
@@ -26,12 +30,23 @@ def label_noise(cloud: Cloud, labels: Tensor, labelled: Tensor) -> tuple[float, 
         partners = _nearest_with_fair_ties(cloud.distances, members, cloud.examples)
     values = to_float64(labels)
     own, theirs = values[members], values[partners]
-    gaps = _l1_distances(own, theirs)
+    if width > SKETCH_WIDTH:
+        gaps = _sketched_l1_distances(own, theirs, width)
+    else:
+        gaps = _l1_distances(own, theirs)
     mean, deviation = torch.stack([gaps.mean(), gaps.std()]).tolist()
     independent = len(gaps)
     if cloud.examples is not None:
         independent = len(cloud.examples.unique())
     return mean, deviation / math.sqrt(independent)
+
+
+def _sketched_l1_distances(first: Tensor, second: Tensor, width: int) -> Tensor:
+    """A sketch keeps l2 only. For binary vectors l1 is its square; else at most sqrt(C) l2."""
+    lengths: Tensor = (first[:, :-1] - second[:, :-1]).norm(dim=1)
+    return torch.where(
+        first[:, -1] * second[:, -1] == 1, lengths.square(), math.sqrt(width) * lengths
+    )
 
 
 def _l1_distances(first: Tensor, second: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.limits import MIN_SAMPLES
+from lightning_gendim._support.limits import MIN_SAMPLES, SKETCH_WIDTH
 from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES, Samples
 from lightning_gendim.geometry.cloud import Cloud, make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
@@ -34,6 +34,8 @@ def class_indices(samples: Samples) -> Tensor:
     """Each kept sample's class, or -1 where it has no label."""
     if not samples.has_labels or samples.loss == "mse":
         raise UnmeasurableError("it needs class labels")
+    if samples.label_width > SKETCH_WIDTH:
+        raise UnmeasurableError(f"it needs class indices, or at most {SKETCH_WIDTH} one-hot values")
     labels = samples[LABELS]
     if labels.ndim == 2:
         is_binary = labels.shape[1] == 1

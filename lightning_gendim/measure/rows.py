@@ -234,7 +234,9 @@ class _RowMeasurer:
             return None, None
 
         def compute() -> tuple[float, float]:
-            noise, stderr = label_noise(cloud, self._held[LABELS], self._held[LABELLED])
+            noise, stderr = label_noise(
+                cloud, self._held[LABELS], self._held[LABELLED], self._held.label_width
+            )
             return finite(noise), finite(stderr)
 
         return attempts.value("label_noise", compute) or (None, None)

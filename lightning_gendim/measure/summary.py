@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.limits import MIN_SAMPLES
+from lightning_gendim._support.limits import MIN_SAMPLES, SKETCH_WIDTH
 from lightning_gendim.bound.certificates import (
     bounded_mean,
     clopper_pearson,
@@ -144,6 +144,9 @@ def _with_error(report: ReportData, held: Samples, attempts: Attempts) -> Report
 
 def _with_losses(report: ReportData, held: Samples, attempts: Attempts) -> ReportData:
     if held.has_labels:
+        if held.label_width > SKETCH_WIDTH:
+            text = f"labels are sketched to {SKETCH_WIDTH} values: label_noise is approximate, "
+            attempts.note(Code.APPROXIMATE, text + "and reads high for labels other than 0 and 1")
         constants = attempts.value("loss constants", lambda: _loss_constants(held))
         report = replace(report, loss=held.loss, loss_constants=constants)
     delta = report.certificate_delta
@@ -164,7 +167,7 @@ def _loss_constants(held: Samples) -> LossConstants:
     labels = held[LABELS][held[LABELLED]]
     if held.loss == "mse" and len(labels) == 0:
         raise UnmeasurableError("no kept sample has all of its labels")
-    diameter = LOSSES[held.loss].label_diameter(labels)
+    diameter = LOSSES[held.loss].label_diameter(labels, held.label_width)
     return LossConstants(totals.prediction_gradient, totals.label_gradient, diameter)
 
 

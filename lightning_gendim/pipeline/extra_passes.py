@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError, explain
-from lightning_gendim._support.isolation import preserved_state, private_randomness
+from lightning_gendim._support.isolation import private_randomness
 from lightning_gendim._support.precision import rounding_of
+from lightning_gendim._support.snapshot import preserved_state
 from lightning_gendim._support.structures import map_tensors
 from lightning_gendim.capture.batch import CapturedBatch, Sampler
 from lightning_gendim.capture.collector import Collector

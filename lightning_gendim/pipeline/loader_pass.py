@@ -5,13 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from lightning_gendim._support.compiling import is_compiled
 from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
+from lightning_gendim._support.isolation import random_state
 from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim._support.structures import map_tensors
 from lightning_gendim.capture.batch import CapturedBatch, Sampler
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import Samples
-from lightning_gendim.lipschitz.tails import Tail
+from lightning_gendim.lipschitz.tails import Spectral, Tail
 from lightning_gendim.pipeline.extra_passes import ExtraResults, FirstBatch, run_extra_passes
 from lightning_gendim.pipeline.host import Host, LoaderFacts
 from lightning_gendim.pipeline.run import MonitoredRun
@@ -19,9 +21,11 @@ from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, PlanningSt
 from lightning_gendim.pipeline.subsets import sample_count
 from lightning_gendim.pipeline.tails import find_tails
 from lightning_gendim.planning.planner import Planned
-from lightning_gendim.results.notes import Note
+from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.tracing.paths import Operation
 from lightning_gendim.tracing.tracer import Tracer
 
+_OTHER_PATHS = "the operations after it differ between batches"
 _MOST_TRIES = 3
 """On how many batches a step may leave its labels unscored before it is taken to have no loss."""
 
@@ -70,10 +74,15 @@ class LoaderPass:
         self._step: PlanningStep | PlannedStep | None = None
         self._first_batch: Any = None
         self._tries_left = _MOST_TRIES
+        self._paths: dict[str, list[Operation]] = {}
+        self._random_state: list[bytes] = []
 
     def fail(self, reason: str) -> None:
+        """Frees all samples at once: running out of memory is the likeliest fault."""
         self.failure = reason
         self.abandon()
+        self._planned, self._extra = None, ExtraResults()
+        self._sampler.forget_samples()
 
     def abandon(self) -> None:
         if self._step is not None:
@@ -95,6 +104,8 @@ class LoaderPass:
             if self._planned is not None and not self._tries_left:
                 self._step = PlannedStep(self._planned, batch)
                 return
+            if is_compiled(run.model):
+                self._random_state = random_state(self._host.device)
             if run.needs_extra_passes:  # the step may change it
                 self._first_batch = map_tensors(batch, lambda _, tensor: tensor.clone())
             self._step = PlanningStep(
@@ -107,8 +118,15 @@ class LoaderPass:
             if isinstance(self._step, PlanningStep):
                 self._make_the_plan(self._step, returned)
             elif self._step is not None and self._planned is not None:
-                self._planned.collector.add(self._step.finish(returned))
+                self._add(self._planned, self._step.finish(returned))
         self.abandon()
+
+    def _add(self, planned: PlannedPass, captured: CapturedBatch) -> None:
+        planned.collector.add(captured)
+        for name, path in self._paths.items():
+            if captured.paths.get(name, path) != path and self._facts is not None:
+                tail = replace(self._facts.tails[name], spectral=Spectral(None, _OTHER_PATHS))
+                self._facts = replace(self._facts, tails={**self._facts.tails, name: tail})
 
     def _make_the_plan(self, step: PlanningStep, returned: Any) -> None:
         planned, captured = step.finish(returned)
@@ -119,7 +137,7 @@ class LoaderPass:
         if self._planned is None or planned.plan.task.loss != "none":
             self._adopt(planned, captured, step.tracer)
         elif planned.plan.hidden == self._planned.collector.plan.hidden:
-            self._planned.collector.add(captured)
+            self._add(self._planned, captured)
         else:
             self._sampler.advance(captured.size)
 
@@ -131,12 +149,19 @@ class LoaderPass:
         self._sampler.forget_samples()
         plan, positions = planned.plan, self._sampler.positions(captured.size)
         collector = Collector(plan, self._sampler, run.options.loss_clip)
-        modules = modules_to_watch(run.selection, plan)
-        self._planned = PlannedPass(
-            collector, modules, run.selection.wrapped, run.options.scored, host.in_step
-        )
         collector.add(captured)
         tails = find_tails(planned, tracer, run.norms)
+        bounded = [row for row in plan.hidden if tails[row.name].spectral.value is not None]
+        self._paths = {row.name: captured.paths.get(row.name, []) for row in bounded}
+        self._planned = PlannedPass(
+            collector,
+            modules_to_watch(run.selection, plan),
+            run.selection.wrapped,
+            run.options.scored,
+            host.in_step,
+            with_constants=frozenset(row.key[0] for row in bounded),
+        )
+        notes = [*plan.notes, *self._notes_on_compiling()]
         if run.needs_extra_passes and len(positions) and captured.excerpt is not None:
             is_swapped = tracer.recorder.weights.overwritten
             first = FirstBatch(self._first_batch, positions, captured.excerpt, is_swapped)
@@ -144,8 +169,19 @@ class LoaderPass:
         for name, norm in self._extra.jacobians.items():
             tails[name] = replace(tails[name], jacobian=norm)
         size = host.trained_samples or sample_count(host.train_loader) or self._extra.training_size
-        notes = (*plan.notes, *self._extra.notes)
-        self._facts = ModelFacts(tails, notes, plan.output.module, plan.task.predictor, size)
+        self._facts = ModelFacts(
+            tails, (*notes, *self._extra.notes), plan.output.module, plan.task.predictor, size
+        )
+
+    def _notes_on_compiling(self) -> list[Note]:
+        if not self._random_state or self._random_state == random_state(self._host.device):
+            return []
+        text = (
+            "the model is compiled, and its validation draws random numbers. The monitor runs it "
+            "eagerly, which draws them in another way, so training will differ from a run without "
+            "the monitor. Draw them under `torch.random.fork_rng()`"
+        )
+        return [Note(Code.APPROXIMATE, text, warns=True, subject="compiled")]
 
     def result(self, notes: Sequence[Note] = ()) -> RankResult | Failure | None:
         """The samples, why there are none, or None if no batch came. `notes` join the report's."""

@@ -81,8 +81,8 @@ class StepReader:
     def read(self, returned: Any, planned: int, is_padded: bool) -> tuple[Pairs, list[int]] | None:
         """The pairs and their forward passes, or None if the step has scored nothing."""
         task, forwards = self._plan.task, self._forwards
-        if self._recorder.failure is not None:
-            raise self._recorder.failure
+        if self._recorder.failure:
+            raise UnmeasurableError(f"a step could not be followed ({self._recorder.failure})")
         outputs = {f.node: index for index, f in enumerate(forwards) if f.node is not None}
         if task.source == "step":
             step, predictor = self._from_the_step(outputs, planned)

@@ -11,7 +11,7 @@ from lightning_gendim._support.structures import at, leaves
 from lightning_gendim.capture.batch import CapturedBatch, Keeping, Sampler
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.masks import may_reveal_padding
-from lightning_gendim.capture.observers import CandidateRows, PlannedRows
+from lightning_gendim.capture.observers import CandidateRows, PlannedRows, paths_to_the_output
 from lightning_gendim.options import Options, ScoredFunction
 from lightning_gendim.pipeline.host import Host
 from lightning_gendim.pipeline.pair_reading import RecordedStep, StepReader, scored_by, targets_of
@@ -23,6 +23,7 @@ from lightning_gendim.planning.survey import Survey
 from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.hooks import Observer, Watch
 from lightning_gendim.tracing.naming import ROOT, Selection
+from lightning_gendim.tracing.paths import Paths
 from lightning_gendim.tracing.recorder import Recorder
 from lightning_gendim.tracing.tracer import UNRECORDED, Tracer
 
@@ -54,9 +55,15 @@ class PlanningStep:
                 )
             except UnmeasurableError as error:
                 self._end = replace(self._end, problem=str(error))
-        observers = [self.tracer, self._opened.masks, survey, self._rows]
+        self._paths = Paths()
+        observers = [self.tracer, self._paths, self._opened.masks, survey, self._rows]
         self.watch = Watch(
-            selection.modules, selection.wrapped, observers, self.tracer.recorder, host.in_step
+            selection.modules,
+            selection.wrapped,
+            observers,
+            self.tracer.recorder,
+            host.in_step,
+            options.scored is None,
         )
 
     def finish(self, returned: Any) -> tuple[Planned | None, CapturedBatch]:
@@ -76,7 +83,10 @@ class PlanningStep:
                 end = replace(end, problem=str(error))
         planned = make_plan(survey, self._rows.shapes, end)
         rows, excerpt = self._rows.rows(planned.plan, planned.forwards)
-        return planned, CapturedBatch(self._opened, planned.count, rows, excerpt, planned.pairs)
+        paths = paths_to_the_output(self._paths, planned.plan, planned.forwards[0])
+        return planned, CapturedBatch(
+            self._opened, planned.count, rows, excerpt, planned.pairs, paths=paths
+        )
 
 
 def modules_to_watch(selection: Selection, plan: Plan) -> dict[str, nn.Module]:
@@ -85,9 +95,9 @@ def modules_to_watch(selection: Selection, plan: Plan) -> dict[str, nn.Module]:
         names.update(
             name for name, module in selection.modules.items() if may_reveal_padding(module)
         )
-    if plan.task.loss != "none":  # recording must pause for these
-        fused = [name for name, m in selection.modules.items() if isinstance(m, UNRECORDED)]
-        names.update(name for name in fused if not name.startswith(tuple(f"{f}." for f in fused)))
+    # Recording must pause for these.
+    fused = [name for name, m in selection.modules.items() if isinstance(m, UNRECORDED)]
+    names.update(name for name in fused if not name.startswith(tuple(f"{f}." for f in fused)))
     return {name: module for name, module in selection.modules.items() if name in names}
 
 
@@ -102,6 +112,8 @@ class PlannedPass:
     in_step: Callable[[], bool] = lambda: True
     replay: Replay | None = None
     """In the monitor's own passes, where no step of the user's scores the output."""
+    with_constants: frozenset[str] = frozenset()
+    """The modules whose rows have spectral constants, which hold for one path only."""
 
 
 class PlannedStep:
@@ -133,10 +145,18 @@ class PlannedStep:
                 self._problem = str(error)
         if plan.pools_tokens:
             observers.append(self._opened.masks)
+        self._paths = Paths(shared.with_constants, plan.output.module)
+        if shared.with_constants:
+            observers.append(self._paths)
         with_excerpts = shared.replay is not None or collector.sampler.numbering.may_repeat
         self._rows = PlannedRows(plan, self._opened, tracer, self._size, with_excerpts)
         self.watch = Watch(
-            shared.modules, shared.wrapped, [*observers, self._rows], recorder, shared.in_step
+            shared.modules,
+            shared.wrapped,
+            [*observers, self._rows],
+            recorder,
+            shared.in_step,
+            shared.scored is None,
         )
 
     def finish(self, returned: Any) -> CapturedBatch:
@@ -163,4 +183,5 @@ class PlannedStep:
         if problem:
             pairs = reader.without_labels(chosen[0])
         rows, excerpt = self._rows.rows(chosen), forwards[chosen[0]].excerpt
-        return CapturedBatch(self._opened, self._size, rows, excerpt, pairs, problem)
+        paths = paths_to_the_output(self._paths, plan, chosen[0])
+        return CapturedBatch(self._opened, self._size, rows, excerpt, pairs, problem, paths=paths)

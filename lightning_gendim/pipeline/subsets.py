@@ -1,16 +1,12 @@
-"""A fixed subset of a loader, read without touching the loader, its workers or its generators."""
+"""A fixed subset of a loader, read without touching the loader, its workers or its state."""
 
 import copy
-import functools
-import random
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager, suppress
-from types import FunctionType, MethodType
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -24,12 +20,10 @@ from torch.utils.data import (
 )
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.snapshot import reachable, restored
 from lightning_gendim.capture.sampling import position_keys
 
 _WHOLE_DATASET = (SequentialSampler, RandomSampler, DistributedSampler)
-_SEARCH_DEPTH = 14
-_MOST_SEARCHED_OBJECTS = 2000
-_LONGEST_SEARCHED_LIST = 64
 
 
 def dataset_indices(loader: Any) -> Sequence[int] | None:
@@ -90,7 +84,7 @@ class FixedSubset:
 
     @contextmanager
     def reading(self) -> Iterator[Iterable[Any]]:
-        with _restored_generators(self._readers):
+        with restored(reachable(self._readers, through_code=True)):
             if self.is_stream:
                 yield _private_copy(self._loader)
             else:
@@ -119,7 +113,7 @@ def _private_copy(loader: Any) -> Any:
 
 
 def _copy_but_share_data(value: Any) -> Any:
-    shared = {id(part): part for part in _reachable(value) if _is_data(part)}
+    shared = {id(part): part for part in reachable(value, through_code=True) if _is_data(part)}
     return copy.deepcopy(value, shared)
 
 
@@ -127,63 +121,3 @@ def _is_data(value: Any) -> bool:
     if isinstance(value, IterableDataset):
         return False
     return isinstance(value, Dataset) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 1)
-
-
-def _reachable(root: Any) -> list[Any]:
-    found, level = {id(root): root}, [root]
-    for _ in range(_SEARCH_DEPTH):
-        parts = [part for value in level[:_MOST_SEARCHED_OBJECTS] for part in _parts(value)]
-        level = list({id(part): part for part in parts if id(part) not in found}.values())
-        found.update((id(part), part) for part in level)
-    return list(found.values())
-
-
-def _parts(value: Any) -> Iterable[Any]:
-    if isinstance(value, list | tuple | dict) and len(value) > _LONGEST_SEARCHED_LIST:
-        return ()
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, list | tuple):
-        return value
-    if isinstance(value, type | type(np) | Tensor):
-        return ()
-    if isinstance(value, FunctionType):
-        return _used_by(value)
-    if isinstance(value, MethodType | functools.partial):
-        return [
-            getattr(value, name, None)
-            for name in ("__self__", "__func__", "func", "args", "keywords")
-        ]
-    methods = [vars(type(value)).get(name) for name in ("__getitem__", "__call__", "forward")]
-    parts = [*getattr(value, "__dict__", {}).values(), *methods]
-    if isinstance(value, nn.Module):
-        parts += value.children()
-    return parts
-
-
-def _used_by(function: FunctionType) -> list[Any]:
-    """A function's closure, and the globals that it names."""
-    used = [function.__globals__.get(name) for name in function.__code__.co_names]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # not yet assigned
-            used.append(cell.cell_contents)
-    return used
-
-
-@contextmanager
-def _restored_generators(readers: list[Any]) -> Iterator[None]:
-    """Augmentations may own generators; drawing from them would change what training sees."""
-    saved: list[tuple[Any, Any]] = []
-    for part in _reachable(readers):
-        if isinstance(part, np.random.Generator):
-            bits = part.bit_generator
-            saved.append((functools.partial(setattr, bits, "state"), bits.state))
-        elif isinstance(part, torch.Generator | np.random.RandomState):
-            saved.append((part.set_state, part.get_state()))
-        elif type(part) is random.Random:
-            saved.append((part.setstate, part.getstate()))
-    try:
-        yield
-    finally:
-        for restore, state in saved:
-            restore(state)

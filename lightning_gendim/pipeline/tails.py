@@ -1,6 +1,5 @@
 """The spectral constant of each row of a plan, from a recorded batch."""
 
-from lightning_gendim._support.diagnostics import explain
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.lipschitz.rules import is_position_wise
 from lightning_gendim.lipschitz.suffix import NO_ATTENTION_CONSTANT, SuffixProducts
@@ -51,7 +50,7 @@ def _spectral(
     if products is None:
         reason = "the forward pass could not be followed"
         if tracer.recorder.failure:
-            reason += f" ({explain(tracer.recorder.failure)})"
+            reason += f" ({tracer.recorder.failure})"
         elif plan.link_of_the_last_row:
             reason += f" (its {plan.link_of_the_last_row} is written by hand)"
         return Spectral(None, reason)

@@ -67,6 +67,7 @@ def _among(
 ) -> list[Call]:
     """One layer a depth, so that a ReLU stands for the convolution and the norm before it."""
     depth = _mixing_depths(graph)
+    around_blocks = {outer for block in blocks for outer in block.enclosing()}
     chosen: dict[tuple[int, bool], tuple[Node, Call]] = {}
     for traced in candidates:
         node = next((n for n in traced.outputs.values() if n in eligible), None)
@@ -75,28 +76,27 @@ def _among(
         values, is_block = origin_of(node, SAME_VALUES), traced.call in blocks
         same_depth = (chosen.get((depth[node], flag)) for flag in (True, False))
         twin = next((other[1] for other in same_depth if other and other[0] is values), None)
-        if is_block or twin is None or _is_better_name(traced.call, twin, blocks):
+        if is_block or twin is None or _is_better_name(traced.call, twin, around_blocks):
             chosen[depth[node], is_block] = (values, traced.call)
     return _prefer_blocks(chosen)
 
 
-def _is_better_name(outer: Call, inner: Call, blocks: set[Call]) -> bool:
+def _is_better_name(outer: Call, inner: Call, around_blocks: set[Call]) -> bool:
     """`embeddings` says more than `embeddings.dropout`, but `net` less than `net.3`."""
-    wraps_blocks = any(outer in block.enclosing() for block in blocks)
-    is_own_unit = not (wraps_blocks or isinstance(outer.module, nn.Sequential))
+    is_own_unit = not (outer in around_blocks or isinstance(outer.module, nn.Sequential))
     return is_own_unit and outer in inner.enclosing()
 
 
 def _prefer_blocks(chosen: Mapping[tuple[int, bool], tuple[Node, Call]]) -> list[Call]:
     """Where there are blocks, only their outputs count, with what comes before and after them."""
     ordered = sorted(chosen.items(), key=lambda item: item[1][0].index)
-    depths = [depth for depth, is_block in chosen if is_block]
+    depths = sorted(depth for depth, is_block in chosen if is_block)
     return [
         call
         for position, ((depth, is_block), (_, call)) in enumerate(ordered)
         if is_block
         or position == len(ordered) - 1
-        or not (depths and min(depths) <= depth <= max(depths))
+        or not (depths and depths[0] <= depth <= depths[-1])
     ]
 
 

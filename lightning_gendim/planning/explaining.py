@@ -58,7 +58,9 @@ def predictor_in_words(
     task, first = reading.task, predictor.first
     if task.source == "scored":
         return "what `scored` returns"
-    words = f"the output of {output.call.name or 'the model'}"
+    words = "the model's output"
+    if output.call.name:
+        words = f"the output of `{output.call.name}`"
     if task.source == "output":
         return f"{words}, as it is"
     if not task.on_output and output.node is not None:

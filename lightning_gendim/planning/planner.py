@@ -99,6 +99,9 @@ def _plan(
     examples: Examples,
     notes: list[Note],
 ) -> Plan:
+    if (failure := survey.tracer.recorder.failure) and not any(note.warns for note in notes):
+        text = f"the step could not be followed, so no layer has a spectral constant: {failure}"
+        notes = [*notes, Note(Code.APPROXIMATE, text, warns=True, subject="recording")]
     index = None
     if survey.graphs is not None:
         index = survey.graphs.index

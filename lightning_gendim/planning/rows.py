@@ -22,6 +22,7 @@ from lightning_gendim.tracing.operations import LINKS, SAME_VALUES
 Shapes = Mapping[CallKey, tuple[int, ...] | str]
 """Of each candidate as it was read, with the batch first, or why it could not be."""
 
+_TOO_OFTEN = "it is called too often to keep every call; choose one of the first or last two"
 _REORDERED = (
     "the model reorders the batch around it, so its vectors match neither labels nor outputs; "
     "for packed sequences, use enforce_sorted=False in place of sorting"
@@ -80,7 +81,9 @@ class RowFinder:
         calls = [call for call in survey.returned if call.key in survey.candidates]
         if len(target.forwards) > 1:
             calls = list(filter(self._is_in_every_part, calls))
-        self._layouts = {call: self._fitted(call, shapes.get(call.key, ())) for call in calls}
+        self._layouts = {
+            call: self._fitted(call, shapes.get(call.key, _TOO_OFTEN)) for call in calls
+        }
 
     def _is_in_every_part(self, call: Call) -> bool:
         turn, forwards = self._turns[call.key], self._target.forwards
@@ -155,6 +158,7 @@ class RowFinder:
                 )
                 calls = calls[1 - MAX_ROWS :]
             problems += self._never_ran()
+        problems += [f"a layer could not be read: {fault}" for fault in self._survey.faults[:1]]
         notes = [Note(Code.LAYERS, problem, warns=True, subject=problem) for problem in problems]
         return list(map(self._row, calls)), notes
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.structures import Path
 from lightning_gendim.options import Targets
 from lightning_gendim.planning import explaining
@@ -53,7 +53,7 @@ class ScoredFinder:
             return self._read(task, predictor)
         failure = survey.tracer.recorder.failure
         if failure and end.is_the_users and not vouches_for_the_output(survey):
-            raise UnmeasurableError(f"the step could not be followed ({explain(failure)})")
+            raise UnmeasurableError(f"the step could not be followed ({failure})")
         predictors = step_predictors(survey, self._step)
         if predictors:
             try:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_gendim._support.diagnostics import explain
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim._support.structures import candidate_tensors, leaves, map_tensors
 from lightning_gendim.options import Options
 from lightning_gendim.planning.choosing import merges_paths, repeated_modules
@@ -31,7 +31,28 @@ from lightning_gendim.tracing.rerun import tensor_arguments
 from lightning_gendim.tracing.tracer import Tracer
 
 _SMALL_INNER_OUTPUT, _SMALL_OUTER_OUTPUT = 2**20, 2**24
+_CALLS_AT_EACH_END, _MOST_REPEATED_BYTES = 2, 2**26
 _RECENT_OUTPUTS, _MOST_LARGE_OUTPUTS = 16, 4
+
+
+class RepeatBudget:
+    """Bounds what is kept of a module that a step calls over and over.
+
+    Its first calls and its latest stay, as one of those is scored. The others stay while they are
+    small, as the parts of one batch are.
+    """
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def to_forget(self, key: CallKey, size: int) -> CallKey | None:
+        name, occurrence = key
+        if occurrence < 2 * _CALLS_AT_EACH_END:
+            return None
+        self._bytes += size
+        if self._bytes <= _MOST_REPEATED_BYTES:
+            return None
+        return name, occurrence - _CALLS_AT_EACH_END
 
 
 class Survey(Observer):
@@ -73,6 +94,15 @@ class Survey(Observer):
         """The results of calls that may turn out to be the prediction."""
         self.returned: list[Call] = []
         self.blocks: set[Call] = set()
+        self.around_blocks: set[Call] = set()
+        """The blocks, and the calls that hold one."""
+        self.faults: list[str] = []
+        self.dropped: list[CallKey] = []
+        """The candidates that the latest call, being a block, has taken the place of."""
+        self._block_classes: set[type] = set()
+        self._entered_at: dict[Call, int] = {}
+        self._repeats = RepeatBudget()
+        self._views, self._searched_nodes = 1, 0
         self.arguments: dict[CallKey, Arguments | None] = {}
         self._repeated = repeated_modules(model)
         self._recent: deque[CallKey] = deque()
@@ -87,10 +117,11 @@ class Survey(Observer):
             if self._scored_large == _MOST_LARGE_OUTPUTS or all(
                 n.op not in LOSS_CALLS for n in since
             ):
-                del self.outputs[key]
+                self.outputs.pop(key, None)
             else:
                 self._scored_large += 1
         recorder = self.tracer.recorder
+        self._entered_at[call] = len(self.returned)
         if call.parent is None:
             self.arguments[call.key] = describe_arguments(args, kwargs, recorder, self.batch)
         if not args:
@@ -105,8 +136,15 @@ class Survey(Observer):
 
     def exit(self, call: Call, output: Any) -> None:
         self.returned.append(call)
+        self.dropped = []
         self.layouts.notice(call, output)
         self._hold(call, output)
+        held = sum(
+            tensor.numel() * tensor.element_size()
+            for _, tensor in leaves(self.outputs.get(call.key))
+        )
+        if (older := self._repeats.to_forget(call.key, held)) is not None:
+            self.outputs.pop(older, None)
         if self.selection.layers is None:
             self._close_block(call)
             wanted = not self._inside_known_block(call)
@@ -122,7 +160,13 @@ class Survey(Observer):
             if dense is not None and self._may_have_labels_for(dense, layout):
                 self.by_position[call.key] = dense
         except Exception as error:
-            self.candidates[call.key] = explain(error)
+            self.candidates[call.key] = self.note_fault(error)
+
+    def note_fault(self, error: Exception) -> str:
+        """An unforeseen one would silently put another layer in a row's place."""
+        if self.selection.layers is None and not isinstance(error, UnmeasurableError):
+            self.faults.append(explain(error))
+        return explain(error)
 
     def _may_have_labels_for(self, dense: Layout, layout: Layout) -> bool:
         """Reading pixels costs time, and their labels would be a second grid in the batch."""
@@ -153,37 +197,39 @@ class Survey(Observer):
         elif call.parent is not None:
             self._recent.append(call.key)
         if len(self._recent) > _RECENT_OUTPUTS:
-            del self.outputs[self._recent.popleft()]
+            self.outputs.pop(self._recent.popleft(), None)
 
     def _close_block(self, call: Call) -> None:
         """A block is the innermost repeated module that merges paths. No row lies inside one."""
-        if id(call.module) not in self._repeated:
+        if id(call.module) not in self._repeated or call in self.around_blocks:
             return
-        if any(call in block.enclosing() for block in self.blocks):
+        nodes = self.tracer.graph.nodes[self.tracer.calls[call.key].first_node :]
+        if not (isinstance(call.module, nn.TransformerEncoderLayer) or merges_paths(nodes)):
             return
-        fused = isinstance(call.module, nn.TransformerEncoderLayer)
-        if fused or merges_paths(self.tracer.graph.nodes[self.tracer.calls[call.key].first_node :]):
-            self.blocks.add(call)
-            for key in [
-                k for k in self.candidates if call in self.tracer.calls[k].call.enclosing()
-            ]:
-                del self.candidates[key]
+        self.blocks.add(call)
+        self.around_blocks.update(call.enclosing())
+        if type(call.module) is not nn.Sequential:
+            self._block_classes.add(type(call.module))
+        self.dropped = [inner.key for inner in self.returned[self._entered_at[call] : -1]]
+        for key in self.dropped:
+            self.candidates.pop(key, None)
 
     def _inside_known_block(self, call: Call) -> bool:
-        classes = {type(block.module) for block in self.blocks} - {nn.Sequential}
         return call.parent is not None and any(
-            type(outer.module) in classes for outer in call.parent.enclosing()
+            type(outer.module) in self._block_classes for outer in call.parent.enclosing()
         )
 
     def views(self) -> int:
         """How many batches the step has stacked along the batch axis."""
-        for node in self.tracer.graph.nodes:
-            if node.op in ("cat", "vstack") and node.carries_features and node.shape:
-                parts = node.parents
-                stacked = node.shape[0] == self.size * len(parts)
-                if stacked and all(part.shape[0] == self.size for part in parts):
-                    return len(parts)
-        return 1
+        nodes = self.tracer.graph.nodes
+        for node in nodes[self._searched_nodes :]:
+            is_join = node.op in ("cat", "vstack") and node.carries_features
+            parts = [part.shape[:1] for part in node.parents]
+            is_stack = node.shape[:1] == (self.size * len(parts),) and set(parts) == {(self.size,)}
+            if self._views == 1 and is_join and is_stack:
+                self._views = len(parts)
+        self._searched_nodes = len(nodes)
+        return self._views
 
 
 def takes_time_first(module: nn.Module, argument: Any) -> bool:

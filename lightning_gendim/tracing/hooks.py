@@ -1,19 +1,24 @@
-"""Forward hooks that exist for one batch, and tell observers about each module call."""
+"""Watches a model for one batch, and tells observers about each module call."""
 
 import functools
 import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from lightning_gendim._support.isolation import eager_execution
+from lightning_gendim._support.compiling import eager_execution
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim.tracing.modes import is_being_traced, unrecorded
 from lightning_gendim.tracing.naming import CallKey
 from lightning_gendim.tracing.recorder import Recorder
+from lightning_gendim.tracing.stand_ins import CALL, FORWARD, stand_ins
+
+_MOST_CALLS_AFTER_A_LOSS = 16
 
 
 @dataclass(eq=False)
@@ -47,6 +52,9 @@ class Observer:
     def exit(self, call: Call, output: Any) -> Any:
         """After it has run. A result other than None replaces its output."""
 
+    def close(self) -> None:
+        """When the watch ends."""
+
 
 class _OpenWatches(threading.local):
     """This thread's watches, oldest first."""
@@ -59,13 +67,13 @@ _open = _OpenWatches()
 
 
 def close_all_watches() -> None:
-    """Newest first, as the wrappers require; no monitor then sees another's extra passes."""
+    """So that no monitor sees another's extra passes."""
     while _open.stack:
         _open.stack[-1].close()
 
 
 class Watch:
-    """Hooks on `modules`, and `recorder` running, from construction to `close`.
+    """Watches `modules`, with `recorder` running, from construction to `close`.
 
     An observer's fault never reaches the step: `finish` raises it.
     """
@@ -77,25 +85,28 @@ class Watch:
         observers: Sequence[Observer],
         recorder: Recorder | None = None,
         in_step: Callable[[], bool] = lambda: True,
+        ends_early: bool = False,
     ) -> None:
-        self._failure: Exception | None = None
+        """With `ends_early`, it closes when the step runs the model on and on after its loss."""
+        self._failure = ""
         self._cleanup = ExitStack()
-        self._observers, self._in_step = observers, in_step
-        self._unrecorded: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._observers, self._recorder, self._in_step = observers, recorder, in_step
+        self._ends_early, self._losses = ends_early, 0
         self._running: list[Call] = []
         self._counts: Counter[str] = Counter()
+        self._since_the_loss: Counter[str] = Counter()
         self._thread: int | None = threading.get_ident()
         _open.stack.append(self)
         self._cleanup.callback(self._forget)
         try:
             self._cleanup.enter_context(eager_execution())
             for name, module in modules.items():
+                slot = CALL
                 if name in wrapped:
-                    self._wrap(name, module)
-                else:
-                    self._hook(name, module)
+                    slot = FORWARD
+                for stand_in in stand_ins(module, slot, functools.partial(self._run, name, module)):
+                    self._cleanup.callback(stand_in.remove)
             if recorder is not None:
-                self._unrecorded = recorder.deaf
                 self._cleanup.enter_context(recorder.recording())
         except BaseException:
             self.close()
@@ -106,86 +117,70 @@ class Watch:
 
     def finish(self) -> None:
         self.close()
-        if self._failure is not None:
-            raise self._failure
+        if self._failure:
+            raise UnmeasurableError(self._failure)
 
     def _forget(self) -> None:
         self._thread = None
         _open.stack.remove(self)
+        for observer in self._observers:
+            observer.close()
 
-    def _hook(self, name: str, module: nn.Module) -> None:
-        def before(caller: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if caller is module:  # and not a copy that the step has made
-                self.enter(name, module, args, kwargs)
+    def _run(
+        self,
+        name: str,
+        module: nn.Module,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        is_ours = (
+            not is_being_traced() and self._thread == threading.get_ident() and self._in_step()
+        )
+        if not is_ours or self._is_over(name):
+            return function(*args, **kwargs)
+        call = self.enter(name, module, args, kwargs)
+        try:
+            output = function(*args, **kwargs)
+        finally:  # the model may catch an exception, and go on
+            self._running.pop()
+        return self.exit(call, output)
 
-        def after(caller: nn.Module, _: Any, output: Any) -> Any:
-            if caller is module:
-                return self.exit(name, output)
-            return None
-
-        self._cleanup.callback(module.register_forward_pre_hook(before, with_kwargs=True).remove)
-        self._cleanup.callback(module.register_forward_hook(after).remove)
-
-    def _wrap(self, name: str, module: nn.Module) -> None:
-        attributes = vars(module)
-        if "forward" in attributes:
-            self._cleanup.callback(attributes.__setitem__, "forward", attributes["forward"])
-        else:
-            self._cleanup.callback(attributes.pop, "forward", None)
-        attributes["forward"] = _WatchedForward(self, name, module)
+    def _is_over(self, name: str) -> bool:
+        """As when a step generates text beside its loss."""
+        if not self._ends_early or self._running or self._recorder is None:
+            return False
+        if self._recorder.losses != self._losses:
+            self._losses, self._since_the_loss = self._recorder.losses, Counter()
+        self._since_the_loss[name] += 1
+        if self._losses and self._since_the_loss[name] > _MOST_CALLS_AFTER_A_LOSS:
+            self.close()
+        return self._thread is None
 
     def enter(
         self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        if self._thread != threading.get_ident() or not self._in_step():
-            return
+    ) -> Call:
         call = Call(name, self._counts[name], module, next(reversed(self._running), None))
         self._counts[name] += 1
         self._running.append(call)
-        self._tell(lambda observer: observer.enter(call, args, kwargs))
+        self._tell(lambda observer: observer.enter(call, args, kwargs), None)
+        return call
 
-    def exit(self, name: str, output: Any) -> Any:
-        # Calls above it on the stack ended in an exception that the model caught.
-        while self._thread == threading.get_ident() and self._running:
-            call = self._running.pop()
-            if call.name == name:
-                return self._tell(lambda observer: observer.exit(call, output))  # noqa: B023
-        return None
+    def exit(self, call: Call, output: Any) -> Any:
+        if self._thread is None:
+            return output
+        return self._tell(lambda observer: observer.exit(call, output), output)
 
-    def _tell(self, message: Callable[[Observer], Any]) -> Any:
-        replacement = None
-        with self._unrecorded():
+    def _tell(self, message: Callable[[Observer], Any], output: Any) -> Any:
+        with unrecorded():
             for observer in self._observers:
                 try:
-                    answer = message(observer)
-                    if answer is not None:
-                        replacement = answer
-                except Exception as error:
-                    self._failure = self._failure or error
-        return replacement
-
-
-class _WatchedForward:
-    """Stands in for a module's `forward`, and does what its hooks would."""
-
-    def __init__(self, watch: Watch, name: str, module: nn.Module) -> None:
-        self._watch, self._name, self._module = watch, name, module
-        self.__wrapped__ = module.forward
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._watch.enter(self._name, self._module, args, kwargs)
-        output = self.__wrapped__(*args, **kwargs)
-        replacement = self._watch.exit(self._name, output)
-        if replacement is None:
-            return output
-        return replacement
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model that the step makes gets its own, unwatched `forward`."""
-        return getattr, (self._module, "forward")
+                    replacement = message(observer)
+                    if replacement is not None:
+                        output = replacement
+                except Exception as error:  # as text: the exception would keep its tensors alive
+                    self._failure = self._failure or explain(error)
+        return output
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:

@@ -6,7 +6,6 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
@@ -109,23 +108,15 @@ class Selection:
 
 
 def _needing_a_wrapper(modules: Mapping[str, nn.Module]) -> frozenset[str]:
-    """The modules whose `forward` is wrapped, because a registered hook would not do.
+    """The modules that are watched at their `forward`, and not where they are called.
 
-    `self.forward(x)` and `self.net.forward(x)` skip hooks, DDP routes the whole step through the
-    root's, and any hook switches off an encoder layer's fused kernel, which changes its rounding.
+    Steps write `self.forward(x)` and `self.net.forward(x)`, and DDP routes the whole step through
+    the root's call.
     """
-    fused = {
-        id(inner)
-        for module in modules.values()
-        if isinstance(module, nn.TransformerEncoderLayer | torch.jit.ScriptModule)
-        for inner in module.modules()
-    }
     return frozenset(
         name
         for name, module in modules.items()
-        if name == ROOT
-        or id(module) in fused
-        or ("." not in name and any(True for _ in module.children()))
+        if name == ROOT or ("." not in name and any(True for _ in module.children()))
     )
 
 

@@ -4,17 +4,17 @@ import functools
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_gendim._support.diagnostics import explain
 from lightning_gendim._support.structures import storage_address, tensors_in
 from lightning_gendim.tracing.graph import INPUT, UNTRACED, Graph, Node
+from lightning_gendim.tracing.modes import PausableMode, is_being_traced, unrecorded
 from lightning_gendim.tracing.operations import (
     DROPOUTS,
     ESCAPES,
@@ -36,7 +36,7 @@ _CONSTANT, _PATTERN = object(), object()
 _FROM_PYTHON_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(PausableMode):
     """Builds a `Graph` between `start` and `stop`. It never changes a result and never raises."""
 
     def __init__(
@@ -50,7 +50,8 @@ class Recorder(TorchFunctionMode):
         """
         super().__init__()
         self.graph = Graph()
-        self.failure: Exception | None = None
+        self.failure = ""
+        """What ended the recording, if anything did."""
         self.has_features = False
         self._model = model
         self._copy_weights = copy_weights
@@ -62,45 +63,15 @@ class Recorder(TorchFunctionMode):
         self._rests_at, self._resting = rests_at, False
         self.losses = 0
         """How many of torch's losses have been called, other than for a gradient."""
-        self._position: int | None = None
+        self._overwritten: dict[int, Tensor] = {}
         self._held = self._tensors_of_the_model()
 
     def start(self) -> None:
-        """Join torch's stack of modes, where `stop` left it."""
-        above = []
-        if self._position is not None:
-            above = [
-                _pop_mode() for _ in range(torch._C._len_torch_function_stack() - self._position)
-            ]
-        for mode in (self, *reversed(above)):
-            _push_mode(mode)
-
-    def stop(self) -> None:
-        """Leave the stack. Another mode, such as a second monitor's, may lie above this one."""
-        modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
-        for position, mode in enumerate(modes):
-            if mode is self:
-                self._position = position
-            else:
-                _push_mode(mode)
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
         self.wake()
-        self.start()
-        try:
-            yield
-        finally:
-            self.stop()
+        super().start()
 
     def wake(self) -> None:
         self._resting = False
-
-    @staticmethod
-    def deaf() -> AbstractContextManager[object]:
-        """Leave the monitor's own operations out of the graph, and spare them its cost."""
-        context: AbstractContextManager[object] = torch._C.DisableTorchFunction()
-        return context
 
     def node_of(self, tensor: Tensor) -> Node | None:
         origin = self._origins.get(tensor)
@@ -134,7 +105,7 @@ class Recorder(TorchFunctionMode):
         node = self.node_of(tensor)
         if node is None:
             node = self.bind(tensor, self._new_node(UNTRACED, tensor, (), False))
-        with self.deaf():
+        with unrecorded():
             self.values.keep(node, tensor)
         return node
 
@@ -146,24 +117,30 @@ class Recorder(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if is_being_traced():
+            return func(*args, **kwargs)
         if written := _written_by(func, args, kwargs):
             self._safely(self._before_write, written)
         result = func(*args, **kwargs)
         if not self._resting:
             self._safely(self._record, func, args, kwargs, result)
+        self._overwritten = {}
         return result
 
     def _before_write(self, tensors: list[Tensor]) -> None:
         self.weights.before_write(tensors)
         self.values.before_write(tensors)
+        # An operation is described after it has run, when `zeros(...).scatter_(...)` holds labels.
+        patterns = [tensor for tensor in tensors if self._origins.get(tensor) is _PATTERN]
+        self._overwritten = {id(tensor): tensor.detach().clone() for tensor in patterns}
 
     def _safely(self, work: Callable[..., None], *args: Any) -> None:
-        if self.failure is None:
+        if not self.failure:
             try:
-                with self.deaf():
+                with unrecorded():
                     work(*args)
             except Exception as error:
-                self.failure = error
+                self.failure = explain(error)
 
     def _record(
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
@@ -263,6 +240,7 @@ class Recorder(TorchFunctionMode):
         """An argument with a node or a weight in place of each tensor."""
         if isinstance(value, Tensor):
             is_pattern = self._origins.get(value) is _PATTERN
+            value = self._overwritten.get(id(value), value)
             return self.node_of(value) or self.weights.keep(value, self._is_held(value), is_pattern)
         if isinstance(value, list):
             return [self.describe(item) for item in value]

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.structures import at, tensors_in
 from lightning_gendim.tracing.graph import Node, Weight
+from lightning_gendim.tracing.modes import unrecorded
 from lightning_gendim.tracing.operations import CASTS, RANDOM, RESHAPES, WRITES_FIRST_ARGUMENT
 
 
@@ -109,10 +110,10 @@ class Rerun:
 
 def _made_anew(pattern: Tensor, sizes: dict[int, int]) -> Tensor:
     """A copy that a recorder sees made from nothing, as the step's own was."""
-    with torch._C.DisableTorchFunction():
+    with unrecorded():
         values = _fitted(pattern, sizes)
     made = torch.zeros(values.shape, dtype=values.dtype, device=values.device)
-    with torch._C.DisableTorchFunction():
+    with unrecorded():
         return made.copy_(values)
 
 

@@ -1,3 +1,9 @@
+import collections
+import dataclasses
+import random
+import types
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -96,3 +102,35 @@ def test_extra_passes_keep_the_modes_that_validation_runs_in():
 
     report = validated(Module(mlp().append(Unscaled())), train_data=loader())
     assert report.gap == pytest.approx(0, abs=1e-6)
+
+
+def test_extra_passes_leave_no_trace_in_anything_that_the_model_holds():
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        calls: int = 0
+
+    class Hoarder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.recent, self.sizes = mlp(), collections.deque(maxlen=4), set()
+            self.nested = {"lists": collections.defaultdict(list), "sum": [torch.zeros(())]}
+            self.stats = types.SimpleNamespace(total=np.zeros(1), slotted=Slotted())
+            self.generators = torch.Generator(), np.random.default_rng(0), random.Random(0)
+
+        def forward(self, x):
+            self.recent.append(len(x))
+            self.sizes.add(len(x))
+            self.nested["lists"][len(x)].append(x[0, 0].item())
+            self.nested["sum"][0] += x.sum()
+            self.stats.total += len(x)
+            self.stats.slotted.calls += 1
+            self.draws = self.generators[1].random(), self.generators[2].random()
+            return self.net(x + torch.rand((), generator=self.generators[0]) / 1e6)
+
+    def state_after(**options):
+        net = Hoarder()
+        validated(net, **options)
+        state = net.recent, net.sizes, net.nested, vars(net.stats), net.draws
+        return repr(state), net.generators[0].get_state().tolist()
+
+    assert state_after(train_data=loader(batch_size=7), lipschitz="jacobian") == state_after()

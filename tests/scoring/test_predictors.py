@@ -45,7 +45,7 @@ def test_a_student_beside_its_teacher():
 
     report = validated(module_with(step, student=mlp(seed=1)))
     assert_scores(report, mlp(seed=1)(X), Y)
-    assert report.predictor.startswith("the output of student, as scored by the step's accuracy")
+    assert report.predictor.startswith("the output of `student`, as scored by the step's accuracy")
 
 
 def both_losses(module, batch):

@@ -1,6 +1,8 @@
 import copy
 import io
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_gendim import GeneralizationMonitor
+from lightning_gendim.tracing.stand_ins import StandIn
 from tests.helpers import (
     Wrapped,
     analyzed,
@@ -17,10 +20,12 @@ from tests.helpers import (
     blobs,
     fit,
     loader,
+    mlp,
     names,
     trainer,
     validated,
 )
+from tests.networks import Recurrent, sentences
 
 X, Y = blobs()
 
@@ -62,3 +67,85 @@ def test_another_callbacks_forward_pass_is_not_a_call_of_the_step(hook, order):
     trainer(*[other, monitor][::order]).validate(Wrapped(), loader(), verbose=False)
     assert names(monitor.report) == ["net.1", "net.3", "output"]
     assert_same_numbers(monitor.report, analyzed())
+
+
+def through_pickle(net):
+    file = io.BytesIO()
+    torch.save(net, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+EXAMPLE = (torch.randn(5, 8),)
+USES = {
+    "save": through_pickle,
+    "deep copy": copy.deepcopy,
+    "average": lambda net: torch.optim.swa_utils.AveragedModel(net),
+    "quantize": lambda net: torch.ao.quantization.quantize_dynamic(net, {nn.Linear}),
+    "script": torch.jit.script,
+    "trace": lambda net: torch.jit.trace(net, EXAMPLE),
+    "fx": lambda net: copy.deepcopy(torch.fx.symbolic_trace(net)),
+    "export": lambda net: torch.export.export(net, EXAMPLE).module(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("before_the_loss", [True, False])
+def test_whatever_a_step_does_with_the_model_works_as_without_the_monitor(use, before_the_loss):
+    made = []
+
+    def step(module, batch):
+        if before_the_loss:
+            made.append(USES[use](module.net))
+        loss = F.cross_entropy(module.net(batch[0]), batch[1])
+        if not before_the_loss:
+            made.append(USES[use](module.net))
+        made[-1](*EXAMPLE)  # it must not feed our samples
+        return loss
+
+    monitor, data = GeneralizationMonitor(), loader(batch_size=100)
+    trainer(monitor, inference_mode=False).validate(Wrapped(step=step), data, verbose=False)
+    assert_same_numbers(monitor.report, analyzed())
+    expected = USES[use](mlp().eval())(*EXAMPLE)
+    for result in made:
+        assert torch.equal(result(*EXAMPLE), expected)
+        assert not [v for m in result.modules() for v in vars(m).values() if isinstance(v, StandIn)]
+    if use in ("save", "deep copy"):
+        assert [set(vars(m)) for m in made[0].modules()] == [set(vars(m)) for m in mlp().modules()]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, through_pickle])
+def test_copies_of_the_lightning_module_and_of_unusual_layers_are_clean(duplicate):
+    copies = []
+    other = LambdaCallback(on_validation_batch_end=lambda _, m, *a: copies.append(duplicate(m)))
+    net, monitor = Recurrent(nn.LSTM, True, False), GeneralizationMonitor()
+    trainer(other, monitor).validate(Wrapped(net), loader(*sentences()), verbose=False)
+    assert monitor.report.error is not None
+    for twin in copies:
+        assert_no_hooks(twin)
+
+
+def test_two_trainers_in_threads_leave_the_compilers_stance():
+    from torch._dynamo import eval_frame
+
+    before, barrier = eval_frame._stance, threading.Barrier(2, timeout=30)
+
+    def run(is_first):
+        def step(module, batch):
+            if is_first:
+                barrier.wait()
+            barrier.wait()
+            if not is_first:
+                barrier.wait()  # until the first has ended
+            return module(batch[0])
+
+        if not is_first:
+            barrier.wait()  # until the first is inside its step
+        report = analyzed(data=[blobs()], forward_fn=step)
+        if is_first:
+            barrier.wait()
+        return report
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(report.n == 200 for report in pool.map(run, (True, False)))
+    assert eval_frame._stance == before
