@@ -49,6 +49,9 @@ class _SampledMetric(Metric):
         check_integer("seed", seed, 0)
         super().__init__(**{"dist_sync_fn": _gather_any_shape, **kwargs})
         self.max_samples, self.seed = max_samples, seed
+        # A MetricCollection shares one sample among metrics whose states match after one batch.
+        # This name keeps apart those that would go on to keep different rows.
+        self.add_state(f"keeps_{max_samples}_by_{seed}", torch.tensor(0), dist_reduce_fx="sum")
         for cloud in clouds:
             self.add_state(f"{cloud}_rows", [], dist_reduce_fx="cat")
             self.add_state(f"{cloud}_keys", [], dist_reduce_fx="cat")

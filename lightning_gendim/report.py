@@ -18,10 +18,10 @@ __all__ = ["ClassResult", "LayerResult", "Report", "load_history"]
 class Report(ReportData):
     """What one pass over one held-out loader measured, for each layer and for the whole model.
 
-    `print(report)` shows the table, `report["name"]` gives one layer's `LayerResult`, and
-    `best_layer`, `best_hidden_layer` and `best_probe_layer` name the best rows. A report is
-    frozen. A value that was not asked for, or could not be measured, is None; `notes` and each
-    row's own notes say what went wrong.
+    `print(report)` shows the table, `report["name"]` gives one layer's `LayerResult`, `in` and
+    `for` go over the rows' names, and `best_layer`, `best_hidden_layer` and `best_probe_layer`
+    name the best rows. A report is frozen. A value that was not asked for, or could not be
+    measured, is None; `notes` and each row's own notes say what went wrong.
 
     Attributes:
         stage: "fit", "validate", "test" or "analyze".

@@ -37,3 +37,14 @@ def test_forward_reset_and_collections():
     metrics.reset()
     with pytest.raises(ValueError, match="call `update`"), pytest.warns(UserWarning):
         metrics.compute()
+
+
+@pytest.mark.parametrize("other", [{"max_samples": 200}, {"seed": 1}, {"method": "twonn"}])
+def test_a_collection_gives_each_metric_the_value_that_it_has_alone(other):
+    settings = {"a": {"max_samples": 40}, "b": {"max_samples": 40, **other}}
+    together = MetricCollection({name: IntrinsicDimension(**s) for name, s in settings.items()})
+    x = torch.randn(400, 6)
+    for batch in x.split(20):
+        together.update(batch)
+    for name, value in together.compute().items():
+        assert value == IntrinsicDimension(**settings[name])(x)

@@ -1,7 +1,15 @@
 """Eq. (1) of the paper, with measured terms in place of its unknown constants."""
 
 import math
+import sys
 from dataclasses import dataclass
+from numbers import Real
+
+
+def _is_finite(value: object) -> bool:
+    if isinstance(value, int):  # `isfinite` overflows on a huge one
+        return abs(value) <= sys.float_info.max
+    return isinstance(value, Real) and math.isfinite(value)
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,7 @@ class LossConstants:
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
-            if not (isinstance(value, int | float) and 0 <= value < math.inf):
+            if not _is_finite(value) or value < 0:
                 raise ValueError(
                     f"expected `{name}` to be a finite number >= 0, received {value!r}"
                 )

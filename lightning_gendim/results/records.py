@@ -1,7 +1,7 @@
 """Frozen results. Every value is a Python float, or None with the reason in `notes`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TypeVar
@@ -141,6 +141,14 @@ class ReportData:
             if row.name == name:
                 return row
         raise KeyError(f"no row {name!r}; the rows are {[row.name for row in self.layers]}")
+
+    def __iter__(self) -> Iterator[str]:
+        """The rows' names, in order, as a dict gives its keys."""
+        return (row.name for row in self.layers)
+
+    def __contains__(self, name: object) -> bool:
+        """Whether a row has that name."""
+        return any(row.name == name for row in self.layers)
 
     @property
     def best_layer(self) -> str | None:

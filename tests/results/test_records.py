@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from lightning_gendim import LayerResult, Report
+from lightning_gendim import LayerResult, LossConstants, Report
 from tests.helpers import analyzed, loader
 
 
@@ -42,3 +43,17 @@ def test_a_forecast_predicts_w1_at_four_times_the_sample():
     assert forecast.forecast(500).min_bound == pytest.approx(small.min_bound)
     with pytest.raises(ValueError, match="integer"):
         small.forecast(0)
+
+
+def test_a_report_is_searched_and_iterated_by_name():
+    report = analyzed()
+    assert [report[name] for name in report] == list(report.layers)
+    assert "output" in report and "absent" not in report and 0 not in report
+
+
+def test_loss_constants_take_any_finite_real_number():
+    constants = LossConstants(np.float32(0.5), np.int64(2), np.float16(1))
+    assert [(type(v), v) for v in vars(constants).values()] == [(float, v) for v in (0.5, 2, 1)]
+    for wrong in (np.float32("inf"), np.float32("nan"), np.int8(-1), 10**400, 1j, "1"):
+        with pytest.raises(ValueError, match="finite number"):
+            LossConstants(wrong, 0)
