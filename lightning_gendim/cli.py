@@ -54,6 +54,12 @@ def _render(runs: list[Run], arguments: argparse.Namespace) -> str:
     return "\n\n".join(f"== {source}\n{as_text(report)}" for source, report in reports)
 
 
+def _printable(text: str) -> str:
+    """Escapes what the terminal's encoding lacks, as Python does on stderr."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def _plot(runs: list[Run], path: Path) -> None:
     for number, run in enumerate(runs, start=1):
         target = path
@@ -80,12 +86,12 @@ def main(argv: Sequence[str] | None = None) -> int:
                 errors.append(error)
     try:
         if runs:
-            print(_render(runs, arguments), flush=True)
+            print(_printable(_render(runs, arguments)), flush=True)
         if arguments.plot:
             _plot(runs, arguments.plot)
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ArithmeticError) as error:
         errors.append(error)
     for problem in errors:
         _complain(problem)

@@ -75,3 +75,43 @@ def test_a_bad_file_gets_one_line_and_a_failing_exit(report, write, message, cap
 def test_a_plot_that_cannot_be_written(report, capsys):
     assert main(["show", "report.json", "--plot", "missing/plot.png"]) == 1
     assert capsys.readouterr().err == "gendim: missing/plot.png: No such file or directory\n"
+
+
+@pytest.mark.parametrize(
+    ("field", "number"),
+    [
+        ("bound", "-1"),
+        ("label_noise_stderr", "-1"),
+        ("bound", "9" * 400),
+        ("n", "9" * 400),
+        ("n", "9" * 5000),
+        ("delta", "0"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_an_impossible_number_gets_one_line(report, field, number, capsys):
+    stored = report.to_dict()
+    (stored if field in stored else stored["layers"][0])[field] = "here"
+    Path("report.json").write_text(json.dumps(stored).replace('"here"', number))
+    assert main(["show", "report.json"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "damaged" in line and len(line) < 120
+
+
+@pytest.mark.parametrize("form", [[], ["--csv"]])
+def test_an_ascii_terminal_gets_the_table(report, form, monkeypatch):
+    Path("report.json").write_text(json.dumps(report.to_dict()).replace('"output"', '"\\u03b4"'))
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr("sys.stdout", terminal)
+    assert main(["show", "report.json", *form]) == 0
+    assert rb"\u03b4" in terminal.buffer.getvalue()
+
+
+def test_a_folders_other_histories_are_passed_over_but_a_damaged_one_is_not(report):
+    report.save("run/gendim_history.json")
+    Path("run/keras_history.json").write_text('{"by": "lightning_gendim.GeneralizationMonitor"}')
+    Path("run/folder_history.json").mkdir()
+    assert load_history("run") == [report]
+    Path("run/cut_history.json").write_text(Path("report.json").read_text()[:300])
+    with pytest.raises(ValueError, match="cut off"):
+        load_history("run")

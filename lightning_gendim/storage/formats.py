@@ -7,13 +7,12 @@ any other change needs a new version and a migration in `_check_header`.
 import dataclasses
 import functools
 import json
-import math
 import os
 import sys
 import types
 import typing
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
@@ -24,6 +23,14 @@ VERSION = 1
 REPORT, HISTORY, STATE = (f"lightning_gendim.{kind}" for kind in ("report", "history", "state"))
 HISTORY_SUFFIX = "_history.json"
 _DERIVED = (*BEST_LAYERS, "min_bound")
+_NEVER_NEGATIVE = (
+    "bound",
+    "geometry",
+    "diameter",
+    "label_noise",
+    "label_noise_stderr",
+    "n_labeled",
+)
 
 
 class FormatError(ValueError):
@@ -67,18 +74,20 @@ def save_report(report: ReportData, path: str | PathLike[str]) -> None:
     write_atomically(fspath(path), report_json(report, indent=2) + "\n")
 
 
-def write_atomically(path: str, text: str) -> None:
+def write_atomically(path: str, content: str | bytes) -> None:
     """A reader sees the old file or the new one. `path` may be any URL that fsspec knows."""
     from fsspec.core import url_to_fs
 
     filesystem, target = url_to_fs(path)
+    if isinstance(content, str):
+        content = content.encode()
     folder = target.rpartition("/")[0]
     if not folder:
         folder = "/"
     filesystem.makedirs(folder, exist_ok=True)
     temporary = f"{target}.{uuid.uuid4().hex}.tmp"
     try:
-        filesystem.pipe_file(temporary, text.encode())
+        filesystem.pipe_file(temporary, content)
         if "file" in filesystem.protocol:
             os.replace(temporary, target)
         else:
@@ -86,6 +95,27 @@ def write_atomically(path: str, text: str) -> None:
     finally:
         if filesystem.exists(temporary):
             filesystem.rm_file(temporary)
+
+
+def read_if_present(path: str) -> bytes | None:
+    from fsspec.core import url_to_fs
+
+    filesystem, target = url_to_fs(path)
+    try:
+        return bytes(filesystem.cat_file(target))
+    except FileNotFoundError:
+        return None
+
+
+def move_to_first_free(path: str, names: Iterable[str]) -> str:
+    from fsspec.core import url_to_fs
+
+    filesystem, source = url_to_fs(path)
+    name = next(name for name in names if not filesystem.exists(url_to_fs(name)[1]))
+    # Not `mv`, which would read brackets in a folder's name as a pattern.
+    write_atomically(name, filesystem.cat_file(source))
+    filesystem.rm_file(source)
+    return name
 
 
 def encode_state(reports: Sequence[ReportData], validations: int) -> dict[str, Any]:
@@ -122,6 +152,8 @@ def decode(document: Any) -> list[ReportData]:
         for report in decoded:
             if not report.layers or report.n <= 0 or report.transport_size <= 0:
                 raise ValueError("a report has no layers or no samples")
+            if not 0 < report.delta <= 1:
+                raise ValueError(f"`delta` is {report.delta}")
         return decoded
     except KeyError as error:
         raise FormatError(f"the contents are damaged: {error} is missing") from error
@@ -152,6 +184,12 @@ def _unpacked(values: Sequence[Any], state: Mapping[str, Any]) -> dict[str, Any]
 _field_types = functools.cache(typing.get_type_hints)
 
 
+def _is_possible(number: Any, name: str) -> bool:
+    if type(number) not in (int, float) or (number < 0 and name in _NEVER_NEGATIVE):
+        return False
+    return bool(abs(number) <= sys.float_info.max)  # `isfinite` overflows on a huge integer
+
+
 def _typed(kind: Any, value: Any, name: str) -> Any:
     """`value` as the annotated type, so that damage shows here and not in a table or a plot."""
     if isinstance(kind, types.UnionType):
@@ -163,7 +201,7 @@ def _typed(kind: Any, value: Any, name: str) -> Any:
     if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, Mapping):
         known = _field_types(kind).items()
         return kind(**{key: _typed(hint, value[key], key) for key, hint in known if key in value})
-    if kind in (int, float) and type(value) in (int, float) and math.isfinite(value):
+    if kind in (int, float) and _is_possible(value, name):
         if kind is int:
             return int(value)
         return value

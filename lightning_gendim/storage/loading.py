@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning_gendim.results.records import AnyReport, ReportData
-from lightning_gendim.storage.formats import HISTORY_SUFFIX, STATE, FormatError, decode
+from lightning_gendim.storage.formats import (
+    HISTORY,
+    HISTORY_SUFFIX,
+    REPORT,
+    STATE,
+    FormatError,
+    decode,
+)
 
 _CHECKPOINT_STARTS = (b"PK", b"\x80")  # a zip archive, or a bare pickle
 
@@ -27,12 +34,25 @@ def history_files(path: str | PathLike[str]) -> list[Path]:
     path = Path(path)
     if not path.is_dir():
         return [path]
-    files = sorted(path.rglob(f"*{HISTORY_SUFFIX}"))
+    named = sorted(file for file in path.rglob(f"*{HISTORY_SUFFIX}") if file.is_file())
+    files = [file for file in named if _may_be_ours(file)]
     if not files:
         files = sorted(path.glob("*.ckpt"))
     if not files:
+        files = named  # reading them says what is wrong with each
+    if not files:
         raise FormatError(f"{path}: no *{HISTORY_SUFFIX} in this folder or below it")
     return files
+
+
+def _may_be_ours(file: Path) -> bool:
+    """Other tools write a `*_history.json` too. One of ours counts even if it is damaged."""
+    try:
+        with file.open("rb") as stream:
+            start = stream.read(1 << 16).replace(b"\0", b"")  # the zeros of UTF-16 and UTF-32
+    except OSError:
+        return True
+    return not start or any(f'"{kind}"'.encode() in start for kind in (REPORT, HISTORY, STATE))
 
 
 def read_one_run(path: str | PathLike[str]) -> list[ReportData]:
@@ -59,7 +79,7 @@ def read_runs(path: Path) -> list[Run]:
         if is_checkpoint:
             runs = _checkpoint_runs(path)
         else:
-            runs = [Run(str(path), decode(_parse_json(path)))]
+            runs = [Run(str(path), decode(parse_json(path.read_bytes())))]
         if not any(run.reports for run in runs):
             raise FormatError("it holds no report; the run had not validated yet")
     except FormatError as error:
@@ -74,8 +94,7 @@ def _checkpoint_runs(path: Path) -> list[Run]:
     return [Run(str(path), decode(state)) for state in states.values()]
 
 
-def _parse_json(path: Path) -> Any:
-    content = path.read_bytes()
+def parse_json(content: bytes) -> Any:
     try:
         return json.loads(content)  # from bytes, it detects a BOM, UTF-16 and UTF-32
     except json.JSONDecodeError as error:
@@ -84,6 +103,8 @@ def _parse_json(path: Path) -> Any:
         raise FormatError(f"the JSON is cut off or damaged at line {error.lineno}") from error
     except (UnicodeDecodeError, RecursionError) as error:
         raise FormatError("it is neither UTF-8 JSON nor a checkpoint") from error
+    except ValueError as error:
+        raise FormatError("the contents are damaged: a number has too many digits") from error
 
 
 def _monitor_states(path: Path) -> dict[str, Any]:
