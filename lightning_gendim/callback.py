@@ -132,7 +132,7 @@ class GeneralizationMonitor(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stage, self._session = str(getattr(stage, "value", stage)), None
         self._calls += 1
-        self._history.catch_up()
+        self._history.start_call()
 
     def _started(self, trainer: Trainer, module: LightningModule) -> Session:
         # Not in `setup`: the module may build its layers only in `configure_model`.

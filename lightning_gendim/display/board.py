@@ -20,7 +20,8 @@ _ASSUMED_DRAWING_SECONDS = 0.4
 class Board:
     """A run's TensorBoard writers, its layout so far, and the figures still to be drawn."""
 
-    def __init__(self, writers: Sequence[Any], prefix: str) -> None:
+    def __init__(self, writers: Sequence[tuple[Any, str]], prefix: str) -> None:
+        """Each writer comes with what its logger puts before the scalars' keys."""
         self.drawing_seconds = 0.0
         self._writers, self._prefix = writers, prefix
         self._layout: layout.Layout = {}
@@ -30,7 +31,7 @@ class Board:
     def show(self, report: ReportData, step: int) -> None:
         key = Keys.of(report, self._prefix)
         self._undrawn[key] = step
-        for writer in self._writers:
+        for writer, _ in self._writers:
             writer.add_text(key("report"), as_markdown(report), step)
             for tag, values in _class_histograms(report, key):
                 writer.add_histogram(tag, np.array(values), step)
@@ -42,8 +43,8 @@ class Board:
     def publish_layout(self) -> None:
         if not self._layout:
             return
-        for writer in self._writers:
-            layout.publish(writer, self._layout)
+        for writer, added in self._writers:
+            layout.publish(writer, layout.prefixed(self._layout, added))
 
     def can_afford_figures(self, monitor_seconds: float) -> bool:
         return (
@@ -65,7 +66,7 @@ class Board:
                 figures["history"] = plots.history_figure(reports)
             for name, figure in figures.items():
                 image = plots.pixels(figure)
-                for writer in self._writers:
+                for writer, _ in self._writers:
                     writer.add_image(key(name), image, step, dataformats="HWC")
         self._last_drawing_seconds = time.perf_counter() - started
         self.drawing_seconds += self._last_drawing_seconds

@@ -38,6 +38,17 @@ def layout_for(report: ReportData, prefix: str) -> Layout:
     return {title: category for title, category in layout.items() if category}
 
 
+def prefixed(layout: Layout, added: str) -> Layout:
+    """The layout for a logger that puts `added` before every key."""
+    return {
+        added + category: {
+            title: (kind, [re.escape(added) + tag for tag in tags])
+            for title, (kind, tags) in charts.items()
+        }
+        for category, charts in layout.items()
+    }
+
+
 def publish(writer: Any, layout: Layout) -> None:
     """TensorBoard serves only a run's last layout, so the new one must contain the old."""
     writer.flush()

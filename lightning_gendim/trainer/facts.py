@@ -83,12 +83,18 @@ def logged_step(trainer: "Trainer") -> int:
     return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
-def tensorboard_writers(trainer: "Trainer") -> list[Any]:
-    return [
-        logger.experiment  # type: ignore[attr-defined]
-        for logger in trainer.loggers
-        if any(kind.__name__ == "TensorBoardLogger" for kind in type(logger).__mro__)
-    ]
+def is_a(value: object, class_name: str) -> bool:
+    """By name, since each of Lightning's two packages has its own classes."""
+    return any(kind.__name__ == class_name for kind in type(value).__mro__)
+
+
+def will_average_weights(trainer: "Trainer") -> bool:
+    """Whether other weights than the ones being validated will be put in when the fit ends."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if is_a(callback, "StochasticWeightAveraging"):
+            # A model with BatchNorm gets them earlier, for one extra epoch.
+            return trainer.max_epochs == -1 or trainer.current_epoch <= callback.swa_end
+    return False
 
 
 def log_folders(trainer: "Trainer") -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from lightning_gendim.report import Report, as_report
 from lightning_gendim.storage import formats
+from lightning_gendim.trainer.history_file import FitStart
 
 
 class History:
@@ -23,10 +24,23 @@ class History:
         """Of the current fit, measured or not: the t in δ / (t (t + 1))."""
         self._reports: list[Report] = []
         self._run_start = 0
-        self._encoded: list[str] = []
+        self._folders: list[str] = []
+        self._resumed = False
+        self._open_mailbox()
+
+    def _open_mailbox(self) -> None:
         self._owner = os.getpid()
         self._mailbox = Path(tempfile.gettempdir(), f"lightning_gendim-{uuid.uuid4().hex}.json")
         weakref.finalize(self, _discard, self._mailbox, self._owner)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._collect_from_worker()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_folders": [], "_resumed": False, **state})
+        if os.getpid() == self._owner:  # a copy, not a worker: it must not get another's reports
+            self._open_mailbox()
 
     @property
     def reports(self) -> list[Report]:
@@ -43,10 +57,16 @@ class History:
     def count_validation(self) -> None:
         self.validations += 1
 
-    def start_fit(self) -> None:
-        """A fit from step 0 is a new run: its files leave out the reports of an earlier fit."""
-        if self.validations:
-            self._run_start, self._encoded, self.validations = len(self.reports), [], 0
+    def logged_to(self, folders: list[str]) -> None:
+        self._folders = folders
+
+    def start_fit(self, step: int, folders: list[str]) -> FitStart:
+        """A fit from step 0 is a new run, without an earlier fit's or another folder's reports."""
+        if step == 0 and (self.validations or folders != self._folders):
+            self._run_start, self.validations = len(self.reports), 0
+        if step > 0 and self._resumed:
+            return FitStart(step, self.of_this_run)
+        return FitStart(step, None)
 
     def state_dict(self) -> dict[str, Any]:
         return formats.encode_state(self.of_this_run, self.validations)
@@ -59,19 +79,10 @@ class History:
             message = f"cannot read the checkpoint's GeneralizationMonitor state: {error}"
             raise formats.FormatError(message) from error
         if resuming or not self.reports:
-            self._reports, self._run_start, self._encoded = reports, 0, []
+            self._reports, self._run_start = reports, 0
+        self._resumed = resuming
         # Validations after the checkpoint have been looked at, so their share of δ stays spent.
         self.validations = max(self.validations, int(state["validations"]))
-
-    def as_json(self, recent: int) -> str:
-        """Only the `recent` latest reports keep their results by class."""
-        reports = self.of_this_run
-        older = max(len(reports) - recent, 0)
-        for report in reports[len(self._encoded) : older]:
-            self._encoded.append(formats.report_json(formats.without_classes(report)))
-        return formats.history_json(
-            [*self._encoded[:older], *map(formats.report_json, reports[older:])]
-        )
 
     def send_to_parent(self) -> None:
         """Lightning returns no callback state from the processes that it spawns or forks."""
@@ -82,6 +93,7 @@ class History:
             "reports": list(map(formats.encode_report, self._reports)),
             "validations": self.validations,
             "run_start": self._run_start,
+            "folders": self._folders,
         }
         formats.write_atomically(str(self._mailbox), json.dumps(letter))
 
@@ -93,14 +105,13 @@ class History:
         self._adopt(letter)
 
     def _adopt(self, letter: dict[str, Any]) -> None:
-        self._reports, self._encoded = (
-            [as_report(formats.decode(stored)[0]) for stored in letter["reports"]],
-            [],
-        )
+        self._reports = [as_report(formats.decode(stored)[0]) for stored in letter["reports"]]
+        self._folders = letter["folders"]
         self.validations, self._run_start = letter["validations"], letter["run_start"]
 
-    def catch_up(self) -> None:
-        """A new worker starts from the parent's memory, which may predate the last worker."""
+    def start_call(self) -> None:
+        self._resumed = False
+        # A new worker starts from the parent's memory, which may predate the last worker.
         if os.getpid() != self._owner and self._mailbox.exists():
             self._adopt(json.loads(self._mailbox.read_bytes()))
         self._collect_from_worker()

@@ -3,6 +3,7 @@
 Only construction may raise. Every later fault becomes a warning.
 """
 
+import dataclasses
 import os
 import time
 from collections.abc import Iterator
@@ -19,12 +20,18 @@ from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.report import Report
 from lightning_gendim.storage import formats
 from lightning_gendim.tracing.hooks import close_all_watches
-from lightning_gendim.trainer import distribution, facts, roll_call
+from lightning_gendim.trainer import distribution, facts, loggers, roll_call, watched
 from lightning_gendim.trainer.history import History
+from lightning_gendim.trainer.history_file import FitStart, HistoryFile
 from lightning_gendim.trainer.validation import Validation
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
+
+_NOT_AVERAGED = (
+    "this is not about the weights that the fit returns, which StochasticWeightAveraging puts in "
+    "at its end; call `trainer.validate` afterwards to measure those"
+)
 
 
 class Session:
@@ -47,6 +54,9 @@ class Session:
         self._board: Board | None = None
         self._validation: Validation | None = None
         self._fresh: list[Report] = []
+        self._withheld: dict[str, float] = {}
+        self._fit: FitStart | None = None
+        self._files: dict[str, HistoryFile] = {}
         self._validations = 0
         self._seconds = 0.0
 
@@ -58,8 +68,7 @@ class Session:
         self._seconds += time.perf_counter() - started
 
     def start_training(self) -> None:
-        if self._trainer.global_step == 0:
-            self._history.start_fit()
+        self._fit = self._history.start_fit(self._trainer.global_step, self._log_folders())
         if not self._trainer.enable_validation:
             self._warner.warn(
                 "no validation",
@@ -68,7 +77,7 @@ class Session:
             )
 
     def start_evaluation(self) -> None:
-        self._validation, self._fresh = None, []
+        self._validation, self._fresh, self._withheld = None, [], {}
         if self._trainer.sanity_checking:
             return
         self._validations += 1
@@ -109,13 +118,22 @@ class Session:
             return
         for index in validation.loaders:
             with self._guard(f"measure loader {index}"):
-                self._fresh.append(validation.report(self._header(index)))
+                self._fresh.append(self._noted(validation.report(self._header(index))))
         self._history.add(self._fresh)
         if self._fresh:
             self._run.norms.forget_unused()
         if not self._trainer.barebones:
             for report in self._fresh:
                 self._log(report)
+        if self._stage == "fit":
+            with self._guard("check the monitored keys"):
+                for key, message in watched.missing(self._trainer, self._fresh, self._options):
+                    self._warner.warn(key, message)
+
+    def _noted(self, report: Report) -> Report:
+        if self._stage == "fit" and facts.will_average_weights(self._trainer):
+            return dataclasses.replace(report, notes=(*report.notes, _NOT_AVERAGED))
+        return report
 
     def _header(self, loader: int) -> ReportHeader:
         trainer, validation = self._trainer, None
@@ -127,25 +145,51 @@ class Session:
 
     def _log(self, report: Report) -> None:
         with self._guard("log the report"):
-            # Every rank logs the same values. These two flags together skip Lightning's
-            # reduction over ranks, and its warning about skipping it.
-            self._module.log_dict(
-                scalars(report, self._options.prefix),
-                add_dataloader_idx=False,
-                sync_dist=True,
-                rank_zero_only=True,
-            )
+            values = scalars(report, self._options.prefix)
+            refused = loggers.refused_keys(self._trainer, values)
+            for key, value in values.items():
+                to_loggers = None  # Lightning's default; True warns where there is no logger
+                if key in refused:
+                    self._withheld[key], to_loggers = value, False
+                # Every rank logs the same values. The last two flags together skip Lightning's
+                # reduction over ranks, and its warning about skipping it.
+                self._module.log(
+                    key,
+                    value,
+                    logger=to_loggers,
+                    add_dataloader_idx=False,
+                    sync_dist=True,
+                    rank_zero_only=True,
+                )
+
+    def _log_folders(self) -> list[str]:
+        if self._trainer.is_global_zero:
+            with self._guard("find the log folder"):
+                return facts.log_folders(self._trainer)
+        return []
+
+    def _store(self) -> None:
+        folders = self._log_folders()
+        self._history.logged_to(folders)
+        for folder in folders:
+            if folder not in self._files:
+                path = os.path.join(folder, self._options.prefix + formats.HISTORY_SUFFIX)
+                self._files[folder] = HistoryFile(path, self._fit, self._warner)
+            with self._guard("write the history file", "Check that the log folder is writable."):
+                self._files[folder].add(self._fresh)
 
     def end_evaluation(self) -> None:
         if not (self._fresh and self._trainer.is_global_zero):
             return
-        with self._guard("write the history file", "Check that the log folder is writable."):
-            for folder in facts.log_folders(self._trainer):
-                path = os.path.join(folder, self._options.prefix + formats.HISTORY_SUFFIX)
-                formats.write_atomically(path, self._history.as_json(len(self._fresh)))
+        self._store()
+        if self._withheld:
+            for logger in self._trainer.loggers:
+                with self._guard(f"write to {type(logger).__name__}"):
+                    loggers.write(self._trainer, logger, self._withheld)
         with self._guard("write to TensorBoard"):
             if self._board is None:
-                self._board = Board(facts.tensorboard_writers(self._trainer), self._options.prefix)
+                writers = loggers.tensorboard_writers(self._trainer)
+                self._board = Board(writers, self._options.prefix)
             for report in self._fresh:
                 self._board.show(report, facts.logged_step(self._trainer))
         if self._board and self._board.can_afford_figures(self._seconds):

@@ -146,3 +146,15 @@ def test_a_real_browser_shows_the_dashboard():
             page.locator("tf-image-loader", has_text="gendim/depth").locator("img")
         ).to_be_visible()
         browser.close()
+
+
+def test_the_charts_find_the_curves_of_a_logger_with_a_prefix():
+    loggers = [TensorBoardLogger("a", prefix="run.1"), TensorBoardLogger("b")]
+    fit(GeneralizationMonitor(), logger=loggers)
+    for logger in loggers:
+        run = events(logger.log_dir)
+        charts = [chart for category in served_layout(run).values() for chart in category.values()]
+        assert charts
+        for chart in charts:
+            tags = run.Tags()["scalars"]
+            assert any(re.match(pattern, tag) for pattern in chart.multiline.tag for tag in tags)

@@ -1,0 +1,76 @@
+"""What each of a Trainer's loggers needs: keys that it can store, and its own prefix."""
+
+import hashlib
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from lightning_gendim.trainer import facts
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_MLFLOW_LONGEST = 250
+_MLFLOW_REFUSED = re.compile(r"[^a-zA-Z0-9_. -]")  # Lightning strips these, but for the slash
+_MLFLOW_DATABASES = ("sqlite", "postgresql", "mysql", "mssql", "databricks")
+
+
+def _added_prefix(logger: Any) -> str:
+    """What the logger's `prefix` option puts before every scalar's key."""
+    prefix = getattr(logger, "_prefix", "")  # no public name holds this
+    if not prefix:
+        return ""
+    return f"{prefix}{logger.LOGGER_JOIN_CHAR}"
+
+
+def tensorboard_writers(trainer: "Trainer") -> list[tuple[Any, str]]:
+    """Each writer, and what its logger puts before the keys."""
+    return [
+        (logger.experiment, _added_prefix(logger))  # type: ignore[attr-defined]
+        for logger in trainer.loggers
+        if facts.is_a(logger, "TensorBoardLogger")
+    ]
+
+
+def _key_for(logger: Any, key: str) -> str:
+    if not facts.is_a(logger, "MLFlowLogger"):
+        return key
+    # A server does not say how it stores keys, so it may have a file store too.
+    in_database = str(getattr(logger, "_tracking_uri", "")).startswith(_MLFLOW_DATABASES)
+    return mlflow_key(key, _MLFLOW_LONGEST - len(_added_prefix(logger)), in_database)
+
+
+def mlflow_key(key: str, longest: int, in_database: bool) -> str:
+    """A key that MLflow stores unchanged, and that no other key becomes.
+
+    Its file store makes each key a path, so there no key may be another's folder.
+
+    >>> mlflow_key("gendim_bound/net.1#0/dataloader_idx_1", 250, in_database=False)
+    'gendim_bound/net.1-call-0.dataloader_idx_1'
+    """
+    readable = re.sub(r"#(?=\d)", "-call-", key)
+    if not in_database:
+        readable = re.sub(r"/(?=dataloader_idx_\d+$)", ".", readable)
+    parts = readable.split("/", 1)
+    if in_database and posixpath.normpath(readable) == readable:
+        parts = readable.split("/")
+    accepted = "/".join(_MLFLOW_REFUSED.sub("_", part) for part in parts)
+    if accepted == readable and len(accepted) <= longest:
+        return accepted
+    digest = "-" + hashlib.sha256(key.encode(errors="replace")).hexdigest()[:8]
+    return accepted[: longest - len(digest)] + digest
+
+
+def refused_keys(trainer: "Trainer", keys: Iterable[str]) -> set[str]:
+    """Those that Lightning must not pass on, since it gives every logger the same keys."""
+    return {key for key in keys if any(_key_for(logger, key) != key for logger in trainer.loggers)}
+
+
+def write(trainer: "Trainer", logger: Any, values: Mapping[str, float]) -> None:
+    """Log as Lightning has just logged the other keys, but under this logger's own spelling."""
+    spelled = {_key_for(logger, key): value for key, value in values.items()}
+    if "step" not in trainer.callback_metrics and not facts.is_a(logger, "MLFlowLogger"):
+        spelled["epoch"] = trainer.current_epoch  # a table's row needs it
+    logger.log_metrics(spelled, step=facts.logged_step(trainer))
+    logger.save()

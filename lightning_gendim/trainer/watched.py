@@ -1,0 +1,86 @@
+"""Keys that a callback or a scheduler waits for, and why the monitor did not log them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from lightning_gendim.display.scalars import scalars
+from lightning_gendim.options import Options
+from lightning_gendim.results import quantities
+from lightning_gendim.results.records import LayerResult, ReportData
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_NEED_TRAIN_DATA = ("train_loss", "gap", "gap_bound", "train_shift", "train_shift_by_class")
+_NEED_CLASSES = ("error", "certified_error", "example_error", "train_shift_by_class")
+_NEED_LABELS = (
+    *_NEED_CLASSES,
+    "label_noise",
+    "held_out_loss",
+    "certified_loss",
+    "train_loss",
+    "gap",
+)
+
+
+def missing(
+    trainer: "Trainer", reports: Sequence[ReportData], options: Options
+) -> Iterator[tuple[str, str]]:
+    """Each watched key of ours that this validation has no value for, and a message about it."""
+    watchers = [(type(callback).__name__, callback) for callback in trainer.callbacks]  # type: ignore[attr-defined]
+    watchers += [(type(c.scheduler).__name__, c) for c in trainer.lr_scheduler_configs]
+    for name, watcher in watchers:
+        key = getattr(watcher, "monitor", None)
+        if not isinstance(key, str) or not (parts := _parse(key, options.prefix)):
+            continue
+        if not any(key in scalars(report, options.prefix) for report in reports):
+            reason = _reason(parts, reports, options)
+            yield key, f"{name} monitors {key!r}, which this validation did not log: {reason}."
+
+
+def _parse(key: str, prefix: str) -> dict[str, str] | None:
+    """None for a key that is the user's, or another monitor's."""
+    of_layers = "|".join(quantity.name for quantity in quantities.of_layers())
+    names = [quantity.name for quantity in quantities.of_model()]
+    of_model = "|".join([*names, *quantities.BEST_LAYERS, "label_gradient"])
+    for middle in (
+        rf"/(?P<log>log10_)?(?P<field>{of_model})",
+        rf"_(?P<log>log10_)?(?P<field>{of_layers})/(?P<layer>.+?)",
+    ):
+        pattern = rf"{re.escape(prefix)}(?P<test>_test)?{middle}(/dataloader_idx_(?P<loader>\d+))?"
+        if match := re.fullmatch(pattern, key):
+            return match.groupdict("")
+    return None
+
+
+def _reason(parts: dict[str, str], reports: Sequence[ReportData], options: Options) -> str:
+    if parts["test"]:
+        return "only `trainer.test` logs it"
+    if parts["loader"] == "0":
+        return "the first loader's keys have no suffix"
+    loader = int(parts["loader"] or 0)
+    report = next((report for report in reports if report.dataloader_idx == loader), None)
+    if report is None:
+        return f"there is no report of loader {loader}"
+    field = parts["field"]
+    owner: ReportData | LayerResult = report
+    if "layer" in parts:
+        if parts["layer"] not in report:
+            return f"there is no such row; the rows are {list(report)}"
+        owner = report[parts["layer"]]
+    value = getattr(owner, field, None)
+    if value is not None and parts["log"]:
+        return f"no logarithm is logged of `{field}`, which is {value}"
+    if value is not None:
+        return f"`{field}` is {value:.3g}, too large for the float32 that Lightning logs"
+    if field in _NEED_TRAIN_DATA and options.train_data is None:
+        return f'`{field}` needs the option `train_data`, such as `train_data="trainer"`'
+    if options.loss == "none" and field in _NEED_LABELS:
+        return f'`{field}` has no value with `loss="none"`'
+    if field in _NEED_CLASSES and report.loss != "none" and report.error is None:
+        return f"`{field}` needs class labels, and the loss is {report.loss!r}"
+    notes = dict.fromkeys([*owner.notes, *report.notes])
+    if not notes:
+        return f"this model has no `{field}`"
+    return f"`{field}` has no value. The report notes: {'; '.join(notes)}"

@@ -1,0 +1,150 @@
+import copy
+import multiprocessing
+import os
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import CSVLogger
+
+from lightning_gendim import GeneralizationMonitor, load_history
+from lightning_gendim.storage import formats
+from lightning_gendim.trainer.history import History
+from tests.helpers import Wrapped, analyzed, blobs, fit, loader, mlp, one_warning, trainer
+
+SMALL = loader(*blobs(48))
+
+
+def into(folder):
+    return CSVLogger(folder, name="", version="")
+
+
+def fitted(folder, epochs, *callbacks, monitor=None, **settings):
+    monitor = monitor or GeneralizationMonitor()
+    settings = {"train": SMALL, "val": SMALL, "max_epochs": epochs, **settings}
+    return monitor, fit(monitor, *callbacks, logger=into(folder), **settings)
+
+
+def evaluate(stage, folder, monitor=None, **settings):
+    runner = trainer(monitor or GeneralizationMonitor(), logger=into(folder))
+    getattr(runner, stage)(Wrapped(), SMALL, verbose=False, **settings)
+
+
+def stages(path):
+    return [report.stage for report in load_history(path)]
+
+
+def saving_after_the_first_epoch():
+    def save(runner, _):
+        if runner.current_epoch == 0:
+            runner.save_checkpoint("early.ckpt")
+
+    return LambdaCallback(on_train_epoch_end=save)
+
+
+@pytest.mark.parametrize("checkpoint", [None, "early.ckpt"])
+def test_a_new_monitor_adds_its_test_to_the_folder(checkpoint):
+    first, _ = fitted("a", 2, saving_after_the_first_epoch())
+    evaluate("test", "a", ckpt_path=checkpoint)
+    assert load_history("a")[:2] == first.history
+    assert stages("a") == ["fit", "fit", "test"]
+
+
+def test_a_reused_monitor_keeps_its_folders_and_checkpoints_apart():
+    monitor = GeneralizationMonitor()
+    evaluate("validate", "a", monitor)
+    _, runner = fitted("b", 1, monitor=monitor)
+    runner.save_checkpoint("b.ckpt")
+    evaluate("test", "c", monitor)
+    runner.fit_loop.max_epochs = 2
+    runner.fit(runner.lightning_module, SMALL, SMALL)
+    assert [stages(path) for path in ("a", "b.ckpt", "c")] == [["validate"], ["fit"], ["test"]]
+    assert load_history("b") == monitor.history[1::2]
+
+
+def test_a_validation_before_the_fit_stays_with_it():
+    monitor = GeneralizationMonitor()
+    evaluate("validate", "a", monitor)
+    fitted("a", 1, monitor=monitor)[1].save_checkpoint("a.ckpt")
+    assert load_history("a") == load_history("a.ckpt") == monitor.history
+
+
+def test_each_further_fit_moves_the_last_one_aside():
+    runs = [fitted("a[1]", 1, module=Wrapped(mlp(seed=seed)))[0].history for seed in range(3)]
+    paths = ["a[1]/gendim_history.1.json", "a[1]/gendim_history.2.json", "a[1]"]
+    assert list(map(load_history, paths)) == runs
+
+
+def test_a_resume_continues_the_file_or_brings_its_past_along():
+    first, runner = fitted("a", 1)
+    runner.save_checkpoint("last.ckpt")
+    evaluate("test", "a")
+    fitted("a", 2, ckpt_path="last.ckpt")
+    moved, _ = fitted("b", 2, ckpt_path="last.ckpt")
+    assert stages("a") == ["fit", "test", "fit"]
+    assert len(list(Path("a").glob("*.json"))) == 1
+    assert load_history("b") == [*first.history, moved.report]
+
+
+def test_a_resume_from_an_earlier_epoch_keeps_the_abandoned_branch():
+    first, _ = fitted("a", 3, saving_after_the_first_epoch())
+    second, _ = fitted("a", 2, ckpt_path="early.ckpt")
+    assert load_history("a") == [first.history[0], second.report]
+    assert load_history("a/gendim_history.1.json") == first.history
+
+
+def test_a_report_that_another_trainer_adds_during_the_fit_is_kept():
+    fitted("a", 2, LambdaCallback(on_train_epoch_end=lambda *_: evaluate("test", "a")))
+    assert stages("a") == ["fit", "test", "fit", "test"]
+
+
+def test_an_unreadable_file_is_kept():
+    Path("a").mkdir()
+    Path("a/gendim_history.json").write_bytes(b"\xff mine")
+    with one_warning(r"is now .*gendim_history\.1\.json"):
+        evaluate("test", "a")
+    assert Path("a/gendim_history.1.json").read_bytes() == b"\xff mine"
+    assert stages("a") == ["test"]
+
+
+def test_a_failed_write_is_made_up_for(monkeypatch):
+    def refuse_once(*_):
+        monkeypatch.setattr(formats, "write_atomically", write)
+        raise OSError("disk full")
+
+    write = formats.write_atomically
+    monkeypatch.setattr(formats, "write_atomically", refuse_once)
+    with one_warning("disk full"):
+        monitor, _ = fitted("a", 2)
+    assert load_history("a") == monitor.history
+
+
+def test_two_monitors_have_a_file_each():
+    other = GeneralizationMonitor(prefix="small", max_samples=32)
+    monitor, _ = fitted("a", 1, other)
+    assert load_history("a/gendim_history.json") == monitor.history
+    assert load_history("a/small_history.json") == other.history
+
+
+def test_the_reports_of_a_deep_copy_are_in_its_folder():
+    original = GeneralizationMonitor()
+    used, _ = fitted("a", 2, monitor=copy.deepcopy(original))
+    assert original.report is None
+    assert load_history("a") == used.history
+    assert stages("a") == ["fit", "fit"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_worker_answers_only_the_copy_that_it_ran():
+    original, report = History(), analyzed(data=SMALL)
+    used = copy.deepcopy(original)
+
+    def work():
+        used.add([report])
+        used.send_to_parent()
+
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start()
+    worker.join()
+    assert original.reports == []
+    assert copy.deepcopy(used).reports == used.reports == [report]
