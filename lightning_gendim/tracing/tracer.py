@@ -18,9 +18,12 @@ UNRECORDED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAtt
 
 
 def is_sharded(model: nn.Module) -> bool:
-    parameters = model.parameters()
-    if any(type(p).__name__ == "DTensor" or hasattr(p, "ds_id") for p in parameters):  # or ZeRO-3
-        return True
+    for parameter in model.parameters():
+        if type(parameter).__name__ == "DTensor" or hasattr(parameter, "ds_id"):  # or ZeRO-3
+            return True
+        # FSDP may wrap the model from outside. Its gathered weights are views of a flat one.
+        if any(hasattr(tensor, "_fsdp_flattened") for tensor in (parameter, parameter._base)):
+            return True
     return any(
         "FSDP" in type(module).__name__ or type(module).__name__ == "FullyShardedDataParallel"
         for module in model.modules()
