@@ -7,18 +7,16 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gendim import GeneralizationMonitor
-from lightning_gendim.capture import collector
 from lightning_gendim.metrics import IntrinsicDimension
-from lightning_gendim.pipeline import merging, reporting
-from lightning_gendim.trainer import distribution, roll_call
-from tests.helpers import Wrapped, analyzed, blobs, fit, loader, mlp, trainer
+from lightning_gendim.trainer import roll_call
+from tests.distributed_faults import faults, unconnected
+from tests.distributed_sharding import sharded, tensor_parallel
+from tests.helpers import Wrapped, analyzed, blobs, fit, loader, trainer
 
 DDP = {"strategy": "ddp", "devices": 2}
 OPTIONS = {"max_samples": 64, "per_class": True}
@@ -39,19 +37,29 @@ def validate(data, module=None, settings=None, **options):
     return monitor.report and monitor.report.to_dict()
 
 
-def failing_on_second_rank(owner, name):
-    original = getattr(owner, name)
-    if dist.get_rank() == 1:
-        setattr(owner, name, lambda *args: 1 / 0)
-    try:
-        return validate(odd_loader())
-    finally:
-        setattr(owner, name, original)
+def tagger():
+    torch.manual_seed(0)
+    layers = [
+        torch.nn.Embedding(30, 8),
+        torch.nn.Linear(8, 12),
+        torch.nn.ReLU(),
+        torch.nn.Linear(12, 5),
+    ]
+    return Wrapped(torch.nn.Sequential(*layers), tagging_step)
+
+
+def tagging_step(module, batch):
+    return F.cross_entropy(module.net(batch[0]).flatten(0, 1), batch[1].flatten())
+
+
+def tagged_sentences(batch_size):
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(30, (41, 9), generator=generator)
+    is_ignored = torch.rand(tokens.shape, generator=generator) < 0.3
+    return loader(tokens, (tokens % 5).masked_fill(is_ignored, -100), batch_size=batch_size)
 
 
 def whole_fit():
-    measured, original = [], reporting.measure_rows
-    reporting.measure_rows = lambda i, names: measured.append(names) or original(i, names)
     monitor, module = GeneralizationMonitor(train_data="trainer", **OPTIONS), Wrapped()
     fit(
         monitor,
@@ -61,9 +69,8 @@ def whole_fit():
         max_epochs=2,
         **DDP,
     )
-    reporting.measure_rows = original
     alone = analyzed(module, odd_loader(), train_data=loader(*blobs(seed=1)), **OPTIONS)
-    return {"fit": monitor.report.to_dict(), "alone": alone.to_dict(), "measured": measured[-1]}
+    return {"fit": monitor.report.to_dict(), "alone": alone.to_dict()}
 
 
 def empty_loader_on_second_rank():
@@ -72,17 +79,6 @@ def empty_loader_on_second_rank():
     module.allow_zero_length_dataloader_with_multiple_devices = True
     data = loader(*(t[: 200 * (dist.get_rank() == 0)] for t in blobs()))
     return validate(data, module, {"use_distributed_sampler": False})
-
-
-def sharded():
-    new = mlp()
-    for part in (*new[::2], new):
-        fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
-    policy = ModuleWrapPolicy({torch.nn.Linear})
-    old = FullyShardedDataParallel(
-        mlp(), auto_wrap_policy=policy, device_id=torch.device("cpu"), use_orig_params=True
-    )
-    return {"fsdp2": analyzed(new).to_dict(), "fsdp1": analyzed(old).to_dict()}
 
 
 def metrics():
@@ -95,19 +91,20 @@ def metrics():
 
 
 def main():
-    results = whole_fit()
+    results = {"unconnected": unconnected()} | whole_fit()
     results |= {
         "jacobian": validate(odd_loader(), lipschitz="jacobian"),
         "no batches": validate(DataLoader(OnFirstRank(), 20)),
         "unsplit": validate(loader(), settings={"use_distributed_sampler": False}, max_samples=64),
         "whole batches": validate(DataLoader(list(loader()), batch_size=None)),
-        "preparing fails": failing_on_second_rank(distribution, "loader_facts"),
-        "capture fails": failing_on_second_rank(collector.Collector, "add"),
-        "sending fails": failing_on_second_rank(merging.SampleMerge, "parcel"),
-        "measuring fails": failing_on_second_rank(reporting, "measure_rows"),
+        "tokens": validate(tagged_sentences(8), tagger(), max_samples=100),
+        "tokens, a batch of padding": validate(tagged_sentences(10), tagger(), max_samples=100),
         "empty loader": empty_loader_on_second_rank(),
         "metrics": metrics(),
+        "groups of the user's": dist.get_pg_count(),
+        **faults(),
         **sharded(),
+        **tensor_parallel(),
     }
     Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.barrier()

@@ -37,7 +37,10 @@ def position_keys(positions: Indices, seed: int) -> Indices:
 
 @dataclass(frozen=True)
 class Numbering:
-    """Where a rank's samples stand in the whole pass, as a DistributedSampler deals them."""
+    """Where a rank's samples stand in the whole pass, as a DistributedSampler deals them.
+
+    Ranks with equal numberings read the same samples, as under tensor parallelism.
+    """
 
     rank: int = 0
     ranks: int = 1

@@ -4,20 +4,23 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, Warner
+from lightning_gendim._support.diagnostics import Failure, UnmeasurableError
 from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.capture.samples import Samples
+from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.pipeline.loader_pass import ModelFacts, RankResult
-from lightning_gendim.pipeline.merging import Parcel, SampleMerge
+from lightning_gendim.pipeline.merging import Parcel, SampleMerge, Share
 from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.tracing.tracer import is_sharded
 
 
 @dataclass(frozen=True)
 class _Offer:
     """A rank's pass, without its vectors."""
 
-    samples: Samples
+    share: Share
     facts: ModelFacts
 
 
@@ -28,6 +31,8 @@ class Gathered:
     merge: SampleMerge
     facts: ModelFacts
     parcels: list[Parcel]
+    problem: str = ""
+    """Why the parcels are empty."""
 
     def held(self, own: Samples) -> Samples:
         if not self.parcels:  # there is no other rank
@@ -36,25 +41,37 @@ class Gathered:
 
 
 def gather(
-    ranks: Ranks, own: RankResult | Failure | None, capacity: int, warner: Warner
+    run: MonitoredRun, ranks: Ranks, own: RankResult | Failure | None, numbering: Numbering | None
 ) -> Gathered:
-    """Every rank must call this. From the same offers, all of them raise or none does."""
-    offer: _Offer | Failure | None
-    if isinstance(own, RankResult):
-        offer = _Offer(replace(own.held, columns={}), own.facts)
-    else:
-        offer = own
-    merge, facts = _agree(ranks.all_gather(offer), capacity)
-    received: list[Parcel] = []
+    """Every rank must call this. All of them raise or none does."""
+
+    def offer() -> _Offer | Failure | None:
+        if not isinstance(own, RankResult):
+            return own
+        has_twins = numbering is not None and numbering.ranks < ranks.size
+        return _Offer(Share.of(own.held, numbering, has_twins and is_sharded(run.model)), own.facts)
+
+    def parcel(receiver: int) -> Parcel:
+        if not isinstance(own, RankResult):
+            return {}
+        return merge.parcel(own.held, ranks.rank, receiver)
+
+    offers = ranks.gather(offer, range(ranks.size))
+    merge, facts = ranks.together(
+        "merge the ranks' samples", lambda: _agree(offers, run.options.max_samples)
+    )
+    gathered = Gathered(merge, facts, [])
     if ranks.size == 1:
-        return Gathered(merge, facts, received)
-    for receiver in range(ranks.size):
-        parcel: Parcel = {}
-        if isinstance(own, RankResult):
-            with warner.guard("send samples to another rank"):
-                parcel = merge.parcel(own.held, ranks.rank, receiver)
-        received += ranks.gather(parcel, receiver)
-    return Gathered(merge, facts, received)
+        return gathered
+    for receiver in merge.receivers:
+        problem = ""
+        try:
+            parcels = ranks.gather(functools.partial(parcel, receiver), [receiver])
+        except UnmeasurableError as error:  # it costs the receiver's rows
+            parcels, problem = [{}] * ranks.size, str(error)
+        if receiver == ranks.rank:
+            gathered = Gathered(merge, facts, parcels, problem)
+    return gathered
 
 
 def _agree(
@@ -66,7 +83,7 @@ def _agree(
     }
     if not usable:
         raise UnmeasurableError(next(iter(failures.values()), "the loader gave no samples"))
-    merge = SampleMerge({rank: offer.samples for rank, offer in usable.items()}, capacity)
+    merge = SampleMerge({rank: offer.share for rank, offer in usable.items()}, capacity)
     if len(merge.samples) < MIN_SAMPLES:
         raise UnmeasurableError(
             f"{len(merge.samples)} samples are too few; at least {MIN_SAMPLES} are needed"

@@ -1,12 +1,13 @@
 """Which samples of several processes are kept overall, and which process measures each row."""
 
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.precision import widest_float
 from lightning_gendim.capture.samples import (
     LABELLED,
     LABELS,
@@ -14,30 +15,77 @@ from lightning_gendim.capture.samples import (
     RowInfo,
     Samples,
 )
-from lightning_gendim.capture.sampling import Indices
+from lightning_gendim.capture.sampling import Indices, Numbering
 from lightning_gendim.capture.totals import Totals
 from lightning_gendim.results.records import OUTPUT
 
 Parcel = dict[object, Tensor]
 _FOR_EVERY_ROW = (OUTPUT, LABELS, LABELLED, SAMPLE_LOSSES)
+_SPLIT = "tensor parallelism splits it among the ranks; use `analyze` on a checkpoint"
+
+Checksum = tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Share:
+    """A rank's samples without their vectors, and what tells whether another has the same."""
+
+    samples: Samples
+    numbering: Numbering | None = None
+    row_checksums: dict[str, Checksum] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, samples: Samples, numbering: Numbering | None, rows_may_be_split: bool) -> "Share":
+        checksums = {}
+        for name in samples.captured_rows:
+            if rows_may_be_split and name in samples.columns:
+                values = widest_float(samples.columns[name][: len(samples)])
+                sums = [values.sum(), values.abs().sum(), values.square().sum()]
+                checksums[name] = tuple(torch.stack(sums).tolist())
+        return cls(replace(samples, columns={}), numbering, checksums)
+
+    def has_the_place_of(self, other: "Share") -> bool:
+        return self.numbering is not None and self.numbering == other.numbering
+
+    def repeats(self, other: "Share") -> bool:
+        if self.has_the_place_of(other):
+            return True
+        ours, theirs = self.samples, other.samples
+        if ours.checksum is None or theirs.checksum is None or ours.n != theirs.n:
+            return False
+        return _match(ours.checksum, theirs.checksum)
+
+    def rows_split_with(self, other: "Share") -> list[str]:
+        """On the same samples, the ranks agree about a row unless each has only a part of it."""
+        if not self.has_the_place_of(other):
+            return []
+        return [
+            name
+            for name, checksum in self.row_checksums.items()
+            if not _match(checksum, other.row_checksums.get(name, checksum))
+        ]
 
 
 class SampleMerge:
-    """Is computed from the ranks' samples without their vectors, and so the same on every rank."""
+    """Is computed from the ranks' shares, and so the same on every rank."""
 
-    def __init__(self, by_rank: dict[int, Samples], capacity: int) -> None:
+    def __init__(self, by_rank: dict[int, Share], capacity: int) -> None:
         self._workers = list(by_rank)
         self.lead = self._workers[0]
-        distinct = {
-            rank: samples
-            for rank, samples in by_rank.items()
-            if not any(_are_the_same(samples, other) for r, other in by_rank.items() if r < rank)
-        }
+        distinct: dict[int, Samples] = {}
+        split: list[str] = []
+        for rank, share in by_rank.items():
+            first = next((by_rank[r] for r in distinct if share.repeats(by_rank[r])), None)
+            if first is None:
+                distinct[rank] = share.samples
+            else:
+                split += share.rows_split_with(first)
         self.has_repeats = len(distinct) < len(by_rank)
         keys = np.concatenate([samples.keys for samples in distinct.values()])
         largest_kept = np.sort(keys)[:capacity].max(initial=0)
         self._slots = {r: np.flatnonzero(s.keys <= largest_kept) for r, s in distinct.items()}
-        self.samples = _merged(list(distinct.values()), keys[keys <= largest_kept])
+        self.samples = _merged(list(distinct.values()), keys[keys <= largest_kept], split)
+        self.receivers = self._workers[: len(self.samples.rows)]
 
     def rows_of(self, rank: int) -> list[str]:
         if rank not in self._workers:
@@ -46,7 +94,7 @@ class SampleMerge:
 
     def parcel(self, local: Samples, sender: int, receiver: int) -> Parcel:
         rows = self.rows_of(receiver)
-        if sender not in self._slots or not rows:
+        if sender not in self._slots:
             return {}
         slots = torch.from_numpy(self._slots[sender])
         wanted = [column for column in (*rows, *_FOR_EVERY_ROW) if column in local.columns]
@@ -63,18 +111,18 @@ class SampleMerge:
         return replace(self.samples, columns=columns)
 
 
-def _are_the_same(first: Samples, second: Samples) -> bool:
-    if first.checksum is None or second.checksum is None or first.n != second.n:
-        return False
-    _, magnitude, squares = first.checksum
-    pairs = zip(first.checksum, second.checksum, (magnitude, magnitude, squares), strict=True)
+def _match(first: Checksum, second: Checksum) -> bool:
+    _, magnitude, squares = first
+    pairs = zip(first, second, (magnitude, magnitude, squares), strict=True)
     return all(abs(a - b) <= 1e-6 * margin for a, b, margin in pairs)
 
 
-def _merged(parts: list[Samples], keys: Indices) -> Samples:
+def _merged(parts: list[Samples], keys: Indices, split: list[str]) -> Samples:
     lead = parts[0]
     rows = dict(lead.rows)
     for name in rows:
+        if name in split:
+            rows[name] = RowInfo(problem=_SPLIT)
         for part in reversed(parts):
             info = part.rows.get(name, RowInfo(problem="it was not captured on every rank"))
             if info.problem:

@@ -4,6 +4,7 @@ All ranks make the same collective calls whatever has failed on them, so that no
 """
 
 from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
+from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.measure.inputs import Inputs, ReportHeader
 from lightning_gendim.measure.rows import MeasuredRow, measure_rows, unmeasured_row
 from lightning_gendim.measure.summary import summarize
@@ -16,16 +17,26 @@ from lightning_gendim.results.notes import Code, Note
 
 
 def make_report(
-    run: MonitoredRun, ranks: Ranks, header: ReportHeader, own: RankResult | Failure | None
+    run: MonitoredRun,
+    ranks: Ranks,
+    header: ReportHeader,
+    own: RankResult | Failure | None,
+    numbering: Numbering | None = None,
 ) -> Report:
-    """Every rank must call this. It raises only once no collective call is left."""
-    gathered = gather(ranks, own, run.options.max_samples, run.warner)
+    """Every rank must call this. It raises on all of them or on none."""
+    gathered = gather(run, ranks, own, numbering)
+    # Also on a rank that has failed, which would otherwise make its own choice later.
+    method, notes = ranks.together(
+        "choose the Lipschitz method", lambda: _method(run, header.dataloader_idx, gathered)
+    )
     names = gathered.merge.rows_of(ranks.rank)
-    inputs, notes, measured = None, list[Note](), dict[str, MeasuredRow]()
+    inputs, measured = None, dict[str, MeasuredRow]()
     outcome: tuple[Report, list[Note]] | Failure = Failure("no rank could make the report")
     try:
         if isinstance(own, RankResult) and names:
-            inputs, notes = _inputs(run, header.dataloader_idx, own, gathered)
+            inputs = _inputs(run, method, own, gathered)
+            if gathered.problem:
+                raise UnmeasurableError(gathered.problem)
             measured = measure_rows(inputs, names)
     except Exception as error:
         outcome = Failure(explain(error))
@@ -46,17 +57,21 @@ def make_report(
     return report
 
 
-def _inputs(
-    run: MonitoredRun, loader: int, own: RankResult, gathered: Gathered
-) -> tuple[Inputs, list[Note]]:
-    held, facts = gathered.held(own.held), gathered.facts
-    notes = list(facts.notes)
+def _method(run: MonitoredRun, loader: int, gathered: Gathered) -> tuple[str, list[Note]]:
+    """The Lipschitz method, and the report's notes so far."""
+    notes = list(gathered.facts.notes)
     method: str = run.options.lipschitz
     if method == "auto":
-        method, reason = run.lipschitz_method(loader, facts.tails, held.captured_rows)
+        rows = gathered.merge.samples.captured_rows
+        method, reason = run.lipschitz_method(loader, gathered.facts.tails, rows)
         notes.append(Note(Code.CHOICE, f"lipschitz='auto' chose {method}: {reason}"))
-    inputs = Inputs(
-        held=held,
+    return method, notes
+
+
+def _inputs(run: MonitoredRun, method: str, own: RankResult, gathered: Gathered) -> Inputs:
+    facts = gathered.facts
+    return Inputs(
+        held=gathered.held(own.held),
         train=own.train,
         reference=own.reference,
         tails=facts.tails,
@@ -66,4 +81,3 @@ def _inputs(
         predictor=facts.predictor,
         options=run.options,
     )
-    return inputs, notes

@@ -25,12 +25,12 @@ def may_have_absent_ranks(trainer: "Trainer", module: "LightningModule") -> bool
     return any(getattr(owner, flag, False) for owner in owners)
 
 
-def everyone_is_present(ranks: Ranks, validation: str) -> bool:
+def everyone_is_present(ranks: Ranks, occasion: str) -> bool:
     """All ranks that ask get the same answer: the first verdict written stands."""
     store = dist.distributed_c10d._get_default_store()
-    names = [f"lightning_gendim/{validation}/{rank}" for rank in range(ranks.size)]
+    names = [f"lightning_gendim/{occasion}/{rank}" for rank in range(ranks.size)]
     store.set(names[ranks.rank], "here")
     with contextlib.suppress(RuntimeError):  # the time ran out
         store.wait(names, PATIENCE)
     verdict = str(store.check(names))
-    return bool(store.compare_set(f"lightning_gendim/{validation}/all", "", verdict) == b"True")
+    return bool(store.compare_set(f"lightning_gendim/{occasion}/all", "", verdict) == b"True")

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from lightning_gendim._support.diagnostics import Failure, explain
+from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.measure.inputs import ReportHeader
 from lightning_gendim.pipeline.loader_pass import LoaderPass
 from lightning_gendim.pipeline.ranks import Ranks
@@ -26,16 +27,22 @@ class Validation:
     def __init__(
         self, trainer: "Trainer", module: "LightningModule", run: MonitoredRun, ranks: Ranks
     ) -> None:
+        """Every rank must call this. It raises on all of them or on none."""
         self._trainer, self._run, self._ranks = trainer, run, ranks
-        self._expected = facts.expected_batches(trainer)
+        ranks.together("start its passes", lambda: self._prepare(module))
+
+    def _prepare(self, module: "LightningModule") -> None:
+        self._expected = facts.expected_batches(self._trainer)
         self._batches: Counter[int] = Counter()
+        self._numberings: dict[int, Numbering] = {}
         self.loaders = range(len(self._expected))
         self._passes = {index: self._start_pass(module, index) for index in self.loaders}
 
     def _start_pass(self, module: "LightningModule", index: int) -> LoaderPass | Failure:
-        """Never raises: a rank that made no report would leave the others waiting."""
+        """A fault costs only this rank's share of this loader."""
         try:
             loader = distribution.loader_facts(self._trainer, index, self._ranks)
+            self._numberings[index] = loader.numbering
             return LoaderPass(self._run, facts.host_of(self._trainer, module), loader)
         except Exception as error:
             return Failure(explain(error))
@@ -53,16 +60,18 @@ class Validation:
 
     def report(self, header: ReportHeader) -> Report:
         """Every rank must call this, once for each loader."""
-        found = self._passes.pop(header.dataloader_idx)
+        index = header.dataloader_idx
+        found = self._passes.pop(index)
         if isinstance(found, Failure):
             return make_report(self._run, self._ranks, header, found)
-        notes = self._notes(header.dataloader_idx)
-        return make_report(self._run, self._ranks, header, found.result(notes))
+        own = found.result(self._notes(index))
+        return make_report(self._run, self._ranks, header, own, self._numberings[index])
 
     def _notes(self, index: int) -> list[Note]:
         notes = []
         if self._ranks.size < self._trainer.world_size:
-            text = "not every rank takes part, so this is one rank's share of the samples"
+            cause = self._ranks.problem or "not every rank takes part"
+            text = f"{cause}, so this is one rank's share of the samples"
             notes.append(Note(Code.SAMPLES, text, warns=True, subject="absent ranks"))
         seen, expected = self._batches[index], self._expected[index]
         if seen < expected < math.inf:

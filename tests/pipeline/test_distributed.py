@@ -9,7 +9,8 @@ from lightning_gendim import GeneralizationMonitor
 from lightning_gendim.functional import intrinsic_dimension
 from lightning_gendim.metrics import IntrinsicDimension
 from lightning_gendim.storage.formats import decode
-from tests.distributed_runs import odd_loader
+from tests.distributed_faults import STAGES
+from tests.distributed_runs import odd_loader, tagged_sentences, tagger
 from tests.helpers import (
     FIELDS,
     ROOT,
@@ -19,6 +20,7 @@ from tests.helpers import (
     blobs,
     fit,
     trainer,
+    validated,
 )
 
 LOOPBACK = {
@@ -54,8 +56,18 @@ def test_two_ranks_give_the_single_process_numbers(ranks):
     assert_same_numbers(shared_report(ranks, "jacobian"), expected)
 
 
-def test_the_layers_are_shared_out(ranks):
-    assert [rank["measured"] for rank in ranks] == [["net.1", "output"], ["net.3"]]
+@pytest.mark.parametrize("name", ["tokens", "tokens, a batch of padding"])
+def test_labelled_tokens_give_the_single_process_numbers(ranks, name):
+    together = shared_report(ranks, name)
+    alone = validated(tagger(), tagged_sentences(7), max_samples=100)
+    labels = tagged_sentences(7).dataset.tensors[1]
+    assert (together.unit, together.n, together.n_positions) == (
+        "position",
+        41,
+        (labels >= 0).sum(),
+    )
+    assert_same_numbers(together, alone)
+    assert together.certified_error == pytest.approx(alone.certified_error)
 
 
 def test_a_rank_without_batches(ranks):
@@ -75,13 +87,54 @@ def test_a_repeated_batch_of_padding_is_dropped(ranks):
 
 
 def test_a_failure_on_one_rank(ranks):
-    assert shared_report(ranks, "preparing fails").n == 101
+    assert shared_report(ranks, "preparing fails").n == 100
     report = shared_report(ranks, "capture fails")
-    assert report.n == 101
-    assert "rank 1's samples are left out: ZeroDivisionError" in all_notes(report)
+    assert report.n == 100
+    assert "rank 1's samples are left out: MemoryError" in all_notes(report)
+
+
+def test_each_rank_measures_its_own_rows(ranks):
     report = shared_report(ranks, "measuring fails")
     assert [row.bound is None for row in report.layers] == [False, True, False]
-    assert shared_report(ranks, "sending fails").best_layer is None
+
+
+def test_the_first_rank_warns_when_its_own_pass_fails(ranks):
+    first, second = (rank["first rank's capture fails"] for rank in ranks)
+    assert first["reports"] == second["reports"]
+    assert decode(first["reports"][0])[0].n == 100
+    assert len(first["warnings"]) == 1
+    assert "rank 0's samples are left out: MemoryError" in first["warnings"][0]
+    assert not second["warnings"]
+
+
+@pytest.mark.parametrize("faulty", [0, 1])
+@pytest.mark.parametrize("stage", STAGES)
+def test_no_memory_on_one_rank_costs_one_validation_at_most(ranks, stage, faulty):
+    whole = shared_report(ranks, "no fault")
+    first, second = (rank[f"{stage} on {faulty}"] for rank in ranks)
+    assert len(first) == len(STAGES[stage][2])
+    for ours, theirs in zip(first, second, strict=True):
+        assert ours["reports"] == theirs["reports"]
+        assert any(f"rank {faulty} could not" in w and "MemoryError" in w for w in ours["warnings"])
+        *spoilt, later = (decode(report)[0] for report in ours["reports"])
+        assert_same_numbers(later, whole)
+        for report in spoilt:  # some rows are lost, and nothing else changes
+            assert (report.n, report.certified_error) == (200, whole.certified_error)
+            for row, expected in zip(report.layers, whole.layers, strict=True):
+                assert row.wasserstein in (None, expected.wasserstein)
+                assert row.bound in (None, expected.bound)
+
+
+def test_ranks_that_cannot_connect_report_their_own_shares(ranks):
+    for rank in ranks:
+        assert decode(rank["unconnected"]["reports"][0])[0].n == 100
+    (warning,) = ranks[0]["unconnected"]["warnings"]
+    assert "could not connect over gloo" in warning
+
+
+def test_one_private_group_serves_every_run(ranks):
+    assert [rank["groups of the user's"] for rank in ranks] == [1, 1]
+    assert [rank["one link"] for rank in ranks] == [True, True]
 
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
@@ -89,6 +142,28 @@ def test_sharded_models_use_their_full_weights(ranks, kind):
     report = shared_report(ranks, kind)
     assert report["1"].lipschitz_method == "spectral"
     assert_same_numbers(report, analyzed())
+
+
+@pytest.mark.parametrize("kind", ["original parameters", "flat parameters"])
+def test_fsdp_around_the_whole_module(ranks, kind):
+    assert ranks[0][kind] == ranks[1][kind]
+    assert "the wrapper that gathers its sharded weights" in ranks[0][kind]["refusal"]
+    assert len(ranks[0][kind]["reports"]) == 2
+    for report in ranks[0][kind]["reports"]:
+        assert decode(report)[0].layers[0].lipschitz_method == "spectral"
+        assert_same_numbers(decode(report)[0], analyzed())
+
+
+@pytest.mark.parametrize("name", ["tensor parallel", "tensor parallel, no sampler"])
+def test_tensor_parallel_ranks_count_once(ranks, name):
+    report, alone = shared_report(ranks, name), validated(max_samples=64, lipschitz="empirical")
+    assert (report.n, report.n_kept, report.error) == (200, 64, alone.error)
+    assert report.certified_error == pytest.approx(alone.certified_error)
+    assert report["net.1"].diameter is None
+    assert "splits it among the ranks" in all_notes(report)
+    for row in ("net.3", "output"):
+        for field in FIELDS:
+            assert getattr(report[row], field) == pytest.approx(getattr(alone[row], field), 1e-4)
 
 
 def test_metrics_over_ranks(ranks):
