@@ -5,16 +5,19 @@ python -m benchmarks.scaling [--device cuda]
 
 import multiprocessing
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
+import lightning as L
 import psutil
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from benchmarks import command, models
+from benchmarks.heavy_steps import JOBS
 from benchmarks.stopwatch import stopwatch
 from lightning_gendim import GeneralizationMonitor, analyze
 
@@ -26,6 +29,8 @@ class Case:
     rows: int = 4
     validation_size: int = 8192
     resnet50: bool = False
+    job: tuple[str, int] | None = None
+    """One of the heavy steps and its size, in place of the rest."""
 
 
 BASE = Case()
@@ -36,6 +41,7 @@ CASES = {
     **{f"{n} rows": replace(BASE, rows=n) for n in (8, 16)},
     "ten times the validation set": replace(BASE, validation_size=81_920),
     "ResNet-50 at 224 px, 8 rows": Case(rows=8, validation_size=2048, resnet50=True),
+    **{f"{n:,} {name}": Case(job=(name, n)) for name, (_, sizes) in JOBS.items() for n in sizes},
 }
 
 
@@ -48,19 +54,28 @@ class RandomBatches(IterableDataset):
             yield torch.randn(self.shape), torch.randint(10, self.shape[:1])
 
 
-def validate(case: Case, device: str, monitored: bool) -> tuple[float, int]:
-    """Seconds inside the monitor, and the peak of memory above what the process held before."""
-    command.quieten_and_seed()
+def _set_up(case: Case) -> tuple[L.LightningModule, Iterable[Any], list[str] | None]:
+    if case.job is not None:
+        name, size = case.job
+        job = JOBS[name][0](size)
+        return job.module, job, None
     if case.resnet50:
         net, layers, shape = models.resnet(50), None, (16, 3, 224, 224)
     else:
         net = models.mlp(32, *[case.width, 32] * (case.rows - 1), 10)
         layers, shape = [f"net.{4 * row + 1}" for row in range(case.rows - 1)], (128, 32)
+    data = DataLoader(RandomBatches(case.validation_size, shape), batch_size=None)
+    return models.Classifier(net), data, layers
+
+
+def validate(case: Case, device: str, monitored: bool) -> tuple[float, int]:
+    """Seconds inside the monitor, and the peak of memory above what the process held before."""
+    command.quieten_and_seed()
+    module, data, layers = _set_up(case)
     warm_up = [(torch.randn(9, 2), torch.zeros(9))]  # pays for imports and first kernels
     analyze(nn.Linear(2, 2).to(device), warm_up, progress=False)
     monitors = [GeneralizationMonitor(layers, max_samples=case.max_samples)] if monitored else []
     trainer = models.quiet_trainer(*monitors, accelerator=device)
-    data = DataLoader(RandomBatches(case.validation_size, shape), batch_size=None)
 
     process, done = psutil.Process(), threading.Event()
     resident = [process.memory_info().rss]
@@ -71,11 +86,12 @@ def validate(case: Case, device: str, monitored: bool) -> tuple[float, int]:
 
     threading.Thread(target=watch_memory, daemon=True).start()
     with stopwatch() as by_part:  # two whole runs can differ by more than the monitor takes
-        trainer.validate(models.Classifier(net), data, verbose=False)
+        trainer.validate(module, data, verbose=False)
     seconds = sum(by_part.values())
     done.set()
     for monitor in monitors:
-        assert sum(row.wasserstein is not None for row in monitor.report.layers) == case.rows
+        rows = monitor.report.layers
+        assert all(row.bound is not None for row in rows) and (case.job or len(rows) == case.rows)
     on_gpu = device == "cuda"
     return seconds, torch.cuda.max_memory_allocated() if on_gpu else max(resident) - resident[0]
 
@@ -92,7 +108,7 @@ def main() -> None:
     if not any(arguments.only in name for name in CASES):
         parser.error(f"no case's name holds {arguments.only!r}; they are {list(CASES)}")
     memory = "GPU memory" if arguments.device == "cuda" else "memory"
-    print(f"\n| Case | Time in the monitor | A row | Added peak {memory} |\n|---|---|---|---|")
+    print(f"\n| Case | Time in the monitor | Added peak {memory} |\n|---|---|---|")
     plain: dict[Case, int] = {}
     for name, case in CASES.items():
         if arguments.only in name:
@@ -101,7 +117,7 @@ def main() -> None:
                 _, plain[unmonitored] = in_fresh_process(unmonitored, arguments.device, False)
             seconds, peak = in_fresh_process(case, arguments.device, True)
             size = peak - plain[unmonitored]
-            cells = f"{seconds:.2f} s | {seconds / case.rows:.2f} s | {size / 1e6:,.0f} MB"
+            cells = f"{seconds:.2f} s | {size / 1e6:,.0f} MB"
             print(f"| {name} | {cells} |", flush=True)
 
 

@@ -166,6 +166,8 @@ def _summary(report: ReportData) -> list[_Text]:
             add(f"{text}.", "held_out_loss")
         else:
             text += f"; clipped at {number(report.loss_clip)}"
+            if report.n_positions is not None:
+                text += " and averaged by example"
             text += f", certified at most {shown['certified_loss']} ({delta})."
             add(text, "held_out_loss", "certified_loss")
     if report.gap is not None:
@@ -178,6 +180,12 @@ def _summary(report: ReportData) -> list[_Text]:
         if getattr(report, quantity.name) is not None:
             add(f"{quantity.title} {shown[quantity.name]}.", quantity.name)
     return lines
+
+
+def _listed(names: list[str], report: ReportData) -> str:
+    if len(names) == len(report.layers) > 3:
+        return "every row"
+    return ", ".join(names)
 
 
 def _notes(report: ReportData) -> list[str]:
@@ -193,7 +201,7 @@ def _notes(report: ReportData) -> list[str]:
         "it is not the gap, and not a number to stop on",
         subject,
         *report.notes,
-        *(f"{', '.join(names)}: {note}" for note, names in rows_by_note.items()),
+        *(f"{_listed(names, report)}: {note}" for note, names in rows_by_note.items()),
     ]
 
 

@@ -13,7 +13,7 @@ from lightning_gendim._support.isolation import evaluation_mode, private_randomn
 from lightning_gendim._support.structures import Path, map_tensors
 from lightning_gendim.measure.inputs import ReportHeader
 from lightning_gendim.options import ForwardFunction, LayerPattern, Options
-from lightning_gendim.pipeline.host import Host, LoaderFacts
+from lightning_gendim.pipeline.host import Host, LoaderFacts, announced_batch_size
 from lightning_gendim.pipeline.loader_pass import LoaderPass
 from lightning_gendim.pipeline.ranks import Ranks
 from lightning_gendim.pipeline.reporting import make_report
@@ -67,9 +67,7 @@ def analyze(
     host = _host_of(model)
     forward = checked.forward_fn or default_forward
     run = MonitoredRun(model, checked, Warner())
-    measurement = LoaderPass(
-        run, host, LoaderFacts(batch_size=getattr(dataloader, "batch_size", None))
-    )
+    measurement = LoaderPass(run, host, LoaderFacts(batch_size=announced_batch_size(dataloader)))
     with evaluation_mode(model), private_randomness(checked.seed, host.device), torch.no_grad():
         try:
             for raw in tqdm(dataloader, desc="Analyzing", disable=not progress, leave=False):

@@ -34,3 +34,10 @@ class LoaderFacts:
     index: int = 0
     numbering: Numbering = field(default_factory=Numbering)
     batch_size: int | None = None
+
+
+def announced_batch_size(loader: Any) -> int | None:
+    for owner in (loader, getattr(loader, "batch_sampler", None)):
+        if isinstance(size := getattr(owner, "batch_size", None), int):
+            return size
+    return None

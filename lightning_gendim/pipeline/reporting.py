@@ -5,6 +5,7 @@ All ranks make the same collective calls whatever has failed on them, so that no
 
 from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
 from lightning_gendim.capture.sampling import Numbering
+from lightning_gendim.lipschitz.tails import automatic_method
 from lightning_gendim.measure.inputs import Inputs, ReportHeader
 from lightning_gendim.measure.rows import MeasuredRow, measure_rows, unmeasured_row
 from lightning_gendim.measure.summary import summarize
@@ -26,9 +27,7 @@ def make_report(
     """Every rank must call this. It raises on all of them or on none."""
     gathered = gather(run, ranks, own, numbering)
     # Also on a rank that has failed, which would otherwise make its own choice later.
-    method, notes = ranks.together(
-        "choose the Lipschitz method", lambda: _method(run, header.dataloader_idx, gathered)
-    )
+    method, notes = ranks.together("choose the Lipschitz method", lambda: _method(run, gathered))
     names = gathered.merge.rows_of(ranks.rank)
     inputs, measured = None, dict[str, MeasuredRow]()
     outcome: tuple[Report, list[Note]] | Failure = Failure("no rank could make the report")
@@ -57,13 +56,13 @@ def make_report(
     return report
 
 
-def _method(run: MonitoredRun, loader: int, gathered: Gathered) -> tuple[str, list[Note]]:
+def _method(run: MonitoredRun, gathered: Gathered) -> tuple[str, list[Note]]:
     """The Lipschitz method, and the report's notes so far."""
     notes = list(gathered.facts.notes)
     method: str = run.options.lipschitz
     if method == "auto":
         rows = gathered.merge.samples.captured_rows
-        method, reason = run.lipschitz_method(loader, gathered.facts.tails, rows)
+        method, reason = automatic_method(gathered.facts.tails, rows)
         notes.append(Note(Code.CHOICE, f"lipschitz='auto' chose {method}: {reason}"))
     return method, notes
 

@@ -1,6 +1,6 @@
 """What lasts from one validation to the next."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -8,7 +8,6 @@ from torch import nn
 from lightning_gendim._support.diagnostics import UnmeasurableError, Warner
 from lightning_gendim._support.isolation import private_randomness
 from lightning_gendim.lipschitz.norms import NormCache
-from lightning_gendim.lipschitz.tails import Tail, automatic_method
 from lightning_gendim.options import Options
 from lightning_gendim.pipeline.host import Host
 from lightning_gendim.pipeline.subsets import FixedSubset
@@ -18,7 +17,7 @@ from lightning_gendim.tracing.tracer import is_sharded
 
 
 class MonitoredRun:
-    """A model with its options, and the choices that are made once for it.
+    """A model with its options, and the norms and subsets that are kept for it.
 
     Construction raises a ValueError if the options do not fit the model.
     """
@@ -28,7 +27,6 @@ class MonitoredRun:
         self.selection = select(model, options)
         self._modules = list(model.modules())
         self.norms = NormCache()
-        self._methods: dict[tuple[object, ...], tuple[str, str]] = {}
         self._subsets: dict[str, FixedSubset] = {}
         if self.needs_extra_passes and is_sharded(model):
             raise ValueError(
@@ -53,12 +51,6 @@ class MonitoredRun:
         for note in notes:
             if note.warns:
                 self.warner.warn(note.topic, note.warning)
-
-    def lipschitz_method(
-        self, loader: int, tails: dict[str, Tail], rows: Sequence[str]
-    ) -> tuple[str, str]:
-        """What `"auto"` means, and why. It stays while the rows do, so curves compare."""
-        return self._methods.setdefault((loader, *rows), automatic_method(tails, rows))
 
     def subset(self, option: str, host: Host) -> FixedSubset:
         """The fixed samples of `train_data` or `reference_data`."""

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from lightning_gendim.capture.sampling import Numbering
-from lightning_gendim.pipeline.host import LoaderFacts
+from lightning_gendim.pipeline.host import LoaderFacts, announced_batch_size
 from lightning_gendim.pipeline.ranks import Ranks
 from lightning_gendim.trainer.connecting import connected_ranks
 from lightning_gendim.trainer.facts import evaluation_loaders
@@ -30,7 +30,7 @@ def loader_facts(trainer: "Trainer", index: int, ranks: Ranks) -> LoaderFacts:
     if index < len(loaders):
         loader = loaders[index]
     numbering = _numbering_of(loader) or _data_parallel_place(trainer, ranks)
-    return LoaderFacts(index, numbering, getattr(loader, "batch_size", None))
+    return LoaderFacts(index, numbering, announced_batch_size(loader))
 
 
 def _data_parallel_place(trainer: "Trainer", ranks: Ranks) -> Numbering:

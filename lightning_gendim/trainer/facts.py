@@ -47,7 +47,8 @@ def _trained_samples(trainer: "Trainer") -> int | None:
     in_order = isinstance(sampler, SequentialSampler) or not getattr(sampler, "shuffle", True)
     if not in_order or trainer.num_training_batches >= len(loader):
         return None
-    return int(trainer.num_training_batches) * loader.batch_size * trainer.world_size
+    replicas: int = getattr(sampler, "num_replicas", trainer.world_size)
+    return int(trainer.num_training_batches) * loader.batch_size * replicas
 
 
 def evaluation_loaders(trainer: "Trainer") -> list[Any]:
