@@ -31,7 +31,7 @@ PARTS: Parts = {
         (Watch, "exit"),
         (Recorder, "_safely"),
     ],
-    "Lightning's `log_dict`": [(LightningModule, "log_dict")],
+    "Lightning's `log`": [(LightningModule, "log")],
     "Other terms, the report and its files": [(Session, "end_epoch"), (Session, "end_evaluation")],
     "Figures": [(Board, "draw")],
 }

@@ -70,13 +70,13 @@ class TaskFinder:
         steps = [step.op for step in steps_from(self._nodes, first)[1:]]
         if node is None or callable(self._layout.reduce) or self._layout.views > 1:
             raise UnmeasurableError("the step scores a part of the output")
-        problem = UnmeasurableError("the output has no axis of classes")
+        problem = "the output has no axis of classes"
         for arrangement in self._arrangements(task.loss, node.shape, first):
             tried = replace(task, arrangement=arrangement, on_output=True)
             try:
                 pairs = self._batch.pairs(tried, predictor, self._nodes, with_owners=False)
             except UnmeasurableError as error:
-                problem = error
+                problem = str(error)
                 continue
             if _leaves_columns_out(pairs, predictor):
                 raise UnmeasurableError("the step scores some columns of the output")
@@ -86,7 +86,7 @@ class TaskFinder:
             return self._finished(
                 replace(tried, link=link, lined_up=lined_up), predictor, pairs, node
             )
-        raise problem
+        raise UnmeasurableError(problem)
 
     def _arrangements(
         self, loss: str, shape: tuple[int, ...], first: Comparison

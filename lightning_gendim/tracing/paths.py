@@ -7,8 +7,10 @@ taken the same path.
 from collections.abc import Callable, Collection
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_gendim._support.structures import leaves, tensors_in
 from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.modes import PausableMode, is_being_traced
 from lightning_gendim.tracing.operations import operation_name
@@ -29,6 +31,7 @@ class Paths(PausableMode, Observer):
         self._starts, self._end = starts, end
         self._is_on = self._is_wanted = False
         self._fused: Call | None = None
+        self._activations = WeakIdKeyDictionary()
 
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._fused is None and isinstance(call.module, UNRECORDED):
@@ -38,6 +41,9 @@ class Paths(PausableMode, Observer):
 
     def exit(self, call: Call, output: Any) -> None:
         self.returns[call] = len(self.operations)
+        if self._starts is None or call is self._fused or call.name in self._starts:
+            for _, tensor in leaves(output):
+                self._activations[tensor] = True
         if call is self._fused:
             self._fused = None
         if self._starts is not None and call.name in self._starts:
@@ -67,9 +73,16 @@ class Paths(PausableMode, Observer):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        is_a_value = result is None or isinstance(result, Tensor) or type(result) in (tuple, list)
-        if is_a_value and not is_being_traced():
-            self.operations.append(_described(func, (*args, *kwargs.values())))
+        arguments = (*args, *kwargs.values())
+        results = tensors_in(result)
+        if getattr(func, "__name__", "") == "__setitem__":
+            results = tensors_in(args[:1])
+        # Work on weights alone, such as gathering them or filling a cache, is no part of a path.
+        is_on_the_path = results and any(map(self._activations.__contains__, tensors_in(arguments)))
+        if is_on_the_path and not is_being_traced():
+            self.operations.append(_described(func, arguments))
+            for tensor in results:
+                self._activations[tensor] = True
         return result
 
 

@@ -77,6 +77,8 @@ class Recorder(PausableMode):
         origin = self._origins.get(tensor)
         if isinstance(origin, Node):
             return origin
+        if self._copy_weights and isinstance(tensor, nn.Parameter):  # gathering writes into it
+            return None
         if self._writes and (found := self._writes.get(storage_address(tensor))):
             storage, write = found
             if storage() is not None:  # or else the address is another tensor's by now

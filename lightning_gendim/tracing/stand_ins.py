@@ -34,6 +34,12 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript reads a method's source and its globals, and asks what it is first."""
+        kind: type = self.__wrapped__.__class__
+        return kind
+
     def __reduce__(self) -> tuple[Any, ...]:
         """For a module that copies its attributes itself, without asking for its state."""
         if self._slot == CALL:
