@@ -17,8 +17,11 @@ from lightning_gendim.options import (
     TransportMethod,
     Unit,
 )
+from lightning_gendim.pipeline.ranks import Ranks
 from lightning_gendim.report import Report
+from lightning_gendim.trainer.distribution import ranks_of
 from lightning_gendim.trainer.history import History
+from lightning_gendim.trainer.roll_call import Attendance
 from lightning_gendim.trainer.session import Session
 
 
@@ -103,7 +106,7 @@ class GeneralizationMonitor(Callback):
         self._options = Options(**given)
         self._history = History()
         self._stage = "fit"
-        self._calls = 0
+        self._attendance = Attendance(Ranks())
         self._session: Session | None = None
 
     @property
@@ -127,18 +130,19 @@ class GeneralizationMonitor(Callback):
         self._history.load_state_dict(state_dict, resuming=self._stage == "fit")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None}
+        return {**vars(self), "_session": None, "_attendance": Attendance(Ranks())}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stage, self._session = str(getattr(stage, "value", stage)), None
-        self._calls += 1
+        # Here, since a rank whose loader is empty may get no later hook.
+        self._attendance = Attendance(ranks_of(trainer))
         self._history.start_call()
 
     def _started(self, trainer: Trainer, module: LightningModule) -> Session:
         # Not in `setup`: the module may build its layers only in `configure_model`.
         if self._session is None:
             self._session = Session(
-                trainer, module, self._options, self._history, self._stage, self._calls
+                trainer, module, self._options, self._history, self._stage, self._attendance
             )
         return self._session
 

@@ -77,6 +77,7 @@ def empty_loader_on_second_rank():
     roll_call.PATIENCE = timedelta(seconds=1)
     module = Wrapped()
     module.allow_zero_length_dataloader_with_multiple_devices = True
+    validate(loader(), module, {"use_distributed_sampler": False})  # its answers must not count
     data = loader(*(t[: 200 * (dist.get_rank() == 0)] for t in blobs()))
     return validate(data, module, {"use_distributed_sampler": False})
 

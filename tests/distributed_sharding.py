@@ -11,6 +11,7 @@ from lightning_gendim import GeneralizationMonitor
 from tests.helpers import Wrapped, analyzed, fit, loader, mlp, trainer
 
 CPU = torch.device("cpu")
+FSDP2_RUNS_ON_A_CPU = hasattr(torch.cpu.Stream, "record_event")
 
 
 class WrappingFromOutside(DDPStrategy):
@@ -61,8 +62,10 @@ def sharded():
     old = FullyShardedDataParallel(
         mlp(), auto_wrap_policy=policy, device_id=CPU, use_orig_params=True
     )
-    return {
-        "fsdp2": analyzed(new).to_dict(),
+    found = {}
+    if FSDP2_RUNS_ON_A_CPU:
+        found["fsdp2"] = analyzed(new).to_dict()
+    return found | {
         "fsdp1": analyzed(old).to_dict(),
         "original parameters": wrapped_from_outside(True),
         "flat parameters": wrapped_from_outside(False),

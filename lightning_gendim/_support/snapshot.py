@@ -4,6 +4,7 @@ One walk finds the objects. Each one that has contents or a random state gets th
 """
 
 import functools
+import itertools
 import logging
 import operator
 import queue
@@ -11,7 +12,7 @@ import random
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -24,6 +25,7 @@ _MOST_OBJECTS = 200_000
 _LONGEST_SEARCHED = 1024
 """The items of a longer container are data."""
 _MOST_COPIED_VALUES = 2**24
+_PROBES = np.random.default_rng(0).random(4096)
 _CONTAINERS = (list, dict, set, deque, bytearray)
 _NOT_SEARCHED = (type, ModuleType, Tensor, np.ndarray, str, bytes, int, float)
 _SHARED_WITH_THREADS = (logging.Logger, logging.Handler, queue.Queue, threading.Thread)
@@ -88,26 +90,55 @@ def _used_by(function: FunctionType, through_code: bool) -> list[Any]:
 
 def _slots_of(value: Any) -> dict[str, Any]:
     names = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-    return {name: getattr(value, name) for name in names if name[0] != "_" and hasattr(value, name)}
+    return {n: getattr(value, n) for n in names if not n.startswith("__") and hasattr(value, n)}
 
 
 @contextmanager
-def restored(objects: Iterable[Any]) -> Iterator[None]:
-    """Give containers their contents back, and generators their states. Arrays are left alone."""
-    with _undone([undo for value in objects if (undo := _undo_for(value))]):
+def restored(objects: list[Any]) -> Iterator[None]:
+    """Give a data set's containers their contents back, and its generators their states.
+
+    Its arrays are too large to copy. If one is written to, the containers are left too: they may
+    record which samples have been prepared in place.
+    """
+    marks = list(map(_mark_of_writes, objects))
+    changes = list(map(_undo_changes, objects))
+
+    def undo_changes() -> None:
+        if marks == list(map(_mark_of_writes, objects)):
+            _run_all(changes)
+
+    with _undone([*map(_undo_draws, objects), undo_changes]):
         yield
+
+
+def _mark_of_writes(value: Any) -> object:
+    if isinstance(value, Tensor) and not value.is_inference():
+        return value._version
+    if isinstance(value, np.ndarray) and value.flags.writeable and value.size:
+        places = (_PROBES[: 4 * value.size] * value.size).astype(np.int64)
+        return np.asarray(value).flat[places].tobytes()
+    return None
 
 
 @contextmanager
 def preserved_state(model: nn.Module) -> Iterator[None]:
-    """As `restored`, for all that a model holds, and for its tensors too but for the weights."""
+    """Restore all that a model holds: containers, generators, and tensors that are not trained."""
     objects = reachable(model, through_code=False, skipped=(Dataset, DataLoader))
     # A look-up rescales the rows of an embedding with `max_norm`.
     renormed = [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm]
-    arrays = {id(tensor): tensor for tensor in (*model.buffers(), *renormed)}
+    arrays = {id(tensor): tensor for tensor in (*model.buffers(), *renormed, *_frozen(model))}
     arrays.update((id(value), value) for value in objects if _is_a_small_array(value))
-    with _undone(list(map(_undo_writes, arrays.values()))), restored(objects):
+    undos = [*map(_undo_changes, objects), *map(_undo_draws, objects)]
+    with _undone([*undos, *map(_undo_writes, arrays.values())]):
         yield
+
+
+def _frozen(model: nn.Module) -> list[nn.Parameter]:
+    """`forward` may update these, as a codebook's. The smallest, so that no backbone is copied."""
+    frozen = [p for p in model.parameters() if type(p) is nn.Parameter and not p.requires_grad]
+    frozen.sort(key=Tensor.numel)
+    totals = itertools.accumulate(map(Tensor.numel, frozen))
+    return [p for p, total in zip(frozen, totals, strict=True) if total <= _MOST_COPIED_VALUES]
 
 
 def _is_a_small_array(value: Any) -> bool:
@@ -118,24 +149,34 @@ def _is_a_small_array(value: Any) -> bool:
 
 
 @contextmanager
-def _undone(undos: list[Undo]) -> Iterator[None]:
+def _undone(undos: list[Undo | None]) -> Iterator[None]:
     try:
         yield
     finally:
-        for undo in undos:
-            undo()
+        _run_all(undos)
 
 
-def _undo_for(value: Any) -> Undo | None:
-    if isinstance(value, _CONTAINERS):
-        return functools.partial(_refill, value, _contents(value))
+def _run_all(undos: list[Undo | None]) -> None:
+    """Also those after one that fails."""
+    with ExitStack() as stack:
+        for undo in filter(None, reversed(undos)):
+            stack.callback(undo)
+
+
+def _undo_draws(value: Any) -> Undo | None:
     if isinstance(value, np.random.Generator):
         return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     if isinstance(value, torch.Generator | np.random.RandomState):
         state: Any = value.get_state()
         return functools.partial(value.set_state, state)
-    if type(value) is random.Random:
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return functools.partial(value.setstate, value.getstate())
+    return None
+
+
+def _undo_changes(value: Any) -> Undo | None:
+    if isinstance(value, _CONTAINERS):
+        return functools.partial(_refill, value, _contents(value))
     if slots := _slots_of(value):
         return functools.partial(_reset_slots, value, slots)
     return None
@@ -178,6 +219,10 @@ def _undo_writes(array: Any) -> Undo:
 def _rewrite(tensor: Tensor, before: Tensor) -> None:
     if tensor.shape != before.shape:  # a quantization observer resizes its statistics
         tensor.data = before
-    elif not torch.equal(tensor, before):
+    elif not (torch.equal(tensor, before) or _differ_only_by_nan(tensor, before)):
         with torch.inference_mode(tensor.is_inference()):
             tensor.detach().copy_(before)
+
+
+def _differ_only_by_nan(tensor: Tensor, before: Tensor) -> bool:
+    return tensor.is_floating_point() and torch.allclose(tensor, before, 0, 0, equal_nan=True)

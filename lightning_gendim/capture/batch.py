@@ -42,8 +42,8 @@ class CapturedBatch:
     pairs: Pairs | None = None
     label_problem: str = ""
     is_skipped: bool = False
-    paths: dict[str, list[Operation]] = field(default_factory=dict)
-    """For each hidden row, the operations from it to the output, where those were noted."""
+    paths: list[dict[str, list[Operation]]] = field(default_factory=list)
+    """For each scored forward pass and hidden row, the operations from it to the output."""
 
 
 class Sampler:

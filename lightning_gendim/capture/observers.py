@@ -21,7 +21,7 @@ from lightning_gendim.results.records import OUTPUT
 from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.naming import CallKey
-from lightning_gendim.tracing.paths import Operation, Paths
+from lightning_gendim.tracing.paths import Operation, Paths, without_data
 from lightning_gendim.tracing.tracer import Tracer
 
 Rows = dict[str, list[Activation] | str]
@@ -59,15 +59,23 @@ def _excerpt(result: Any, layout: Layout) -> Tensor:
     return rows[:, :: max(1, rows.shape[1] // _EXCERPT_WIDTH)].clone()
 
 
-def paths_to_the_output(paths: Paths, plan: Plan, forward: int) -> dict[str, list[Operation]]:
-    """For each hidden row that ran in that forward pass, the operations from it to the output."""
+def paths_to_the_output(
+    paths: Paths, plan: Plan, forwards: list[int]
+) -> list[dict[str, list[Operation]]]:
+    """For each forward pass, and each hidden row that ran in it, its operations to the output."""
     turns = turns_of(list(paths.returns), plan.output.module)
     returns = {turns[call.key]: count for call, count in paths.returns.items()}
-    end = returns.get(Turn(forward, (plan.output.module, 0)), 0)
-    starts = {
-        row.name: returns.get(row.turn.moved(forward - plan.output.forward)) for row in plan.hidden
-    }
-    return {name: paths.operations[at:end] for name, at in starts.items() if at is not None}
+    results = {turns[call.key]: made for call, made in paths.results.items()}
+    found = []
+    for forward in forwards:
+        last = Turn(forward, (plan.output.module, 0))
+        end = returns.get(last, 0)
+        made = results.get(last, {}).get(plan.output.layout.path, end)
+        shift = forward - plan.output.forward
+        starts = {row.name: returns.get(row.turn.moved(shift)) for row in plan.hidden}
+        operations = paths.operations[:made] + list(map(without_data, paths.operations[made:end]))
+        found.append({name: operations[at:] for name, at in starts.items() if at is not None})
+    return found
 
 
 def _all_or_why_not(parts: list[Activation | str]) -> list[Activation] | str:

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from lightning_gendim._support.precision import rounding_of, to_float64
 from lightning_gendim.geometry.cloud import Cloud
-from lightning_gendim.geometry.distances import self_distances
+from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.lipschitz.tails import Spectral
 
-_SAMPLES = 256
+_ANCHORS = 64
 _ROUNDINGS = 8  # room for those of a whole tail
 # Of a vector's norm. Autocast and TF32 can round inside a tail whose two ends are float32.
 _ERROR = _ROUNDINGS * rounding_of(torch.bfloat16)
@@ -17,23 +17,27 @@ _SKETCH_DISTORTION, _SKETCH_SHARE = 1.5, 0.05
 
 
 class Witnesses:
-    """The outputs of the first few samples, which come in a random order."""
+    """Every kept sample's output, paired with those of the first few, whose order is random."""
 
     def __init__(self, outputs: Tensor, rounding: float) -> None:
-        self._sizes, self._rounding = to_float64(outputs[:_SAMPLES]).abs(), rounding
+        self._sizes, self._rounding = to_float64(outputs).abs(), rounding
         errors = _ERROR * torch.linalg.vector_norm(self._sizes, dim=1)
-        self._least_distances = self_distances(outputs[:_SAMPLES]) - errors - errors[:, None]
+        self._least_distances = cross_distances(outputs[:_ANCHORS], outputs) - _in_pairs(errors)
 
     def refute(self, spectral: Spectral, cloud: Cloud, sketched: bool) -> bool:
         """Whether outputs are further apart than the constant, rounding and sketching allow."""
         assert spectral.value is not None
-        norms = torch.linalg.vector_norm(to_float64(cloud.points[:_SAMPLES]), dim=1)
+        norms = torch.linalg.vector_norm(cloud.points, dim=1).to(cloud.distances)
         errors = spectral.value * _ERROR * norms
         if spectral.link_rounding:  # a probability near 0 or 1 keeps few digits of its logit
             rounding = _ROUNDINGS * max(spectral.link_rounding, self._rounding)
             errors += rounding * torch.linalg.vector_norm(self._sizes.exp(), dim=1).to(errors)
-        allowed = spectral.value * cloud.distances[:_SAMPLES, :_SAMPLES] + errors + errors[:, None]
+        allowed = spectral.value * cloud.distances[:_ANCHORS] + _in_pairs(errors)
         seen = self._least_distances.to(allowed)
         if sketched:
             return float((seen > _SKETCH_DISTORTION * allowed).double().mean()) > _SKETCH_SHARE
         return bool((seen > allowed).any())
+
+
+def _in_pairs(errors: Tensor) -> Tensor:
+    return errors[:_ANCHORS, None] + errors

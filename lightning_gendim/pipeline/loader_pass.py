@@ -23,7 +23,6 @@ from lightning_gendim.pipeline.tails import find_tails
 from lightning_gendim.planning.planner import Planned
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.tracing.paths import Operation
-from lightning_gendim.tracing.tracer import Tracer
 
 _OTHER_PATHS = "the operations after it differ between batches"
 _MOST_TRIES = 3
@@ -123,8 +122,12 @@ class LoaderPass:
 
     def _add(self, planned: PlannedPass, captured: CapturedBatch) -> None:
         planned.collector.add(captured)
+        self._compare_paths(captured)
+
+    def _compare_paths(self, captured: CapturedBatch) -> None:
         for name, path in self._paths.items():
-            if captured.paths.get(name, path) != path and self._facts is not None:
+            differs = any(paths.get(name, path) != path for paths in captured.paths)
+            if differs and self._facts is not None:
                 tail = replace(self._facts.tails[name], spectral=Spectral(None, _OTHER_PATHS))
                 self._facts = replace(self._facts, tails={**self._facts.tails, name: tail})
 
@@ -135,15 +138,15 @@ class LoaderPass:
             return
         self._tries_left -= 1
         if self._planned is None or planned.plan.task.loss != "none":
-            self._adopt(planned, captured, step.tracer)
+            self._adopt(planned, captured, step)
         elif planned.plan.hidden == self._planned.collector.plan.hidden:
             self._add(self._planned, captured)
         else:
             self._sampler.advance(captured.size)
 
-    def _adopt(self, planned: Planned, captured: CapturedBatch, tracer: Tracer) -> None:
+    def _adopt(self, planned: Planned, captured: CapturedBatch, step: PlanningStep) -> None:
         """Start collecting, and learn what needs this step's weights to be in place."""
-        run, host = self._run, self._host
+        run, host, tracer = self._run, self._host, step.tracer
         if not planned.is_provisional:
             self._tries_left = 0
         self._sampler.forget_samples()
@@ -152,7 +155,7 @@ class LoaderPass:
         collector.add(captured)
         tails = find_tails(planned, tracer, run.norms)
         bounded = [row for row in plan.hidden if tails[row.name].spectral.value is not None]
-        self._paths = {row.name: captured.paths.get(row.name, []) for row in bounded}
+        self._paths = {row.name: captured.paths[0].get(row.name, []) for row in bounded}
         self._planned = PlannedPass(
             collector,
             modules_to_watch(run.selection, plan),
@@ -160,6 +163,7 @@ class LoaderPass:
             run.options.scored,
             host.in_step,
             with_constants=frozenset(row.key[0] for row in bounded),
+            buffers=step.buffers,
         )
         notes = [*plan.notes, *self._notes_on_compiling()]
         if run.needs_extra_passes and len(positions) and captured.excerpt is not None:
@@ -172,6 +176,7 @@ class LoaderPass:
         self._facts = ModelFacts(
             tails, (*notes, *self._extra.notes), plan.output.module, plan.task.predictor, size
         )
+        self._compare_paths(captured)
 
     def _notes_on_compiling(self) -> list[Note]:
         if not self._random_state or self._random_state == random_state(self._host.device):

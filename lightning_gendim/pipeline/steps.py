@@ -1,10 +1,10 @@
 """The hooks around one step, from before it runs until its batch is captured."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim._support.structures import at, leaves
@@ -55,7 +55,8 @@ class PlanningStep:
                 )
             except UnmeasurableError as error:
                 self._end = replace(self._end, problem=str(error))
-        self._paths = Paths()
+        self.buffers = {id(buffer): buffer for buffer in selection.modules[ROOT].buffers()}
+        self._paths = Paths(self.buffers)
         observers = [self.tracer, self._paths, self._opened.masks, survey, self._rows]
         self.watch = Watch(
             selection.modules,
@@ -73,7 +74,7 @@ class PlanningStep:
         if not survey.returned:
             return None, CapturedBatch(self._opened, survey.size, {}, is_skipped=True)
         nodes = [recorder.node_of(tensor) for _, tensor in leaves(returned)]
-        end = replace(self._end, returned=list(filter(None, nodes)))
+        end = replace(self._end, returned=list(filter(None, nodes)), was_cut=self.watch.was_cut)
         if survey.options.scored is not None:
             try:
                 end = replace(
@@ -83,7 +84,7 @@ class PlanningStep:
                 end = replace(end, problem=str(error))
         planned = make_plan(survey, self._rows.shapes, end)
         rows, excerpt = self._rows.rows(planned.plan, planned.forwards)
-        paths = paths_to_the_output(self._paths, planned.plan, planned.forwards[0])
+        paths = paths_to_the_output(self._paths, planned.plan, planned.forwards)
         return planned, CapturedBatch(
             self._opened, planned.count, rows, excerpt, planned.pairs, paths=paths
         )
@@ -114,6 +115,7 @@ class PlannedPass:
     """In the monitor's own passes, where no step of the user's scores the output."""
     with_constants: frozenset[str] = frozenset()
     """The modules whose rows have spectral constants, which hold for one path only."""
+    buffers: dict[int, Tensor] = field(default_factory=dict)
 
 
 class PlannedStep:
@@ -145,7 +147,7 @@ class PlannedStep:
                 self._problem = str(error)
         if plan.pools_tokens:
             observers.append(self._opened.masks)
-        self._paths = Paths(shared.with_constants, plan.output.module)
+        self._paths = Paths(shared.buffers, shared.with_constants, plan.output.module)
         if shared.with_constants:
             observers.append(self._paths)
         with_excerpts = shared.replay is not None or collector.sampler.numbering.may_repeat
@@ -183,5 +185,5 @@ class PlannedStep:
         if problem:
             pairs = reader.without_labels(chosen[0])
         rows, excerpt = self._rows.rows(chosen), forwards[chosen[0]].excerpt
-        paths = paths_to_the_output(self._paths, plan, chosen[0])
+        paths = paths_to_the_output(self._paths, plan, chosen)
         return CapturedBatch(self._opened, self._size, rows, excerpt, pairs, problem, paths=paths)

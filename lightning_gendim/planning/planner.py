@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
+from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning import explaining
 from lightning_gendim.planning.layout_finding import reducer_for_output
@@ -26,6 +27,7 @@ from lightning_gendim.scoring.given import NoFittingLossError
 from lightning_gendim.scoring.pairs import Pairs
 from lightning_gendim.scoring.selection import ways_of
 from lightning_gendim.tracing.graph import Node, Weight
+from lightning_gendim.tracing.hooks import MOST_CALLS_AFTER_A_LOSS
 from lightning_gendim.tracing.operations import LOSS_CALLS
 
 _APART = "the scored predictions cannot be matched with the layers' samples"
@@ -53,7 +55,13 @@ def make_plan(survey: Survey, shapes: Shapes, end: StepEnd) -> Planned:
         return _label_free_plan(survey, shapes, [])
     try:
         scored = ScoredFinder(survey, end).find()
-    except Exception as error:
+    except Exception as caught:
+        error = caught
+        if end.was_cut and isinstance(error, NoLabelsError):
+            error = UnmeasurableError(
+                f"{error}, and what follows {MOST_CALLS_AFTER_A_LOSS} model calls after a loss "
+                "is not read"
+            )
         is_asked = (
             options.loss != "auto" or options.targets is not None or options.scored is not None
         )

@@ -42,6 +42,8 @@ class StepEnd:
     targets: Node | None = None
     problem: str = ""
     """Why `scored` or `targets` gave nothing."""
+    was_cut: bool = False
+    """Whether the watch ended before the step."""
 
 
 def step_predictors(survey: Survey, step: StepScores) -> list[Predictor]:

@@ -18,7 +18,7 @@ from lightning_gendim.tracing.naming import CallKey
 from lightning_gendim.tracing.recorder import Recorder
 from lightning_gendim.tracing.stand_ins import CALL, FORWARD, stand_ins
 
-_MOST_CALLS_AFTER_A_LOSS = 16
+MOST_CALLS_AFTER_A_LOSS = 16
 
 
 @dataclass(eq=False)
@@ -88,6 +88,7 @@ class Watch:
         ends_early: bool = False,
     ) -> None:
         """With `ends_early`, it closes when the step runs the model on and on after its loss."""
+        self.was_cut = False
         self._failure = ""
         self._cleanup = ExitStack()
         self._observers, self._recorder, self._in_step = observers, recorder, in_step
@@ -153,7 +154,8 @@ class Watch:
         if self._recorder.losses != self._losses:
             self._losses, self._since_the_loss = self._recorder.losses, Counter()
         self._since_the_loss[name] += 1
-        if self._losses and self._since_the_loss[name] > _MOST_CALLS_AFTER_A_LOSS:
+        if self._losses and self._since_the_loss[name] > MOST_CALLS_AFTER_A_LOSS:
+            self.was_cut = True
             self.close()
         return self._thread is None
 

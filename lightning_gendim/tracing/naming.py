@@ -44,6 +44,9 @@ def parts_of_the_network(modules: Mapping[str, nn.Module]) -> dict[str, nn.Modul
         elif not isinstance(module, _CONTAINERS) and id(module) not in seen:
             seen.add(id(module))
             parts[name] = module
+        # Its replicas copy their attributes, and a stand-in would run the original's weights.
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            left_out.append(f"{name}.".lstrip("."))
     return parts
 
 

@@ -4,30 +4,41 @@ Spectral constants come from the first batch's graph, and hold for a later batch
 taken the same path.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_gendim._support.structures import leaves, tensors_in
+from lightning_gendim._support.structures import Path, leaves, tensors_in
 from lightning_gendim.tracing.hooks import Call, Observer
-from lightning_gendim.tracing.modes import PausableMode, is_being_traced
+from lightning_gendim.tracing.modes import PausableMode, is_being_traced, unrecorded
 from lightning_gendim.tracing.operations import operation_name
 from lightning_gendim.tracing.tracer import UNRECORDED
 
 Operation = tuple[Any, ...]
-_SCALED_BY_INTEGERS = ("mul", "div", "pow", "add", "sub")
+_SCALED_BY_INTEGERS = ("mul", "div", "pow", "add", "sub", "softplus", "leaky_relu", "elu", "celu")
+_UNSCALED_BY_TENSORS = ("add", "sub", "to")
 
 
 class Paths(PausableMode, Observer):
     """Notes operations from the return of a module in `starts` to that of `end`, or else all."""
 
-    def __init__(self, starts: Collection[str] | None = None, end: str | None = None) -> None:
+    def __init__(
+        self,
+        buffers: Mapping[int, Tensor],
+        starts: Collection[str] | None = None,
+        end: str | None = None,
+    ) -> None:
+        """`buffers` are the model's, by `id`."""
         super().__init__()
+        self._buffers = buffers
         self.operations: list[Operation] = []
         self.returns: dict[Call, int] = {}
         """How many operations there were when each call returned."""
+        self.results: dict[Call, dict[Path, int]] = {}
+        """And when each tensor that it returned was made: a model may go on to compute its loss."""
         self._starts, self._end = starts, end
         self._is_on = self._is_wanted = False
         self._fused: Call | None = None
@@ -43,7 +54,10 @@ class Paths(PausableMode, Observer):
         self.returns[call] = len(self.operations)
         if self._starts is None or call is self._fused or call.name in self._starts:
             for _, tensor in leaves(output):
-                self._activations[tensor] = True
+                self._activations.setdefault(tensor, len(self.operations))
+        if self._starts is None or call.name == self._end:
+            count = len(self.operations)
+            self.results[call] = {at: self._activations.get(t, count) for at, t in leaves(output)}
         if call is self._fused:
             self._fused = None
         if self._starts is not None and call.name in self._starts:
@@ -73,27 +87,74 @@ class Paths(PausableMode, Observer):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        arguments = (*args, *kwargs.values())
-        results = tensors_in(result)
-        if getattr(func, "__name__", "") == "__setitem__":
-            results = tensors_in(args[:1])
-        # Work on weights alone, such as gathering them or filling a cache, is no part of a path.
-        is_on_the_path = results and any(map(self._activations.__contains__, tensors_in(arguments)))
-        if is_on_the_path and not is_being_traced():
-            self.operations.append(_described(func, arguments))
-            for tensor in results:
-                self._activations[tensor] = True
+        if not is_being_traced():
+            try:
+                with unrecorded():
+                    self._note(func, (*args, *kwargs.values()), result)
+            except Exception:
+                self.operations.append((object(),))  # equals no other path
         return result
 
+    def _note(self, func: Callable[..., Any], arguments: tuple[Any, ...], result: Any) -> None:
+        results = tensors_in(result)
+        if getattr(func, "__name__", "") == "__setitem__":
+            results = tensors_in(arguments[:1])
+        # Work on weights alone, such as gathering them or filling a cache, is no part of a path.
+        if results and any(map(self._activations.__contains__, tensors_in(arguments))):
+            self.operations.append(self._described(func, arguments))
+            for tensor in results:
+                self._activations[tensor] = len(self.operations)
 
-def _described(func: Callable[..., Any], arguments: tuple[Any, ...]) -> Operation:
-    """With its weights and factors. Other integers are mostly sizes, which vary with the batch."""
-    found: list[Any] = [func]
-    for argument in arguments:
-        if isinstance(argument, nn.Parameter):
-            found.append(id(argument))
-        elif isinstance(argument, float | bool):
-            found.append(repr(argument))  # NaN equals itself as text
-        elif isinstance(argument, int) and operation_name(func) in _SCALED_BY_INTEGERS:
-            found.append(argument)
-    return tuple(found)
+    def _described(self, func: Callable[..., Any], arguments: tuple[Any, ...]) -> Operation:
+        """With its weights and factors. Other integers are mostly sizes, which vary by batch."""
+        name = operation_name(func)
+        found: list[Any] = [func]
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                if name not in _UNSCALED_BY_TENSORS and not name.endswith("_as"):
+                    found.append(self._identity(argument))
+            elif isinstance(argument, float | bool):
+                found.append(repr(argument))  # NaN equals itself as text
+            elif isinstance(argument, int) and name in _SCALED_BY_INTEGERS:
+                found.append(argument)
+        return tuple(found)
+
+    def _identity(self, tensor: Tensor) -> Any:
+        if isinstance(tensor, nn.Parameter) or id(tensor) in self._buffers:
+            return id(tensor)
+        if tensor in self._activations:
+            # The first batch follows every module's result, also those that are weights.
+            return _Anything() if self._starts is None else "activation"
+        base = tensor._base
+        if isinstance(base, nn.Parameter) or id(base) in self._buffers:
+            return id(base), tensor.storage_offset(), tensor.shape, tensor.stride()
+        return _Contents(tensor)
+
+
+def without_data(operation: Operation) -> Operation:
+    """For what follows the output, where a tensor that is no weight holds the batch's labels."""
+    return tuple(_Anything() if isinstance(part, _Contents) else part for part in operation)
+
+
+class _Anything:
+    """Matches whatever another batch has in its place."""
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+class _Contents:
+    """Two checksums of a computed weight. They stay on its device until they are compared."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        values = torch.atleast_2d(tensor.detach())
+        if not values.is_floating_point():
+            values = values.float()
+        norms = torch.linalg.vector_norm(values, dim=-1).flatten().float()
+        places = torch.arange(1, len(norms) + 1, device=norms.device)
+        self._sums = torch.stack([(norms * places).sum(), values.sum().float()])
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Contents):
+            return NotImplemented
+        return torch.equal(self._sums, other._sums)

@@ -9,9 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.jit._recursive import ignored_attributes
+from torch.nn.utils.parametrize import is_parametrized
 
 CALL, FORWARD, _STATE = "_compiled_call_impl", "forward", "__getstate__"
 _ABSENT: Any = object()
+
+# TorchScript would try to compile the slot's annotation.
+ignored_attributes.append(CALL)
 
 Watcher = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -74,6 +79,8 @@ def _state_without_stand_ins(getstate: Callable[..., Any], *_: Any) -> Any:
 
 def stand_ins(module: nn.Module, slot: str, watcher: Watcher) -> list[StandIn]:
     found = [StandIn(module, slot, watcher)]
-    if slot != CALL or type(module).__getstate__ is not nn.Module.__getstate__:  # that drops CALL
+    # The usual `__getstate__` drops CALL itself. That of a parametrized module only raises.
+    has_own_state = type(module).__getstate__ is not nn.Module.__getstate__
+    if slot != CALL or (has_own_state and not is_parametrized(module)):
         found.append(StandIn(module, _STATE, _state_without_stand_ins))
     return found

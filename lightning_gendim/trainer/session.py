@@ -20,9 +20,10 @@ from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.report import Report
 from lightning_gendim.storage import formats
 from lightning_gendim.tracing.hooks import close_all_watches
-from lightning_gendim.trainer import distribution, facts, loggers, roll_call, watched
+from lightning_gendim.trainer import facts, loggers, watched
 from lightning_gendim.trainer.history import History
 from lightning_gendim.trainer.history_file import FitStart, HistoryFile
+from lightning_gendim.trainer.roll_call import Attendance
 from lightning_gendim.trainer.validation import Validation
 
 if TYPE_CHECKING:
@@ -44,13 +45,12 @@ class Session:
         options: Options,
         history: History,
         stage: str,
-        call_number: int,
+        attendance: Attendance,
     ) -> None:
         self._trainer, self._module, self._stage = trainer, module, stage
-        self._options, self._history, self._call_number = options, history, call_number
+        self._options, self._history, self._attendance = options, history, attendance
         self._warner = Warner(silent=not trainer.is_global_zero)
         self._run = MonitoredRun(module, options, self._warner)
-        self._ranks = distribution.ranks_of(trainer)
         self._board: Board | None = None
         self._validation: Validation | None = None
         self._fresh: list[Report] = []
@@ -86,18 +86,11 @@ class Session:
         # A resumed fit also measures at once: a monitored key must exist from the start.
         due = (self._history.validations - 1) % self._options.every_n_validations == 0
         if due or self._validations == 1:
+            ranks = Ranks()  # if asking fails, the others give this rank up
+            with self._guard("find the other ranks"):
+                ranks = self._attendance.present(self._trainer, self._module, self._validations)
             with self._guard("prepare the measurement"):
-                self._take_the_roll()
-            with self._guard("prepare the measurement"):
-                self._validation = Validation(self._trainer, self._module, self._run, self._ranks)
-
-    def _take_the_roll(self) -> None:
-        trainer, ranks = self._trainer, self._ranks
-        if ranks.size > 1 and roll_call.may_have_absent_ranks(trainer, self._module):
-            name = f"{self._options.prefix}/{self._call_number}/{self._validations}"
-            self._ranks = Ranks()  # if asking fails, the others give this rank up
-            if roll_call.everyone_is_present(ranks, name):
-                self._ranks = ranks
+                self._validation = Validation(self._trainer, self._module, self._run, ranks)
 
     def start_batch(self, batch: Any, index: int | None) -> None:
         if self._validation is not None:

@@ -11,6 +11,7 @@ from lightning_gendim.metrics import IntrinsicDimension
 from lightning_gendim.storage.formats import decode
 from tests.distributed_faults import STAGES
 from tests.distributed_runs import odd_loader, tagged_sentences, tagger
+from tests.distributed_sharding import FSDP2_RUNS_ON_A_CPU
 from tests.helpers import (
     FIELDS,
     ROOT,
@@ -139,6 +140,8 @@ def test_one_private_group_serves_every_run(ranks):
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
 def test_sharded_models_use_their_full_weights(ranks, kind):
+    if kind == "fsdp2" and not FSDP2_RUNS_ON_A_CPU:
+        pytest.skip("this torch has FSDP2 on GPUs only")
     report = shared_report(ranks, kind)
     assert report["1"].lipschitz_method == "spectral"
     assert_same_numbers(report, analyzed())

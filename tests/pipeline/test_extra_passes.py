@@ -107,7 +107,10 @@ def test_extra_passes_keep_the_modes_that_validation_runs_in():
 def test_extra_passes_leave_no_trace_in_anything_that_the_model_holds():
     @dataclasses.dataclass(slots=True)
     class Slotted:
-        calls: int = 0
+        _calls: int = 0
+
+    class Seeded(random.Random):
+        pass
 
     class Hoarder(nn.Module):
         def __init__(self):
@@ -115,7 +118,9 @@ def test_extra_passes_leave_no_trace_in_anything_that_the_model_holds():
             self.net, self.recent, self.sizes = mlp(), collections.deque(maxlen=4), set()
             self.nested = {"lists": collections.defaultdict(list), "sum": [torch.zeros(())]}
             self.stats = types.SimpleNamespace(total=np.zeros(1), slotted=Slotted())
-            self.generators = torch.Generator(), np.random.default_rng(0), random.Random(0)
+            self.generators = torch.Generator(), np.random.default_rng(0), Seeded(0)
+            self.codebook = nn.Parameter(torch.zeros(3), requires_grad=False)
+            self.register_buffer("unset", torch.tensor(torch.nan).expand(4))
 
         def forward(self, x):
             self.recent.append(len(x))
@@ -123,14 +128,15 @@ def test_extra_passes_leave_no_trace_in_anything_that_the_model_holds():
             self.nested["lists"][len(x)].append(x[0, 0].item())
             self.nested["sum"][0] += x.sum()
             self.stats.total += len(x)
-            self.stats.slotted.calls += 1
+            self.codebook.data += 1
+            self.stats.slotted._calls += 1
             self.draws = self.generators[1].random(), self.generators[2].random()
             return self.net(x + torch.rand((), generator=self.generators[0]) / 1e6)
 
     def state_after(**options):
         net = Hoarder()
         validated(net, **options)
-        state = net.recent, net.sizes, net.nested, vars(net.stats), net.draws
+        state = net.recent, net.sizes, net.nested, vars(net.stats), net.draws, net.codebook
         return repr(state), net.generators[0].get_state().tolist()
 
     assert state_after(train_data=loader(batch_size=7), lipschitz="jacobian") == state_after()

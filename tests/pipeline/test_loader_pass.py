@@ -10,11 +10,13 @@ from lightning.pytorch.callbacks import LambdaCallback
 from scipy.spatial.distance import cdist, pdist
 from torch import nn
 
-from lightning_gendim import GeneralizationMonitor
+from lightning_gendim import GeneralizationMonitor, GeneralizationWarning
 from lightning_gendim.capture import columns, sampling
 from lightning_gendim.capture.reducing import ActivationReader
 from lightning_gendim.tracing import recorder
+from lightning_gendim.tracing.stand_ins import CALL, FORWARD
 from tests.helpers import (
+    Wrapped,
     all_notes,
     analyzed,
     assert_same_numbers,
@@ -98,6 +100,10 @@ BRANCHES = {
     "on the data": lambda h, other: 30 * h if h[0, 0] > h[1, 0] else h,
     "on the size": lambda h, other: h * (30 if len(h) < 32 else 1),
     "to another layer": lambda h, other: other(h) if len(h) < 32 else h,
+    "to a slice": lambda h, other: h * other.weight[int(len(h) < 32)],
+    "to a buffer": lambda h, other: h * (other.one if len(h) < 32 else other.another),
+    "to a computed weight": lambda h, other: h * torch.full([16], 1 + (len(h) < 32) / 100),
+    "to another slope": lambda h, other: F.softplus(h, 1 + (len(h) < 32)),
 }
 
 
@@ -111,12 +117,54 @@ def test_a_path_that_differs_between_batches_has_no_spectral_constant(branch):
         net[4],
         nn.Linear(16, 16),
     )
+    branching.parts[3].register_buffer("one", torch.tensor(1.0))
+    branching.parts[3].register_buffer("another", torch.tensor(1.01))
     report = analyzed(branching, layers=["parts.0", "parts.1"])
     assert (report["parts.0"].lipschitz_spectral, report["parts.0"].lipschitz_method) == (
         None,
         "empirical",
     )
     assert report["parts.1"].lipschitz_spectral == pytest.approx(analyzed()["3"].lipschitz)
+
+
+def test_a_weight_that_is_computed_anew_in_each_batch_keeps_the_constant():
+    net = mlp()
+    scaled = Apply(lambda x, a, b: b(a(x) * torch.full([16], 2.0)), net[:2], net[2:])
+    constant = analyzed(scaled, layers=["parts.0"])["parts.0"].lipschitz_spectral
+    assert constant == pytest.approx(2 * analyzed()["1"].lipschitz)
+
+
+def test_a_path_that_differs_between_chunks_has_no_spectral_constant():
+    def step(module, batch):
+        net, (first, second) = module.net, batch[0].chunk(2)
+        chunks = net[4](net[3](net[2](net[1](net[0](first)))))
+        other = net[4](net[3](net[2](1.01 * net[1](net[0](second)))))
+        return F.cross_entropy(torch.cat([chunks, other]), batch[1])
+
+    report = validated(step=step, layers=["net.1", "net.3"])
+    assert report["net.1"].lipschitz_spectral is None
+    assert report["net.3"].lipschitz_spectral == pytest.approx(analyzed()["3"].lipschitz)
+
+
+def test_a_fault_in_noting_the_path_costs_only_the_spectral_constants(monkeypatch):
+    monkeypatch.setattr("lightning_gendim.tracing.paths.Paths._described", None)
+    report = analyzed()
+    assert report["1"].lipschitz_spectral is None
+    assert report["1"].bound > 0
+
+
+def test_a_loss_long_after_another_is_missed_with_a_warning():
+    class Module(Wrapped):
+        def validation_step(self, batch):
+            F.mse_loss(self.net(batch[0]), torch.zeros(len(batch[0]), 3))
+            for _ in range(20):
+                logits = self.net(batch[0])
+            self.log("loss", F.cross_entropy(logits, batch[1]))
+            return logits
+
+    with pytest.warns(GeneralizationWarning, match="16 model calls after a loss.*scored"):
+        assert validated(Module()).error is None
+    assert validated(Module(), scored=lambda out, batch: (out, batch[1])).error == analyzed().error
 
 
 def test_calls_long_after_the_loss_are_not_watched():
@@ -126,7 +174,9 @@ def test_calls_long_after_the_loss_are_not_watched():
         loss = F.cross_entropy(module.net(batch[0]), batch[1])
         for _ in range(40):
             module.net(batch[0][:3])
-        watched.append(torch._C._len_torch_function_stack() or "forward" in vars(module.net))
+        watched.append(
+            torch._C._len_torch_function_stack() or {CALL, FORWARD} & {*vars(module.net)}
+        )
         return loss
 
     assert_same_numbers(validated(step=step), analyzed())

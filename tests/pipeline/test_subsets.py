@@ -38,6 +38,28 @@ class LazyFile:
         return self.file.read(1)[0] / 100
 
 
+class PreparedInPlace(Dataset):
+    def __init__(self, samples):
+        self.samples, self.prepared = samples, set()
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        if index not in self.prepared:
+            self.samples[index] /= 4
+            self.prepared.add(index)
+        return torch.as_tensor(self.samples[index]), Y[index]
+
+
+@pytest.mark.parametrize("copied", [torch.clone, lambda x: x.numpy().copy()])
+def test_samples_that_are_prepared_in_place_are_prepared_once(copied):
+    dataset = PreparedInPlace(copied(X))
+    monitor = GeneralizationMonitor(train_data="trainer")
+    fit(monitor, train=DataLoader(dataset, 32), val_check_interval=1, max_epochs=1)
+    assert torch.equal(torch.as_tensor(dataset.samples), X / 4)
+
+
 def with_a_global():
     GLOBAL_GENERATOR.bit_generator.state = np.random.default_rng(0).bit_generator.state
     return DataLoader(Transformed(lambda _: GLOBAL_GENERATOR.random()), 32)

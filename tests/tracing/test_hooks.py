@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_gendim import GeneralizationMonitor
+from lightning_gendim.tracing.naming import modules_by_name, parts_of_the_network
 from lightning_gendim.tracing.stand_ins import StandIn
 from tests.helpers import (
     Wrapped,
@@ -92,6 +93,8 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("before_the_loss", [True, False])
 def test_whatever_a_step_does_with_the_model_works_as_without_the_monitor(use, before_the_loss):
+    if use == "export" and torch.__version__ < "2.7":
+        pytest.xfail("this torch cannot export strictly while execution is forced to be eager")
     made = []
 
     def step(module, batch):
@@ -123,6 +126,41 @@ def test_copies_of_the_lightning_module_and_of_unusual_layers_are_clean(duplicat
     assert monitor.report.error is not None
     for twin in copies:
         assert_no_hooks(twin)
+
+
+class Unannotated(nn.Module):
+    def forward(self, x):
+        return x.relu()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_module_of_the_users_own_can_be_scripted_in_the_step():
+    def step(module, batch):
+        scripted, logits = torch.jit.script(module.net), module.net(batch[0])
+        assert torch.equal(scripted(batch[0]), logits)
+        return F.cross_entropy(logits, batch[1])
+
+    net = mlp()
+    net[1] = Unannotated()
+    monitor = GeneralizationMonitor()
+    trainer(monitor).validate(Wrapped(net, step=step), loader(), verbose=False)
+    assert monitor.report.error == analyzed(net).error
+
+
+def test_a_copy_of_a_parametrized_layer_can_be_saved_later():
+    net, copies = mlp(), []
+    nn.utils.parametrize.register_parametrization(net[0], "weight", nn.Identity())
+    other = LambdaCallback(on_validation_batch_end=lambda *_: copies.append(copy.deepcopy(net)))
+    runner = trainer(other, GeneralizationMonitor(), inference_mode=False)
+    runner.validate(Wrapped(net), loader(), verbose=False)
+    nn.utils.parametrize.remove_parametrizations(copies[0][0], "weight")
+    assert torch.equal(through_pickle(copies[0])(*EXAMPLE), mlp()(*EXAMPLE))
+
+
+def test_nothing_inside_a_replicated_module_is_watched():
+    parallel = nn.DataParallel(mlp())
+    parallel.device_ids = [0, 1]
+    assert list(parts_of_the_network(modules_by_name(nn.Sequential(parallel)))) == ["", "0"]
 
 
 def test_two_trainers_in_threads_leave_the_compilers_stance():

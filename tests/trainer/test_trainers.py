@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
@@ -181,9 +181,10 @@ def test_two_monitors_do_not_see_each_other(net, data):
 
 
 @pytest.mark.parametrize("monitor_first", [True, False])
+@pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="new in Lightning 2.6")
 def test_weight_averaging_in_either_order(monitor_first):
     train = loader(*blobs(seed=1))
-    monitor, averaging = GeneralizationMonitor(train_data=train), WeightAveraging()
+    monitor, averaging = GeneralizationMonitor(train_data=train), callbacks.WeightAveraging()
     fit(*[monitor, averaging][:: 1 if monitor_first else -1], max_epochs=2)
     expected = analyzed(copy.deepcopy(averaging._average_model.module.net), train_data=train)
     assert_same_numbers(monitor.report, expected)
