@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from lightning_gendim.bound.theorem import LossConstants
     from lightning_gendim.callback import GeneralizationMonitor
     from lightning_gendim.pipeline.analyze import analyze
+    from lightning_gendim.probing.features import features
+    from lightning_gendim.probing.fitting import fit_probe
+    from lightning_gendim.probing.probe import Probe
     from lightning_gendim.report import ClassResult, LayerResult, Report, load_history
 
 __all__ = [
@@ -20,8 +23,11 @@ __all__ = [
     "GeneralizationWarning",
     "LayerResult",
     "LossConstants",
+    "Probe",
     "Report",
     "analyze",
+    "features",
+    "fit_probe",
     "functional",
     "load_history",
     "metrics",
@@ -34,8 +40,11 @@ _HOMES = {
     "GeneralizationWarning": "_support.diagnostics",
     "LayerResult": "report",
     "LossConstants": "bound.theorem",
+    "Probe": "probing.probe",
     "Report": "report",
     "analyze": "pipeline.analyze",
+    "features": "probing.features",
+    "fit_probe": "probing.fitting",
     "load_history": "report",
 }
 

@@ -36,14 +36,16 @@ class GeneralizationMonitor(Callback):
             default, up to seven cuts spread over the depth. The output is always the last row.
         output: The module whose result is the prediction. By default it is found from the step.
         targets: An index, key or function that takes the labels from a batch.
-        loss: The loss that the bound is about, "none" for no labels, or a `LossConstants`.
+        loss: The loss that the bound is about, "none" for a label-free one, or a `LossConstants`.
         loss_clip: Where `certified_loss` clips. By default log(10 C) for C classes.
         max_samples: How many held-out samples are kept, at most 16,384.
         reduce: How an activation becomes a vector: for all hidden layers, or a dict by layer.
             A function gets the module's result and returns one vector a sample.
-        dimension: "mle", "mom", "tle", "twonn", or a scikit-dimension estimator instance.
+        dimension: "mle", "mom", "tle", "twonn", or a scikit-dimension estimator: an instance, or
+            a name such as "lPCA".
         neighbors: K of the neighbour search.
-        transport: "auto" is Sinkhorn on a GPU and the exact solver on a CPU.
+        transport: "auto" is Sinkhorn on a GPU and the exact solver on a CPU. A
+            `geomloss.SamplesLoss` gives its own estimate in place of W1.
         splits: How many fixed random splits W1 is averaged over. Use 8 to compare models.
         lipschitz: "spectral" is an upper bound; "empirical" and "jacobian" are estimates.
         delta: The probability with which the bound, or a certificate, may fail.
@@ -61,6 +63,7 @@ class GeneralizationMonitor(Callback):
         batch_size: `batch_size(batch)` says how many independent examples a batch holds.
         unit: What a layer's samples are. "auto" is "position" where the loss has a label for
             each token or pixel, and else "example".
+        include_input: Whether the first row is the model's input, the paper's k = 0.
 
     Raises:
         ValueError: If an option has a wrong value. Names that the model lacks, and requests past
@@ -84,7 +87,7 @@ class GeneralizationMonitor(Callback):
         reduce: Reducer | Mapping[str, Reducer] = "auto",
         dimension: DimensionMethod | Any = "mle",
         neighbors: int = 20,
-        transport: TransportMethod = "auto",
+        transport: TransportMethod | nn.Module = "auto",
         splits: int = 1,
         lipschitz: LipschitzMethod = "auto",
         delta: float = 0.05,
@@ -100,6 +103,7 @@ class GeneralizationMonitor(Callback):
         scored: Callable[[Any, Any], tuple[Any, Any]] | None = None,
         batch_size: Callable[[Any], int] | None = None,
         unit: Unit = "auto",
+        include_input: bool = False,
     ) -> None:
         given = {k: v for k, v in locals().items() if k in Options.__dataclass_fields__}
         _accept_pytorch_lightning()

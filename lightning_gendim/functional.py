@@ -42,7 +42,7 @@ def intrinsic_dimension(
 
     Args:
         x: A tensor, array or nested list of shape (n, ...). Each row is flattened.
-        method: "mle", "mom", "tle", "twonn", or an instance of a scikit-dimension estimator.
+        method: "mle", "mom", "tle", "twonn", or a scikit-dimension estimator or its name.
         neighbors: K, at least 2. Fewer are used if there are too few distinct rows.
 
     Returns:

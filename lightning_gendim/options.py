@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -52,7 +53,7 @@ class Options:
     reduce: Reducer | Mapping[str, Reducer] = "auto"
     dimension: str | DimensionEstimator = "mle"
     neighbors: int = 20
-    transport: TransportMethod = "auto"
+    transport: TransportMethod | nn.Module = "auto"
     splits: int = 1
     lipschitz: LipschitzMethod = "auto"
     delta: float = 0.05
@@ -68,6 +69,7 @@ class Options:
     scored: ScoredFunction | None = None
     batch_size: Callable[[Any], int] | None = None
     unit: Unit = "auto"
+    include_input: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", check_layers(self.layers))
@@ -78,12 +80,17 @@ class Options:
             check_choice("loss", self.loss, get_args(LossName), "a LossConstants")
         self._check_reducers()
         check_dimension(self.dimension, self.neighbors)
-        check_choice("transport", self.transport, get_args(TransportMethod))
+        # Whoever has made a SamplesLoss has imported geomloss, which is slow.
+        if not isinstance(self.transport, getattr(sys.modules.get("geomloss"), "SamplesLoss", ())):
+            methods = get_args(TransportMethod)
+            check_choice("transport", self.transport, methods, "a geomloss.SamplesLoss instance")
         check_choice("lipschitz", self.lipschitz, get_args(LipschitzMethod))
         self._check_scoring()
         self._check_numbers()
         self._check_data()
-        _expect("per_class", self.per_class, isinstance(self.per_class, bool), "True or False")
+        for name in ("per_class", "include_input"):
+            value = getattr(self, name)
+            _expect(name, value, isinstance(value, bool), "True or False")
         is_word = isinstance(self.prefix, str) and re.fullmatch(r"\w[\w.-]*", self.prefix)
         _expect("prefix", self.prefix, bool(is_word), "letters, digits, '_', '-' and '.'")
 
@@ -92,6 +99,13 @@ class Options:
         if isinstance(self.loss, str) and self.loss not in ("auto", "none"):
             return self.loss
         return None
+
+    @property
+    def solver(self) -> str:
+        """For the transport problems whose values must be upper bounds, or have no points."""
+        if isinstance(self.transport, str):
+            return self.transport
+        return "auto"
 
     @property
     def keeps_positions(self) -> bool:
@@ -186,11 +200,19 @@ def check_choice(name: str, value: object, choices: Iterable[str], other: str = 
 
 
 def check_dimension(method: object, neighbors: object, name: str = "dimension") -> None:
-    if isinstance(method, type) or not isinstance(method, DimensionEstimator):
-        check_choice(
-            name, method, get_args(DimensionMethod), "a scikit-dimension estimator instance"
-        )
+    is_ours = isinstance(method, str) and method in get_args(DimensionMethod)
+    if not is_ours and (isinstance(method, type) or not isinstance(method, DimensionEstimator)):
+        names = (*get_args(DimensionMethod), *foreign_estimators())
+        check_choice(name, method, names, "a scikit-dimension estimator instance")
     check_integer("neighbors", neighbors, 2)
+
+
+def foreign_estimators() -> dict[str, type[DimensionEstimator]]:
+    """scikit-dimension's, by name. It takes seconds to import."""
+    import skdim.id
+
+    found = vars(skdim.id).items()
+    return {name: kind for name, kind in found if isinstance(kind, type) and hasattr(kind, "fit")}
 
 
 def check_max_samples(max_samples: int) -> None:

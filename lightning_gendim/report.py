@@ -60,6 +60,7 @@ class Report(ReportData):
             `held_out_loss` and `gap` are then over those.
         example_error: With positions, the mean over examples of each one's error rate. This is
             what `certified_error` then bounds.
+        includes_input: Whether the first row is the model's input.
     """
 
     def to_dict(self) -> dict[str, Any]:

@@ -44,6 +44,8 @@ class CapturedBatch:
     is_skipped: bool = False
     paths: list[dict[str, list[Operation]]] = field(default_factory=list)
     """For each scored forward pass and hidden row, the operations from it to the output."""
+    classes: Tensor | None = None
+    """The batch's own label for each example, if the plan asks for it."""
 
 
 class Sampler:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,13 +15,14 @@ from lightning_gendim.capture.batch import CapturedBatch, Keeping, Sampler
 from lightning_gendim.capture.choosing import Contenders, examples_at, labelled_positions
 from lightning_gendim.capture.label_store import LabelStore, blocks, labels_of
 from lightning_gendim.capture.labels import to_logits
+from lightning_gendim.capture.own_labels import why_not_its_own
 from lightning_gendim.capture.reducing import Activation, Places
-from lightning_gendim.capture.samples import RowInfo, Samples
+from lightning_gendim.capture.samples import BATCH_CLASSES, RowInfo, Samples, coarse
 from lightning_gendim.capture.sampling import Indices, Picks
 from lightning_gendim.capture.totals import Totals
 from lightning_gendim.planning.layout import Layout, misfit
 from lightning_gendim.planning.plan import Plan
-from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.results.records import INPUT, OUTPUT
 from lightning_gendim.scoring.pairs import Pairs
 
 _NONE: Indices = np.empty(0, dtype=np.int64)
@@ -34,6 +36,8 @@ class Collector:
         self.n = 0
         self._task, self._reservoir, self._loss_clip = plan.task, sampler.reservoir, loss_clip
         self._layouts = {row.name: row.layout for row in plan.hidden} | {OUTPUT: plan.output.layout}
+        if plan.parts.input is not None:
+            self._layouts = {INPUT: plan.parts.input.layout} | self._layouts
         self._checksum: Tensor | None = None
         self._rows: dict[str, RowInfo] = {}
         self._labels: LabelStore | None = None
@@ -67,6 +71,9 @@ class Collector:
         places, kept = contenders.places.only(chosen), _NONE
         if len(slots):
             self._store_rows(captured, places, Picks(slots))
+        if len(slots) and captured.classes is not None:
+            classes = Picks(places.rows).of(captured.classes)
+            self._reservoir.write(BATCH_CLASSES, Picks(slots), classes)
         if pairs is not None and self._task.lined_up:
             kept = _pair_indices(places)
         if pairs is not None and len(kept) and not self.plan.output.is_a_row:
@@ -135,6 +142,7 @@ class Collector:
         except Exception as error:
             self._rows[name] = RowInfo(problem=explain(error))
             self._reservoir.drop(name)
+            self._reservoir.drop(coarse(name))
 
     def _store_rows(self, captured: CapturedBatch, places: Places, slots: Picks) -> None:
         size = captured.size
@@ -154,6 +162,10 @@ class Collector:
                     vectors,
                     RowInfo(parts[0].width, parts[0].rounding, unmasked, layout.pooled),
                 )
+                maps = [replace(p, values=p.coarse) for p in parts if p.coarse is not None]
+                if maps:
+                    vectors, _ = self._vectors(captured, maps, layout, places, size)
+                    self._reservoir.write(coarse(name), slots, vectors)
 
     def _vectors(
         self,
@@ -209,11 +221,14 @@ class Collector:
             problem = f"some labels are out of range for {task.loss}; pass `scored` or `loss`"
         if self._checksum is not None:
             checksum = tuple(self._checksum.tolist())
-        return Samples(
+        rows = {name: self._rows.get(name, RowInfo()) for name in self._layouts}
+        for name in self.plan.parts.seeing_labels:
+            rows[name] = replace(rows[name], sees_labels=True)
+        samples = Samples(
             n=self.n,
             keys=self._reservoir.keys,
             columns=self._reservoir.columns,
-            rows={name: self._rows.get(name, RowInfo()) for name in self._layouts},
+            rows=rows,
             loss=task.loss,
             totals=totals,
             loss_clip=clip,
@@ -225,6 +240,9 @@ class Collector:
             label_width=self._label_width,
             skipped_batches=self.sampler.real_batches - self._scored_batches,
         )
+        if task.is_assumed and (reason := why_not_its_own(samples)):
+            return samples.unscored(reason)
+        return samples
 
 
 def _pair_indices(places: Places) -> Indices:

@@ -66,7 +66,9 @@ class MaskFinder(Observer):
         if name in _MARKS_TOKENS and isinstance(value, Tensor) and value.ndim == 2:
             self._masks.append(_Mask((value != 0) == _MARKS_TOKENS[name], call, True))
 
-    def tokens_of(self, call: Call, size: int, length: int, sequence_first: bool) -> Tensor | None:
+    def tokens_of(
+        self, call: Call | None, size: int, length: int, sequence_first: bool
+    ) -> Tensor | None:
         """The (size, length) mask that belongs best to `call`: a step may hold several."""
         best, best_rank = None, (False,) * 5
         for mask in self._masks:
@@ -75,10 +77,10 @@ class MaskFinder(Observer):
                 tokens = tokens.mT
             if tokens.ndim != 2 or tokens.shape[1] != length or len(tokens) < size:
                 continue
-            related = mask.call is not None and (
-                mask.call in call.enclosing() or call in mask.call.enclosing()
-            )
-            same_turn = mask.call is not None and mask.call.occurrence == call.occurrence
+            related = same_turn = False
+            if mask.call is not None and call is not None:
+                related = mask.call in call.enclosing() or call in mask.call.enclosing()
+                same_turn = mask.call.occurrence == call.occurrence
             rank = (True, len(tokens) == size, mask.stated, related, same_turn)
             if rank > best_rank:
                 best, best_rank = tokens[:size], rank

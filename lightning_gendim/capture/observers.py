@@ -17,7 +17,7 @@ from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.plan import OutputPlan, Plan, Turn
 from lightning_gendim.planning.rows import Shapes, turns_of
 from lightning_gendim.planning.survey import RepeatBudget, Survey
-from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.results.records import INPUT, OUTPUT
 from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.naming import CallKey
@@ -73,6 +73,8 @@ def paths_to_the_output(
         made = results.get(last, {}).get(plan.output.layout.path, end)
         shift = forward - plan.output.forward
         starts = {row.name: returns.get(row.turn.moved(shift)) for row in plan.hidden}
+        if plan.parts.input is not None:
+            starts[INPUT] = 0
         operations = paths.operations[:made] + list(map(without_data, paths.operations[made:end]))
         found.append({name: operations[at:] for name, at in starts.items() if at is not None})
     return found

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import at_least_float32, rounding_of
+from lightning_gendim.capture.maps import coarsened, is_a_large_map
 from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.pixels import Points
 from lightning_gendim.capture.sampling import Indices, Picks
-from lightning_gendim.capture.sketch import Sketcher
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.tracing.hooks import Call
 
@@ -34,9 +35,12 @@ class Activation:
     """The rows that were copied; None for all."""
     width: int
     rounding: float
-    call: Call
+    call: Call | None
+    """None for the batch's own input."""
     layout: Layout
     mask: Tensor | None = None
+    coarse: Tensor | None = None
+    """For the probes, if the result is a large map: (rows, width) vectors."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class ActivationReader:
         self,
         rows_for: Callable[[Tensor], Picks | None],
         is_single: bool,
-        sketcher: Sketcher,
+        sketcher: Callable[[Tensor], Tensor],
         points: Points,
         masks: MaskFinder,
         graph_of: Tensor | None,
@@ -75,7 +79,7 @@ class ActivationReader:
 
     def read(
         self,
-        call: Call,
+        call: Call | None,
         output: Any,
         layout: Layout,
         convert: Callable[[Tensor], Tensor] | None = None,
@@ -87,19 +91,22 @@ class ActivationReader:
         if convert is not None:
             tensor = convert(tensor)
         if layout.token_axis is not None:
-            values = _copy(tensor.movedim(layout.token_axis, 1), rows)
+            tokens = tensor.movedim(layout.token_axis, 1)
         elif layout.by_position:
-            values = _copy(self._at_the_points(tensor), rows)
+            tokens = self._at_the_points(tensor)
         else:
             if layout.reduce == "mean":
                 tensor = tensor.flatten(2).mean(dim=2, dtype=at_least_float32(tensor.dtype))
             if tensor.is_complex():
                 tensor = torch.view_as_real(tensor.resolve_conj())
             width = math.prod(tensor.shape[1:])
-            vectors = self._sketched(tensor, rows)
+            vectors, coarse = self._flattened(tensor, rows)
             vectors = vectors.to(at_least_float32(vectors.dtype))
-            return Activation(vectors, shape, rows, width, rounding, call, layout)
-        return Activation(values, shape, rows, values.shape[2], rounding, call, layout, mask)
+            return Activation(vectors, shape, rows, width, rounding, call, layout, None, coarse)
+        width = tokens.shape[2]
+        if width > SKETCH_WIDTH:  # a vocabulary's logits are too large to copy
+            tokens = torch.stack(list(map(self._sketch, tokens)))
+        return Activation(_copy(tokens, rows), shape, rows, width, rounding, call, layout, mask)
 
     def batch_first(self, output: Any, layout: Layout) -> Tensor:
         return layout.batch_first(output, self._is_single)[0]
@@ -108,11 +115,17 @@ class ActivationReader:
         cells = self._points.cells(len(maps), maps.shape[2:], maps.device)
         return maps.flatten(2).gather(2, cells[:, None].expand(-1, maps.shape[1], -1)).mT
 
-    def _sketched(self, tensor: Tensor, rows: Picks | None) -> Tensor:
+    def _flattened(self, tensor: Tensor, rows: Picks | None) -> tuple[Tensor, Tensor | None]:
+        """The sketched vectors, and the coarse ones of a large map."""
         # Whichever order makes the smaller temporary.
         if rows is not None and 2 * len(rows) < len(tensor):
-            return self._sketch(_as_rows(rows.of(tensor)))
-        return _copy(self._sketch(_as_rows(tensor)), rows)
+            tensor, rows = rows.of(tensor), None
+            vectors = self._sketch(_as_rows(tensor))
+        else:
+            vectors = _copy(self._sketch(_as_rows(tensor)), rows)
+        if not is_a_large_map(tensor):
+            return vectors, None
+        return vectors, _copy(self._sketch(coarsened(tensor)), rows)
 
     def rows_of(self, activation: Activation, layout: Layout) -> int:
         """How many of the output's rows the activation covers, read with the plan's `layout`."""

@@ -1,6 +1,6 @@
 """What a pass over a loader leaves: the kept samples, and sums over all that were seen."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,13 @@ from lightning_gendim.losses import DECISIONS
 
 LABELS, LABELLED, SAMPLE_LOSSES = ("labels",), ("labelled",), ("losses",)
 """Keys of the columns that are no layer; a tuple cannot be mistaken for a layer's name."""
+BATCH_CLASSES = ("batch classes",)
+"""The class that the batch gives each sample, or -1, whatever the step scores."""
+
+
+def coarse(row: str) -> tuple[str, str]:
+    """The key of the column that holds a row's maps, averaged down to a small grid."""
+    return "coarse", row
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class RowInfo:
     """Whether tokens were pooled with no padding mask."""
     pooled: bool = False
     problem: str = ""
+    sees_labels: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,11 @@ class Samples:
     """Whether an example has several labels."""
     label_width: int = 1
     skipped_batches: int = 0
+    other_task: str = ""
+    """Why the labels turned out not to be the model's own, so that only the probes use them."""
+
+    def unscored(self, reason: str) -> "Samples":
+        return replace(self, loss="none", totals=Totals(), label_problem="", other_task=reason)
 
     @cached_property
     def order(self) -> Tensor:

@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from lightning_gendim.display.tables import marks, number, title
 from lightning_gendim.results import quantities
@@ -101,11 +101,14 @@ def depth_figure(report: ReportData) -> Figure:
     columns = max(2, math.ceil((len(profiles) + 1) / 2))
     figure, panels = _panels(list(map(_label, names)), [3.4] * columns, 2, title(report), 0.4)
     _draw_bounds(panels[0], report)
+    chosen_by = "label_noise"
+    if any(row.certified_probe_error is not None for row in report.layers):
+        chosen_by = "certified_probe_error"
     for axes, (quantity, values) in zip(panels[1:], profiles.items(), strict=False):
         _draw_profile(axes, quantity, values)
         if quantity.name == "lipschitz":
             axes.set_title(f"{quantity.title} ({report.layers[-1].lipschitz_method})", fontsize=10)
-        if quantity.name == "label_noise" and report.best_probe_layer is not None:
+        if quantity.name == chosen_by and report.best_probe_layer is not None:
             position = names.index(report.best_probe_layer)
             axes.plot(values[position], position, "*", color="#d55e00", markersize=14)
             axes.set_title(f"{quantity.title} (★ best probe)", fontsize=10)
@@ -154,6 +157,8 @@ def _draw_profile(axes: Axes, quantity: Quantity, values: Any) -> None:
         axes.xaxis.set_major_formatter(FuncFormatter(lambda power, _: f"1e{power:.0f}"))
     else:
         axes.xaxis.set_major_locator(MaxNLocator(4))
+    if quantity.is_a_share:
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.hlines(range(len(values)), 0, 1, "#e8e8e8", transform=axes.get_yaxis_transform(), zorder=0)
     axes.plot(values, range(len(values)), "o-", color="#0072b2")
     axes.set_title(quantity.title, fontsize=10)
@@ -185,7 +190,10 @@ def history_figure(reports: Sequence[ReportData]) -> Figure:
         image = axes.imshow(values, colours, aspect="auto", interpolation="nearest")
         shown = [np.nanmin(values), np.nanmax(values), *quantity.always_in_range]
         image.set_clim(min(shown), max(shown))
-        figure.colorbar(image, ax=axes, ticks=MaxNLocator(4), pad=0.02).ax.tick_params(labelsize=9)
+        scale = figure.colorbar(image, ax=axes, ticks=MaxNLocator(4), pad=0.02).ax
+        scale.tick_params(labelsize=9)
+        if quantity.is_a_share:
+            scale.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xticks(ticks, [str(times[tick]) for tick in ticks])
         axes.set_title(quantity.drawn_title, fontsize=10)
     for axes in panels[len(maps) :]:

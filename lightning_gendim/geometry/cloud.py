@@ -11,6 +11,7 @@ from lightning_gendim.geometry.distances import row_blocks, self_distances
 from lightning_gendim.geometry.neighbors import nearest
 
 _SAME_POINT = 1e-3  # of the median distance to the K-th neighbour
+_HANDFUL = 8
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Cloud:
     @property
     def collapsed(self) -> bool:
         return len(self.distinct) == 1
+
+    @property
+    def has_few_points(self) -> bool:
+        """Whether many samples give only a handful of vectors, or any number just one."""
+        return self.collapsed or len(self.distinct) <= min(_HANDFUL, len(self.points) // 4)
 
     @property
     def repeats(self) -> int:

@@ -15,7 +15,7 @@ from lightning_gendim._support.isolation import private_randomness
 from lightning_gendim._support.precision import to_float64
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import row_blocks
-from lightning_gendim.options import DimensionEstimator
+from lightning_gendim.options import DimensionEstimator, foreign_estimators
 
 MIN_DISTINCT_POINTS = 4
 # Above this, the neighbours are equidistant up to rounding and the estimate is noise.
@@ -112,6 +112,8 @@ def estimate_dimension(
         raise UnmeasurableError(
             f"only {len(cloud.distinct)} distinct points, and {MIN_DISTINCT_POINTS} are needed"
         )
+    if isinstance(method, str) and method not in ESTIMATORS:
+        method = foreign_estimators()[method]()
     if isinstance(method, str):
         searched = cloud.neighbor_distances.shape[1]
         k = searched if neighbors is None else min(neighbors, searched)

@@ -37,6 +37,7 @@ class Inputs:
     output_module: str
     predictor: str | None
     options: Options
+    certificate_delta: float
 
     @property
     def transport_size(self) -> int:

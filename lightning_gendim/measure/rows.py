@@ -14,6 +14,7 @@ from lightning_gendim.geometry.cloud import Cloud, make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.geometry.noise import label_noise
+from lightning_gendim.geometry.rank import effective_rank
 from lightning_gendim.geometry.transport import Transport, TransportQueue
 from lightning_gendim.lipschitz.tails import Spectral, Tail
 from lightning_gendim.lipschitz.witness import Witnesses
@@ -21,9 +22,10 @@ from lightning_gendim.measure.attempts import Attempts, finite
 from lightning_gendim.measure.classes import ClassedVectors, Classes, classes_of, measure_classes
 from lightning_gendim.measure.constants import REFUTED, WITHDRAWAL, row_constant
 from lightning_gendim.measure.inputs import Inputs, vectors_of
+from lightning_gendim.measure.probes import ProbeSplit, probe_gap
 from lightning_gendim.measure.scoring import GapScore, Scorer
-from lightning_gendim.measure.splits import halves, mean_transport
 from lightning_gendim.measure.training_gap import TrainingComparison
+from lightning_gendim.measure.wasserstein import queue_wasserstein
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.results.records import OUTPUT, ClassResult, LayerResult
 
@@ -66,7 +68,7 @@ class _QueuedRow:
     result: LayerResult
     attempts: Attempts
     gap_score: GapScore | None
-    transport: Callable[[], Transport] | None
+    transport: Callable[[], Transport | float] | None
     classes: Callable[[], tuple[ClassResult, ...]] | None
     training: _QueuedTrainingTerms = field(default_factory=_QueuedTrainingTerms)
     withdrawn: bool = False
@@ -87,8 +89,8 @@ class _QueuedRow:
 
     def _with_transport(self) -> LayerResult:
         transport = self.attempts.value("wasserstein", self.transport)
-        if transport is None:
-            return self.result
+        if not isinstance(transport, Transport):
+            return replace(self.result, wasserstein=transport)
         if not transport.converged:
             self.attempts.note(
                 Code.APPROXIMATE,
@@ -103,10 +105,11 @@ class _RowMeasurer:
 
     def __init__(self, inputs: Inputs) -> None:
         self._inputs, self._options, self._held = inputs, inputs.options, inputs.held
-        self._queue = TransportQueue(inputs.options.transport)
+        self._queue = TransportQueue(inputs.options.solver)
         self._scorer = Attempts().value(
             "gap_score", lambda: Scorer.choose(inputs)
         )  # the summary says why not
+        self._split = Attempts().value("probes", lambda: ProbeSplit.of(inputs.held))  # here too
         self._distances: Tensor | None = None  # each row overwrites the last: fresh pages are slow
 
     def start(self, name: str) -> Callable[[], MeasuredRow]:
@@ -126,7 +129,9 @@ class _RowMeasurer:
         self._describe(name, cloud, attempts)
         dimension = attempts.number("dimension", lambda: estimate_dimension(cloud, method))
         diameter = attempts.number("diameter", lambda: _diameter(cloud))
-        transport = attempts.value("wasserstein", lambda: self._queue_transport(name, cloud))
+        transport = attempts.value(
+            "wasserstein", lambda: queue_wasserstein(self._inputs, name, cloud, self._queue)
+        )
         tail = self._inputs.tails[name]
         withdrawn = attempts.value("check of the constant", lambda: self._is_refuted(name, cloud))
         if withdrawn:
@@ -143,8 +148,10 @@ class _RowMeasurer:
             label_noise=noise,
             label_noise_stderr=noise_stderr,
             width=self._held.rows[name].width,
-            collapsed=cloud.collapsed,
+            collapsed=cloud.has_few_points,
+            effective_rank=attempts.number("effective_rank", lambda: effective_rank(cloud.points)),
         )
+        result = self._with_probe(result, attempts)
         classes = None
         if self._options.per_class:
             classes = attempts.value("classes", lambda: self._queue_classes(name, cloud))
@@ -192,25 +199,28 @@ class _RowMeasurer:
         if cloud.collapsed:
             attempts.note(Code.SAMPLES, "collapsed: every sample gives the same vector")
             return
-        if cloud.repeats:
+        if cloud.has_few_points:
+            text = f"collapsed: the samples give only {len(cloud.distinct)} distinct vectors"
+            attempts.note(Code.SAMPLES, text)
+        elif cloud.repeats:
             attempts.note(Code.SAMPLES, f"duplicates left out of the dimension: {cloud.repeats}")
         searched = cloud.neighbor_distances.shape[1]
         if searched < wanted:
             attempts.note(Code.SAMPLES, f"only {searched} neighbours, not {wanted}: too few points")
 
-    def _queue_transport(self, name: str, cloud: Cloud) -> Callable[[], Transport]:
-        reference, m = self._inputs.reference, self._inputs.transport_size
-        if reference is not None:
-            theirs = vectors_of(reference, name, " on the reference data")
-            tickets = [self._queue.add(cross_distances(cloud.points[:m], theirs[:m]))]
-        elif cloud.collapsed:
-            return lambda: Transport(0.0, 0.0, "exact")
-        else:
-            costs = halves(
-                cloud.distances, self._held.groups, self._options.splits, self._options.seed
-            )
-            tickets = [self._queue.add(cost) for cost in costs]
-        return lambda: mean_transport(tickets)
+    def _with_probe(self, row: LayerResult, attempts: Attempts) -> LayerResult:
+        split, train, delta = self._split, self._inputs.train, self._inputs.certificate_delta
+        if split is None:
+            return row
+        probe = attempts.value("probe", lambda: split.probe(row.name, delta))
+        if probe is None:
+            return row
+        gap = None
+        if train is not None:
+            gap = attempts.number("probe_gap", lambda: probe_gap(probe, train, row.name))
+        return replace(
+            row, probe_error=probe.error, certified_probe_error=probe.certified_error, probe_gap=gap
+        )
 
     def _is_refuted(self, name: str, cloud: Cloud) -> bool:
         spectral, rows = self._inputs.tails[name].spectral, self._held.rows

@@ -13,7 +13,7 @@ from lightning_gendim.measure import gap_score
 from lightning_gendim.measure.attempts import finite
 from lightning_gendim.measure.classes import class_indices
 from lightning_gendim.measure.inputs import Inputs
-from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.results.records import INPUT, OUTPUT
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Scorer:
         if not is_classifier or width > SKETCH_WIDTH:
             raise UnmeasurableError(f"it is for classifiers of up to {SKETCH_WIDTH} classes")
         rows = [name for name in held.captured_rows if not inputs.tails[name].aliases_output]
+        if inputs.options.include_input:
+            rows = [name for name in rows if name != INPUT]
         rows = rows or [OUTPUT]
         if train is not None and train.has_labels and train.has_losses:
             return cls(rows[-1], gap_score.WITH_TRAINING_DATA, held, train, 0)

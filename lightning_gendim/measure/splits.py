@@ -19,20 +19,25 @@ def half_size(count: int, examples: Tensor | None, splits: int, seed: int) -> in
     return min(len(_split(count, examples, split, seed)[0]) for split in range(splits))
 
 
-def halves(distances: Tensor, examples: Tensor | None, splits: int, seed: int) -> Iterator[Tensor]:
-    """The costs between two halves, for each split. No example has samples in both."""
-    m = half_size(len(distances), examples, splits, seed)
+def half_members(
+    count: int, examples: Tensor | None, splits: int, seed: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The two halves of each split. No example has samples in both."""
+    m = half_size(count, examples, splits, seed)
     if m == 0:
         raise UnmeasurableError("one example cannot be split in two")
     for split in range(splits):
+        first, second = _split(count, examples, split, seed)
+        yield first[:m], second[:m]
+
+
+def halves(distances: Tensor, examples: Tensor | None, splits: int, seed: int) -> Iterator[Tensor]:
+    """The costs between those halves."""
+    for split, (first, second) in enumerate(half_members(len(distances), examples, splits, seed)):
         if split == 0 and examples is None:
-            yield distances[:m, m : 2 * m]
+            yield distances[: len(first), len(first) : 2 * len(first)]
         else:
-            first, second = (
-                half[:m].to(distances.device)
-                for half in _split(len(distances), examples, split, seed)
-            )
-            yield distances[first[:, None], second]
+            yield distances[first.to(distances.device)[:, None], second.to(distances.device)]
 
 
 def first_split(members: Tensor, examples: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -9,15 +9,16 @@ from lightning_gendim._support.limits import MIN_SAMPLES, SKETCH_WIDTH
 from lightning_gendim.bound.certificates import (
     bounded_mean,
     clopper_pearson,
-    delta_at,
     empirical_bernstein,
 )
 from lightning_gendim.bound.theorem import LossConstants
 from lightning_gendim.capture.samples import LABELLED, LABELS, Samples
+from lightning_gendim.geometry.samples_loss import standing_of
 from lightning_gendim.losses import LOSSES
 from lightning_gendim.measure.attempts import Attempts, finite
 from lightning_gendim.measure.classes import classes_of
 from lightning_gendim.measure.inputs import Inputs, ReportHeader
+from lightning_gendim.measure.probes import ProbeSplit
 from lightning_gendim.measure.rows import MeasuredRow
 from lightning_gendim.measure.scoring import Scorer
 from lightning_gendim.results.notes import Code, Note, texts
@@ -48,16 +49,28 @@ def summarize(
         output_module=inputs.output_module,
         unit=_unit(inputs),
         delta=options.delta,
-        certificate_delta=delta_at(options.delta, header.validation),
+        certificate_delta=inputs.certificate_delta,
+        includes_input=options.include_input,
         rate_epsilon=options.rate_epsilon,
         bayes_lipschitz_ratio=options.bayes_lipschitz_ratio,
     )
     report = _with_gap_score(report, inputs, ordered, attempts)
     report = with_bounds(_with_label_terms(report, inputs, attempts))
+    _note_the_methods(inputs, attempts)
+    if held.other_task:
+        notes = [note for note in notes if note.code is not Code.LOSS]
     layers = tuple(_finished(row, rows[row.name].notes, inputs) for row in report.layers)
     model_notes = [*notes, *attempts.notes]
     row_notes = [note for row in ordered for note in row.notes]
     return replace(report, layers=layers, notes=texts(model_notes)), [*model_notes, *row_notes]
+
+
+def _note_the_methods(inputs: Inputs, attempts: Attempts) -> None:
+    split = attempts.value("probes", lambda: ProbeSplit.of(inputs.held))
+    if split is not None and split.shortage:
+        attempts.note(Code.SAMPLES, split.shortage)
+    if not isinstance(inputs.options.transport, str):
+        attempts.note(Code.APPROXIMATE, standing_of(inputs.options.transport))
 
 
 def _finished(row: LayerResult, notes: tuple[Note, ...], inputs: Inputs) -> LayerResult:
@@ -93,6 +106,9 @@ def _with_label_terms(report: ReportData, inputs: Inputs, attempts: Attempts) ->
         attempts.note(Code.SAMPLES, text)
     if isinstance(options.loss, LossConstants):
         report = replace(report, loss="custom", loss_constants=options.loss)
+    if held.other_task:
+        text = "the model has no error of its own, and only the probes use the labels: "
+        attempts.note(Code.LABEL_FREE, text + held.other_task)
     if held.label_problem or (held.is_scored and not held.totals.labelled):
         reason = held.label_problem or "every label is ignored"
         attempts.note(

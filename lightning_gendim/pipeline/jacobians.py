@@ -1,6 +1,7 @@
 """The Jacobians of the output by each row, from one differentiable forward pass."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning_gendim.lipschitz.jacobian import differentiable, jacobian_norms
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.plan import Plan
 from lightning_gendim.planning.replay import NEEDS_FORWARD_FN
+from lightning_gendim.results.records import INPUT
 from lightning_gendim.tracing.hooks import Call, Observer, Watch
 from lightning_gendim.tracing.naming import CallKey, Selection
 
@@ -39,7 +41,7 @@ def largest_jacobians(
         return tensor.clone()  # no longer an inference tensor
 
     with differentiable():
-        batch = map_tensors(batch, first_samples)
+        batch = shifts.of_the_input(map_tensors(batch, first_samples))
         names = [plan.output.module, *(row.key[0] for row in plan.hidden)]
         modules = {name: selection.modules[name] for name in names}
         watch = Watch(modules, selection.wrapped, [shifts])
@@ -52,7 +54,10 @@ def largest_jacobians(
         outputs = shifts.output.movedim(layout.batch_axis, 0)
         outputs = outputs.reshape(plan.count(batch) * layout.views, -1)
         logits = to_logits(outputs, plan.link_of_the_last_row)
-        return {row.name: shifts.largest_norm(row.key, logits, count) for row in plan.hidden}
+        keys: dict[str, CallKey | None] = {row.name: row.key for row in plan.hidden}
+        if plan.parts.input is not None:
+            keys[INPUT] = None
+        return {name: shifts.largest_norm(key, logits, count) for name, key in keys.items()}
 
 
 class _Shifts(Observer):
@@ -62,17 +67,29 @@ class _Shifts(Observer):
         self.output: Tensor | None = None
         self._plan = plan
         self._layouts = {row.key: row.layout for row in plan.hidden}
-        self._shifts: dict[CallKey, Tensor] = {}
+        self._shifts: dict[CallKey | None, Tensor] = {}
+        """The input's is under None."""
+
+    def of_the_input(self, batch: Any) -> Any:
+        found = self._plan.parts.input
+        if found is None or found.layout is None or not at(batch, found.path).is_floating_point():
+            return batch
+        return self._added(None, replace(found.layout, path=found.path), batch)
+
+    def _added(self, key: CallKey | None, layout: Layout | None, value: Any) -> Any:
+        if layout and layout.reduce in ("flatten", "mean") and not layout.by_graph:
+            return map_tensors(value, partial(self._shifted, key, layout))
+        return value
 
     def exit(self, call: Call, output: Any) -> Any:
-        layout = self._layouts.get(call.key)
-        if layout and layout.reduce in ("flatten", "mean") and not layout.by_graph:
-            output = map_tensors(output, partial(self._shifted, call, layout))
+        output = self._added(call.key, self._layouts.get(call.key), output)
         if call.key == self._plan.output.key:
             self.output = at(output, self._plan.output.layout.path).clone()
         return output
 
-    def _shifted(self, call: Call, layout: Layout, path: Path, activation: Tensor) -> Tensor:
+    def _shifted(
+        self, key: CallKey | None, layout: Layout, path: Path, activation: Tensor
+    ) -> Tensor:
         if path != layout.path:
             return activation
         if layout.token_axis and activation.ndim != 3:  # a packed sequence
@@ -83,10 +100,10 @@ class _Shifts(Observer):
             shape[layout.token_axis] = 1
         elif layout.pooled:
             shape[2:] = [1] * (len(shape) - 2)
-        shift = self._shifts[call.key] = activation.new_zeros(shape, requires_grad=True)
+        shift = self._shifts[key] = activation.new_zeros(shape, requires_grad=True)
         return activation + shift.movedim(0, layout.batch_axis)
 
-    def largest_norm(self, key: CallKey, outputs: Tensor, count: int) -> float | str:
+    def largest_norm(self, key: CallKey | None, outputs: Tensor, count: int) -> float | str:
         if key not in self._shifts:
             return "a Jacobian needs a dense activation that is flattened or averaged"
         try:

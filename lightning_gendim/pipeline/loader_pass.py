@@ -22,6 +22,7 @@ from lightning_gendim.pipeline.subsets import sample_count
 from lightning_gendim.pipeline.tails import find_tails
 from lightning_gendim.planning.planner import Planned
 from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.results.records import OUTPUT
 from lightning_gendim.tracing.paths import Operation
 
 _OTHER_PATHS = "the operations after it differ between batches"
@@ -154,15 +155,18 @@ class LoaderPass:
         collector = Collector(plan, self._sampler, run.options.loss_clip)
         collector.add(captured)
         tails = find_tails(planned, tracer, run.norms)
-        bounded = [row for row in plan.hidden if tails[row.name].spectral.value is not None]
-        self._paths = {row.name: captured.paths[0].get(row.name, []) for row in bounded}
+        bounded = [name for name, tail in tails.items() if tail.spectral.value is not None]
+        self._paths = {name: captured.paths[0].get(name, []) for name in bounded if name != OUTPUT}
+        with_constants = None
+        if self._paths:
+            with_constants = frozenset(row.key[0] for row in plan.hidden if row.name in bounded)
         self._planned = PlannedPass(
             collector,
             modules_to_watch(run.selection, plan),
             run.selection.wrapped,
             run.options.scored,
             host.in_step,
-            with_constants=frozenset(row.key[0] for row in bounded),
+            with_constants=with_constants,
             buffers=step.buffers,
         )
         notes = [*plan.notes, *self._notes_on_compiling()]

@@ -9,18 +9,20 @@ from torch import Tensor
 
 from lightning_gendim._support.precision import widest_float
 from lightning_gendim.capture.samples import (
+    BATCH_CLASSES,
     LABELLED,
     LABELS,
     SAMPLE_LOSSES,
     RowInfo,
     Samples,
+    coarse,
 )
 from lightning_gendim.capture.sampling import Indices, Numbering
 from lightning_gendim.capture.totals import Totals
 from lightning_gendim.results.records import OUTPUT
 
 Parcel = dict[object, Tensor]
-_FOR_EVERY_ROW = (OUTPUT, LABELS, LABELLED, SAMPLE_LOSSES)
+_FOR_EVERY_ROW = (OUTPUT, LABELS, LABELLED, SAMPLE_LOSSES, BATCH_CLASSES)
 _SPLIT = "tensor parallelism splits it among the ranks; use `analyze` on a checkpoint"
 
 Checksum = tuple[float, ...]
@@ -97,7 +99,8 @@ class SampleMerge:
         if sender not in self._slots:
             return {}
         slots = torch.from_numpy(self._slots[sender])
-        wanted = [column for column in (*rows, *_FOR_EVERY_ROW) if column in local.columns]
+        needed = (*rows, *map(coarse, rows), *_FOR_EVERY_ROW)
+        wanted = [column for column in needed if column in local.columns]
         return {c: local.columns[c][slots.to(local.columns[c].device)].cpu() for c in wanted}
 
     def assemble(self, parcels: list[Parcel], local: Samples) -> Samples:

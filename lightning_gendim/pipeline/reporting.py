@@ -4,6 +4,7 @@ All ranks make the same collective calls whatever has failed on them, so that no
 """
 
 from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
+from lightning_gendim.bound.certificates import delta_at
 from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.lipschitz.tails import automatic_method
 from lightning_gendim.measure.inputs import Inputs, ReportHeader
@@ -33,7 +34,7 @@ def make_report(
     outcome: tuple[Report, list[Note]] | Failure = Failure("no rank could make the report")
     try:
         if isinstance(own, RankResult) and names:
-            inputs = _inputs(run, method, own, gathered)
+            inputs = _inputs(run, header, method, own, gathered)
             if gathered.problem:
                 raise UnmeasurableError(gathered.problem)
             measured = measure_rows(inputs, names)
@@ -67,7 +68,9 @@ def _method(run: MonitoredRun, gathered: Gathered) -> tuple[str, list[Note]]:
     return method, notes
 
 
-def _inputs(run: MonitoredRun, method: str, own: RankResult, gathered: Gathered) -> Inputs:
+def _inputs(
+    run: MonitoredRun, header: ReportHeader, method: str, own: RankResult, gathered: Gathered
+) -> Inputs:
     facts = gathered.facts
     return Inputs(
         held=gathered.held(own.held),
@@ -79,4 +82,5 @@ def _inputs(run: MonitoredRun, method: str, own: RankResult, gathered: Gathered)
         output_module=facts.output_module,
         predictor=facts.predictor,
         options=run.options,
+        certificate_delta=delta_at(run.options.delta, header.validation),
     )

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_gendim._support.diagnostics import UnmeasurableError, explain
-from lightning_gendim._support.structures import at, leaves
+from lightning_gendim._support.structures import Path, at, leaves, map_tensors
 from lightning_gendim.capture.batch import CapturedBatch, Keeping, Sampler
+from lightning_gendim.capture.batch_parts import read_classes, read_input
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.masks import may_reveal_padding
 from lightning_gendim.capture.observers import CandidateRows, PlannedRows, paths_to_the_output
@@ -48,6 +49,7 @@ class PlanningStep:
             keeping = "positions"
         self._opened = sampler.open(batch, survey.size, survey.graph_of, keeping)
         self._rows = CandidateRows(survey, self._opened)
+        self._batch_before = map_tensors(batch, _safe_from_the_step(options))
         if options.targets is not None:
             try:
                 self._end = replace(
@@ -56,7 +58,7 @@ class PlanningStep:
             except UnmeasurableError as error:
                 self._end = replace(self._end, problem=str(error))
         self.buffers = {id(buffer): buffer for buffer in selection.modules[ROOT].buffers()}
-        self._paths = Paths(self.buffers)
+        self._paths = Paths(self.buffers, inputs=batch if options.include_input else None)
         observers = [self.tracer, self._paths, self._opened.masks, survey, self._rows]
         self.watch = Watch(
             selection.modules,
@@ -85,9 +87,23 @@ class PlanningStep:
         planned = make_plan(survey, self._rows.shapes, end)
         rows, excerpt = self._rows.rows(planned.plan, planned.forwards)
         paths = paths_to_the_output(self._paths, planned.plan, planned.forwards)
+        parts, batch = planned.plan.parts, self._batch_before
+        rows |= read_input(parts, batch, self._opened)
+        classes = read_classes(parts, batch, planned.count)
         return planned, CapturedBatch(
-            self._opened, planned.count, rows, excerpt, planned.pairs, paths=paths
+            self._opened, planned.count, rows, excerpt, planned.pairs, paths=paths, classes=classes
         )
+
+
+def _safe_from_the_step(options: Options) -> Callable[[Path, Tensor], Tensor]:
+    """Which tensors hold the labels and the input shows only after the step has run."""
+
+    def copy(_: Path, tensor: Tensor) -> Tensor:
+        if options.include_input or tensor.ndim == 1:
+            return tensor.clone()
+        return tensor
+
+    return copy
 
 
 def modules_to_watch(selection: Selection, plan: Plan) -> dict[str, nn.Module]:
@@ -113,8 +129,11 @@ class PlannedPass:
     in_step: Callable[[], bool] = lambda: True
     replay: Replay | None = None
     """In the monitor's own passes, where no step of the user's scores the output."""
-    with_constants: frozenset[str] = frozenset()
-    """The modules whose rows have spectral constants, which hold for one path only."""
+    with_constants: frozenset[str] | None = None
+    """The modules whose rows have spectral constants, which hold for one path only.
+
+    None if no row has one, the input included.
+    """
     buffers: dict[int, Tensor] = field(default_factory=dict)
 
 
@@ -129,6 +148,8 @@ class PlannedStep:
         if plan.graph_index is not None:
             graph_of = at(batch, plan.graph_index)
         self._opened = collector.sampler.open(batch, self._size, graph_of, collector.keeping)
+        self._input = read_input(plan.parts, batch, self._opened)
+        self._classes = read_classes(plan.parts, batch, self._size)
         rests_at = None
         if plan.ends_at_its_loss:
             rests_at = self._size
@@ -147,8 +168,11 @@ class PlannedStep:
                 self._problem = str(error)
         if plan.pools_tokens:
             observers.append(self._opened.masks)
-        self._paths = Paths(shared.buffers, shared.with_constants, plan.output.module)
-        if shared.with_constants:
+        starts, inputs = shared.with_constants or (), None
+        if plan.parts.input is not None:
+            inputs = batch
+        self._paths = Paths(shared.buffers, starts, plan.output.module, inputs)
+        if shared.with_constants is not None:
             observers.append(self._paths)
         with_excerpts = shared.replay is not None or collector.sampler.numbering.may_repeat
         self._rows = PlannedRows(plan, self._opened, tracer, self._size, with_excerpts)
@@ -184,6 +208,15 @@ class PlannedStep:
             return replace(skipped, label_problem=problem)
         if problem:
             pairs = reader.without_labels(chosen[0])
-        rows, excerpt = self._rows.rows(chosen), forwards[chosen[0]].excerpt
+        rows, excerpt = self._rows.rows(chosen) | self._input, forwards[chosen[0]].excerpt
         paths = paths_to_the_output(self._paths, plan, chosen)
-        return CapturedBatch(self._opened, self._size, rows, excerpt, pairs, problem, paths=paths)
+        return CapturedBatch(
+            self._opened,
+            self._size,
+            rows,
+            excerpt,
+            pairs,
+            problem,
+            paths=paths,
+            classes=self._classes,
+        )

@@ -100,7 +100,7 @@ def task_notes(
         basis = f"the step's {first.name}"
         if first.form is Form.GIVEN:
             basis = "the labels' shape and values"
-        notes.append(Note(Code.CHOICE, f"loss='auto' chose {task.loss}, from {basis}"))
+        notes.append(Note(Code.LOSS, f"loss='auto' chose {task.loss}, from {basis}"))
     if task.source == "step":
         notes += differences(batch.step, first)
     if has_rivals:

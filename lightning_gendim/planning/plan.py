@@ -1,10 +1,11 @@
 """What to capture in every batch of a pass. It is made from the first batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from lightning_gendim._support.structures import Path
+from lightning_gendim.options import Targets
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.task import Link, Task
 from lightning_gendim.results.notes import Note
@@ -70,6 +71,28 @@ class OutputPlan:
 
 
 @dataclass(frozen=True)
+class InputPlan:
+    """Where the model's input is in a batch, and how to read that tensor."""
+
+    path: Path = ()
+    layout: Layout | None = None
+    """None if it cannot be captured; `problem` then says why."""
+    node: Node | None = field(default=None, compare=False)
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class BatchParts:
+    """What is kept of the batch itself."""
+
+    classes: Path | Targets | None = None
+    """Labels for the probes, where the step scores none that they could use."""
+    seeing_labels: frozenset[str] = frozenset()
+    """The rows that those labels go into."""
+    input: InputPlan | None = None
+
+
+@dataclass(frozen=True)
 class Plan:
     """The rows, the task, and how little of a step must be recorded to read that task."""
 
@@ -87,6 +110,7 @@ class Plan:
     """The modules that do nothing that the task depends on."""
     ends_at_its_loss: bool = False
     notes: tuple[Note, ...] = ()
+    parts: BatchParts = field(default_factory=BatchParts)
 
     def count(self, batch: Any) -> int:
         try:
@@ -105,4 +129,6 @@ class Plan:
         layouts = [row.layout for row in self.hidden]
         if self.output.is_a_row:
             layouts.append(self.output.layout)
+        if self.parts.input is not None:
+            layouts.append(self.parts.input.layout)
         return any(found and found.pooled and found.token_axis is not None for found in layouts)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning import explaining
+from lightning_gendim.planning.batch_parts import BatchPartFinder
 from lightning_gendim.planning.layout_finding import reducer_for_output
 from lightning_gendim.planning.lining_up import is_a_window
 from lightning_gendim.planning.output import OutputFinder, Returned, link_of
@@ -90,7 +91,13 @@ def _label_free_plan(survey: Survey, shapes: Shapes, notes: list[Note]) -> Plann
     rows, row_notes = RowFinder(survey, shapes, target).find()
     last = OutputPlan(output.call.key, outputs.layout(output), link)
     plan = _plan(survey, rows, last, Task(), examples, [*notes, *row_notes])
+    plan = _with_batch_parts(plan, survey, target, count)
     return Planned(plan, count, None, forwards, output.node, _replay(survey, plan))
+
+
+def _with_batch_parts(plan: Plan, survey: Survey, target: Target, count: int) -> Plan:
+    parts, notes = BatchPartFinder(survey, plan.task, target, count).find(plan.hidden)
+    return replace(plan, parts=parts, notes=(*plan.notes, *notes))
 
 
 def _link_of_a_row(output: Returned, outputs: OutputFinder) -> Link | None:
@@ -145,20 +152,20 @@ def _scored_plan(survey: Survey, shapes: Shapes, scored: Scored) -> Planned:
         survey, scored
     ):  # the layers have their own samples, without labels
         task, scores = replace(task, lined_up=False), output.node
-        rows, row_notes = RowFinder(
-            survey, shapes, Target(output.call, scores, count, forwards)
-        ).find()
+        target = Target(output.call, scores, count, forwards)
+        rows, row_notes = RowFinder(survey, shapes, target).find()
         last = OutputPlan(output.call.key, layout, _link_of_a_row(output, outputs))
         notes.append(_not_lined_up(task, is_pooled))
     else:  # the scored predictions are the only row, and so line up with their labels
         task, scores, rows = replace(task, lined_up=True), None, []
+        target = Target(output.call, None, 0, [])
         text, is_asked = f"no hidden layer is measured: {_APART}", bool(survey.selection.layers)
         row_notes = [Note(Code.LAYERS, text, warns=is_asked, subject=text)]
         last = OutputPlan(output.call.key, layout, is_a_row=False)
     plan = _plan(survey, rows, last, task, scored.batch.examples, [*notes, *row_notes])
     results = _results(scored)
     plan = replace(
-        plan,
+        _with_batch_parts(plan, survey, target, count),
         in_parts=len(pairs.outputs) > 1,
         opaque=_opaque_modules(survey, scored, results),
         ends_at_its_loss=_ends_at_its_loss(survey, scored),

@@ -19,7 +19,7 @@ from lightning_gendim.scoring.predictors import (
 )
 from lightning_gendim.tracing.graph import Node
 
-_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 _SMALLEST_RECONSTRUCTION = 16
 
 
@@ -110,7 +110,7 @@ def labels_in_the_batch(
     inputs = {node.source for node in upstream if node.source in tensors}
     others = [n for n in graph.nodes if n.source is not None and n not in upstream]
     used = [n.source for n in others if n.source and not later.isdisjoint(graph.descendants(n))]
-    found = [path for key in _LABEL_KEYS for path in tensors if path[-1:] == (key,)]
+    found = [path for key in LABEL_KEYS for path in tensors if path[-1:] == (key,)]
     if isinstance(survey.batch, list | tuple):
         found += [path for path in tensors if len(path) == 1 and path not in {(0,), *inputs}]
     found = [path for path in found if path in used] or used or found

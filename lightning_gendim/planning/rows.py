@@ -14,6 +14,7 @@ from lightning_gendim.planning.lining_up import is_reordered, permutations_of, s
 from lightning_gendim.planning.plan import RowPlan, Turn
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.results.records import INPUT
 from lightning_gendim.tracing.graph import Node, origin_of
 from lightning_gendim.tracing.hooks import Call
 from lightning_gendim.tracing.naming import CallKey, row_name
@@ -180,6 +181,8 @@ class RowFinder:
         name = row_name(call.key, self._tracer.calls)
         if len(self._target.forwards) > 1:  # the parts of one batch count as one call
             name = row_name(turn.call, {other.call for other in self._all_turns})
+        if name == INPUT and self._survey.options.include_input:
+            name += "#0"
         if isinstance(layout, str):
             return RowPlan(name, call.key, turn, None, layout)
         node, same = self._tracer.node(call.key, layout.path), SAME_VALUES | LINKS

@@ -101,7 +101,8 @@ class ScoredFinder:
             raise NotComparedError(
                 "the step does not compare the output with labels in a known way"
             )
-        task = Task(source="output", targets=targets)
+        is_assumed = survey.options.loss == "auto"
+        task = Task(source="output", targets=targets, is_assumed=is_assumed)
         scored = self._vouched(task, outputs, output, labels)
         logits = outputs.before_its_link(output)
         if scored.reading.task.link and logits:

@@ -51,6 +51,8 @@ class Task:
     """Whether the step leaves some pairs out."""
     masks: frozenset[Path] = frozenset()
     predictor: str | None = None
+    is_assumed: bool = False
+    """Whether only its shape says that the output holds logits for these labels."""
 
     @property
     def by_position(self) -> bool:

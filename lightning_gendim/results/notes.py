@@ -18,6 +18,8 @@ class Code(Enum):
     """Which samples count."""
     CHOICE = auto()
     """What an automatic option chose."""
+    LOSS = auto()
+    """Which loss the labels were taken to be for."""
     LABEL_FREE = auto()
     """Why the labels are not used."""
     LAYERS = auto()

@@ -67,6 +67,10 @@ class Quantity:
         return self.short_title
 
     @property
+    def is_a_share(self) -> bool:
+        return self.number_format is not None and self.number_format.endswith("%")
+
+    @property
     def explanation(self) -> str:
         """The meaning, and which way is good."""
         if self.better is None:
@@ -130,7 +134,7 @@ LAYER_QUANTITIES: tuple[Quantity, ...] = (
         "label_noise",
         "Label noise",
         "How much the labels of nearest neighbours differ; for classes, twice how often they do.",
-        Display.TABLE | Display.CHART | Display.PROFILE | Display.HEAT_MAP,
+        Display.TABLE | Display.CHART | Display.PROFILE,
         better="lower",
         chart_order=5,
         always_in_range=(0.0,),
@@ -169,13 +173,51 @@ LAYER_QUANTITIES: tuple[Quantity, ...] = (
     Quantity(
         "train_shift_by_class",
         "Train shift by class",
-        "The train shift within each class, which rises above 1 where a layer has memorised.",
-        Display.TABLE | Display.CHART | Display.PROFILE | Display.HEAT_MAP,
+        "The train shift within each class; above 1, the two sets lie apart in that layer.",
+        Display.CHART,
         better="lower",
         short_title="class shift",
         chart_order=6,
-        always_in_range=(0.95, 1.2),
-        baseline=1.0,
+    ),
+    Quantity(
+        "effective_rank",
+        "Effective rank",
+        "Over how many directions the layer's vectors spread; a steep fall is a collapse.",
+        Display.TABLE | Display.CHART | Display.PROFILE | Display.HEAT_MAP,
+        short_title="rank",
+        chart_order=2.5,
+        always_in_range=(0.0,),
+    ),
+    Quantity(
+        "probe_error",
+        "Probe error",
+        "The held-out error of a linear head on this layer.",
+        Display.TABLE | Display.CHART,
+        better="lower",
+        number_format=".1%",
+        chart_order=0.2,
+    ),
+    Quantity(
+        "certified_probe_error",
+        "Certified probe error",
+        "An upper limit on the true error of a linear head on this layer.",
+        Display.TABLE | Display.CHART | Display.PROFILE | Display.HEAT_MAP,
+        better="lower",
+        short_title="at most",
+        number_format=".1%",
+        chart_order=0.1,
+        always_in_range=(0.0,),
+    ),
+    Quantity(
+        "probe_gap",
+        "Probe gap",
+        "That head's held-out minus its training error, which rises where memorisation begins.",
+        Display.TABLE | Display.CHART | Display.PROFILE | Display.HEAT_MAP,
+        better="lower",
+        number_format="+.1%",
+        chart_order=0.3,
+        always_in_range=(0.0, 0.1),
+        baseline=0.0,
     ),
 )
 

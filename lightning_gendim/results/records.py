@@ -11,6 +11,8 @@ from lightning_gendim.bound.theorem import LABEL_FREE, LossConstants, Terms, The
 
 OUTPUT = "output"
 """The name of a report's last row."""
+INPUT = "input"
+"""With `include_input`, that of its first."""
 MISSING_TERM_NOTE = "no bound: one of its terms is missing"
 AnyReport = TypeVar("AnyReport", bound="ReportData")
 _TIE = 1e-9
@@ -46,6 +48,7 @@ class LayerResult:
         dimension: The intrinsic dimension: in how many directions the vectors really vary.
         wasserstein: W1 between two halves of the kept vectors, or to those of `reference_data`.
         wasserstein_lower: The lower end of W1's bracket, of which `wasserstein` is the upper.
+            None if W1 is the estimate of a `geomloss.SamplesLoss`.
         diameter: The largest distance between two kept vectors.
         lipschitz: The most that the rest of the network stretches a distance; 1 at the output.
         lipschitz_method: How that was found: "spectral" is an upper bound, and "empirical" and
@@ -59,12 +62,19 @@ class LayerResult:
         gap_bound: An upper bound on the size of the report's `gap`. Needs `train_data`.
         train_shift: W1 from held-out to training vectors, over W1 between two held-out samples.
             It is near 1 if the layer treats both alike. Needs `train_data`.
-        train_shift_by_class: The same within each class, which shows memorisation.
+        train_shift_by_class: The same within each class. Either can miss memorisation.
         width: The size of the layer's vector, before any sketching.
-        collapsed: Whether every sample gives the same vector.
+        collapsed: Whether the samples give only a handful of distinct vectors.
         aliases_output: Whether the row is the output under another name.
         classes: With `per_class=True`, a `ClassResult` for each class, highest loss first.
         notes: Why a value is missing, and what else to know about this row.
+        probe_error: The error of a linear head on this layer, fitted on half of the kept samples
+            and judged on the others. Needs class labels.
+        certified_probe_error: An upper confidence bound on that head's true error. It holds for
+            all rows at once.
+        probe_gap: That head's held-out minus its training error, which shows where memorisation
+            begins: 0.05 is five points. Needs `train_data`.
+        effective_rank: Over how many directions the vectors spread. It falls in a collapse.
     """
 
     name: str
@@ -87,6 +97,10 @@ class LayerResult:
     aliases_output: bool = False
     classes: tuple[ClassResult, ...] | None = field(default=None, repr=False)
     notes: tuple[str, ...] = ()
+    probe_error: float | None = None
+    certified_probe_error: float | None = None
+    probe_gap: float | None = None
+    effective_rank: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -124,6 +138,7 @@ class ReportData:
     unit: str = "example"
     n_positions: int | None = None
     example_error: float | None = None
+    includes_input: bool = False
 
     def __getitem__(self, name: str) -> LayerResult:
         """Look a row up by name, as in `report["output"]`.
@@ -160,16 +175,27 @@ class ReportData:
 
     @property
     def best_hidden_layer(self) -> str | None:
-        """As `best_layer`, but leaving out the output and its aliases."""
-        return _least_bound(row for row in self.layers[:-1] if not row.aliases_output)
+        """As `best_layer`, but leaving out the input, the output and its aliases."""
+        hidden = self.layers[:-1]
+        if self.includes_input:
+            hidden = hidden[1:]
+        return _least_bound(row for row in hidden if not row.aliases_output)
 
     @property
     def best_probe_layer(self) -> str | None:
-        """The name of the row to take features from, or None if no label noise was measured.
+        """The name of the row to take features from, or None if there are no labels.
 
-        It is the deepest row whose label noise is within one standard error of the least.
-        Collapsed rows never win.
+        It is the row with the least `certified_probe_error`. Without any, as in regression, it is
+        the deepest row whose label noise is within one standard error of the least. Collapsed rows
+        never win, and a tie goes to the deepest.
         """
+        certified = {
+            row.name: row.certified_probe_error
+            for row in reversed(self.layers)
+            if row.certified_probe_error is not None and not row.collapsed
+        }
+        if certified:
+            return min(certified, key=certified.__getitem__)
         noises = []
         for row in self.layers:
             if row.label_noise is not None and not row.collapsed:
@@ -198,7 +224,7 @@ class ReportData:
 
         Returns:
             A report with new values of `wasserstein`, `geometry`, `bound` and `certified_error`,
-            and with no `certified_loss` or `wasserstein_lower`. It certifies nothing. If `n` is
+            and with no other certificate or `wasserstein_lower`. It certifies nothing. If `n` is
             this report's own, it is this report.
 
         Raises:
@@ -241,7 +267,9 @@ class ReportData:
         wasserstein = None
         if row.wasserstein is not None and row.dimension is not None:
             wasserstein = row.wasserstein * self._theorem.shrinkage(growth, row.dimension)
-        return replace(row, wasserstein=wasserstein, wasserstein_lower=None)
+        return replace(
+            row, wasserstein=wasserstein, wasserstein_lower=None, certified_probe_error=None
+        )
 
     @property
     def _theorem(self) -> Theorem:

@@ -46,6 +46,9 @@ class Call:
 class Observer:
     """Is told of each watched call."""
 
+    def open(self) -> None:
+        """When the watch begins."""
+
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Before the module runs."""
 
@@ -109,6 +112,8 @@ class Watch:
                     self._cleanup.callback(stand_in.remove)
             if recorder is not None:
                 self._cleanup.enter_context(recorder.recording())
+            for observer in observers:
+                observer.open()
         except BaseException:
             self.close()
             raise

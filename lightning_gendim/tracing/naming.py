@@ -10,7 +10,7 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_gendim.options import LayerPattern, Options
-from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.results.records import INPUT, OUTPUT
 
 CallKey = tuple[str, int]
 """A module's name, and which of its calls in a batch."""
@@ -138,11 +138,14 @@ def select(model: nn.Module, options: Options, *, check_size: bool = True) -> Se
         output = outputs[0]
     if isinstance(options.reduce, Mapping):
         for pattern in options.reduce:
-            _resolve(pattern, everything, parts, "reduce")
+            if not (pattern == INPUT and options.include_input):
+                _resolve(pattern, everything, parts, "reduce")
     if check_size:
         rows = AUTOMATIC_ROWS
         if layers is not None:
             rows = len(layers) + 1
+        if options.include_input:
+            rows += 1
         options.check_size(rows)
 
     # A module with two names goes by the one that the user wrote.

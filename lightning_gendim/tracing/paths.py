@@ -30,8 +30,9 @@ class Paths(PausableMode, Observer):
         buffers: Mapping[int, Tensor],
         starts: Collection[str] | None = None,
         end: str | None = None,
+        inputs: Any = None,
     ) -> None:
-        """`buffers` are the model's, by `id`."""
+        """`buffers` are the model's, by `id`. With a batch as `inputs`, paths start at it too."""
         super().__init__()
         self._buffers = buffers
         self.operations: list[Operation] = []
@@ -43,6 +44,11 @@ class Paths(PausableMode, Observer):
         self._is_on = self._is_wanted = False
         self._fused: Call | None = None
         self._activations = WeakIdKeyDictionary()
+        for _, tensor in leaves(inputs):
+            self._activations[tensor], self._is_wanted = 0, True
+
+    def open(self) -> None:
+        self._switch()
 
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._fused is None and isinstance(call.module, UNRECORDED):

@@ -12,8 +12,16 @@ from lightning_gendim.results.records import LayerResult, ReportData
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_NEED_TRAIN_DATA = ("train_loss", "gap", "gap_bound", "train_shift", "train_shift_by_class")
+_NEED_TRAIN_DATA = (
+    "train_loss",
+    "gap",
+    "gap_bound",
+    "train_shift",
+    "train_shift_by_class",
+    "probe_gap",
+)
 _NEED_CLASSES = ("error", "certified_error", "example_error", "train_shift_by_class")
+_OF_PROBES = ("probe_error", "certified_probe_error", "probe_gap")
 _NEED_LABELS = (
     *_NEED_CLASSES,
     "label_noise",
@@ -80,6 +88,10 @@ def _reason(parts: dict[str, str], reports: Sequence[ReportData], options: Optio
         return f'`{field}` has no value with `loss="none"`'
     if field in _NEED_CLASSES and report.loss != "none" and report.error is None:
         return f"`{field}` needs class labels, and the loss is {report.loss!r}"
+    if field in _OF_PROBES and all(row.probe_error is None for row in report.layers):
+        return (
+            f"`{field}` needs a class for each sample. The report notes: {'; '.join(report.notes)}"
+        )
     notes = dict.fromkeys([*owner.notes, *report.notes])
     if not notes:
         return f"this model has no `{field}`"

@@ -1,0 +1,28 @@
+"""RankMe: over how many directions a layer's vectors spread."""
+
+import torch
+from torch import Tensor
+
+from lightning_gendim._support.precision import to_float64
+
+_LARGEST_SIDE = 512
+
+
+def effective_rank(vectors: Tensor) -> float:
+    """The exponential of the entropy of the normalized singular values, without centring.
+
+    Of vectors wider than 512, the first 512 are used.
+
+    >>> round(effective_rank(torch.eye(8)[:3]), 6), effective_rank(torch.zeros(4, 2))
+    (3.0, 0.0)
+    """
+    if vectors.shape[1] > _LARGEST_SIDE:
+        vectors = vectors[:_LARGEST_SIDE].T
+    x = to_float64(vectors)
+    largest = float(x.abs().max())
+    if largest == 0:
+        return 0.0
+    x = x / largest
+    squares = torch.linalg.eigvalsh(x.T @ x)
+    singular = squares[squares > 1e-14 * squares[-1]].sqrt()
+    return float(torch.special.entr(singular / singular.sum()).sum().exp())

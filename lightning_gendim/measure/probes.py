@@ -1,0 +1,126 @@
+"""What a linear head on a layer can promise.
+
+It is fitted on one half of the kept examples and judged on the other, so nothing about it may
+depend on that second half.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.limits import MIN_SAMPLES
+from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson
+from lightning_gendim.capture.samples import BATCH_CLASSES, Samples, coarse
+from lightning_gendim.geometry.heads import Head, fit_head
+from lightning_gendim.measure.classes import class_indices
+from lightning_gendim.measure.inputs import vectors_of
+
+_ENOUGH_FOR_A_CLASS, _MANY_CLASSES = 20, 10
+
+
+def probe_labels(samples: Samples) -> Tensor | None:
+    """Each kept sample's class or -1: as the step scored it, else as the batch held it."""
+    try:
+        return class_indices(samples).cpu()
+    except UnmeasurableError:
+        if BATCH_CLASSES not in samples.columns:
+            return None
+        return samples[BATCH_CLASSES].cpu()
+
+
+def probe_vectors(samples: Samples, name: str, where: str = "") -> Tensor:
+    vectors = vectors_of(samples, name, where)
+    if coarse(name) in samples.columns:
+        return samples[coarse(name)]
+    return vectors
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """A head, its error on the judged half, and the upper bound on its true error."""
+
+    head: Head
+    error: float
+    certified_error: float
+
+
+@dataclass(frozen=True)
+class ProbeSplit:
+    """The labelled kept samples in two halves that share no example. All rows use the same."""
+
+    samples: Samples
+    labels: Tensor
+    fitted: Tensor
+    judged: Tensor
+
+    @classmethod
+    def of(cls, samples: Samples) -> "ProbeSplit | None":
+        """None if there are no class labels."""
+        labels = probe_labels(samples)
+        if labels is None:
+            return None
+        members = torch.nonzero(labels >= 0)[:, 0]
+        examples = _examples(samples, members)
+        count, classes = len(examples.unique()), len(labels[members].unique())
+        if count < MIN_SAMPLES:
+            raise UnmeasurableError(f"only {count} kept examples have a class")
+        if classes == 1:
+            raise UnmeasurableError("all kept samples have the same class")
+        if classes == len(members):
+            raise UnmeasurableError("no two kept samples share a label; name others with `targets`")
+        is_fitted = examples < count // 2
+        return cls(samples, labels, members[is_fitted], members[~is_fitted])
+
+    @property
+    def shortage(self) -> str:
+        """What to tell a user whose heads see too little of each class, if they do."""
+        classes = len(self.labels[self.labels >= 0].unique())
+        if classes < _MANY_CLASSES or len(self.fitted) >= _ENOUGH_FOR_A_CLASS * classes:
+            return ""
+        remedy = "raise `max_samples`"
+        if len(self.samples) >= self.samples.n and not self.samples.by_position:
+            remedy = "hold out more data, and keep `max_samples` above its size"
+        return (
+            f"each probe is fitted on {len(self.fitted):,} samples of {classes:,} classes, so it "
+            f"errs more than a head with more data would; {remedy}"
+        )
+
+    def probe(self, name: str, delta: float) -> ProbeResult:
+        """`delta` is shared among the rows, so that the certificate holds for whichever is best."""
+        if self.samples.rows[name].sees_labels:
+            raise UnmeasurableError("the labels go into this layer")
+        vectors, share = probe_vectors(self.samples, name), delta / len(self.samples.rows)
+        head = fit_head(vectors[self.fitted], self.labels[self.fitted])
+        wrong = head.predict(vectors[self.judged]).cpu() != self.labels[self.judged]
+        rates = _rates_by_example(wrong, _examples(self.samples, self.judged))
+        error, count = float(rates.mean()), len(rates)
+        if count == len(wrong):
+            return ProbeResult(head, error, clopper_pearson(int(wrong.sum()), count, share))
+        return ProbeResult(head, error, bounded_mean(error, float(rates.var()), count, share))
+
+
+def probe_gap(probe: ProbeResult, train: Samples, name: str) -> float:
+    """The head has seen neither side, so a gap is the layer's own memory of its training data."""
+    labels = probe_labels(train)
+    if labels is None or not (labels >= 0).any():
+        raise UnmeasurableError("the training subset has no class labels")
+    members = torch.nonzero(labels >= 0)[:, 0]
+    vectors = probe_vectors(train, name, " on the training subset")[members]
+    if vectors.shape[1] != len(probe.head.centre):
+        raise UnmeasurableError("the layer has another size on the training subset")
+    wrong = probe.head.predict(vectors).cpu() != labels[members]
+    return probe.error - float(_rates_by_example(wrong, _examples(train, members)).mean())
+
+
+def _examples(samples: Samples, members: Tensor) -> Tensor:
+    """Numbers the members' examples from 0, in their random order."""
+    if samples.groups is not None:
+        members = samples.groups[members]
+    numbers: Tensor = members.unique(return_inverse=True)[1]
+    return numbers
+
+
+def _rates_by_example(wrong: Tensor, examples: Tensor) -> Tensor:
+    return examples.bincount(wrong.double()) / examples.bincount()

@@ -1,0 +1,154 @@
+"""Finds the tensors of a batch that are kept beside the layers: class labels, and the input."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.structures import Path
+from lightning_gendim.options import Reducer, Targets
+from lightning_gendim.planning.layout import Layout
+from lightning_gendim.planning.lining_up import permutations_of
+from lightning_gendim.planning.plan import BatchParts, InputPlan, RowPlan
+from lightning_gendim.planning.predictor_finding import LABEL_KEYS
+from lightning_gendim.planning.rows import Target
+from lightning_gendim.planning.survey import Survey
+from lightning_gendim.planning.task import Task
+from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.results.records import INPUT, OUTPUT
+from lightning_gendim.scoring.given import fetch_labels
+from lightning_gendim.tracing.graph import Node
+
+_OUT_OF_ORDER = "the step reorders or selects the batch's examples before the model sees them"
+_NOT_CLASSES = ("idx", "index", "indices", "id", "ids", "len", "length", "lengths", "mask", "ptr")
+
+
+class BatchPartFinder:
+    """Row i of the layers is example i of the batch only if the step leaves the order alone."""
+
+    def __init__(self, survey: Survey, task: Task, target: Target, count: int) -> None:
+        self._survey, self._task, self._target, self._count = survey, task, target, count
+        self._graph = graph = survey.tracer.graph
+        self._upstream: set[Node] = set()
+        if target.node is not None:
+            self._upstream = graph.ancestors(target.node)
+        self._sources = [node for node in graph.nodes if node.source in survey.tensors]
+        is_whole = target.size == count or len(target.forwards) > 1
+        moves = permutations_of(graph, count, survey.packings)
+        self._is_in_order = is_whole and self._upstream.isdisjoint(moves)
+
+    def find(self, rows: Sequence[RowPlan]) -> tuple[BatchParts, list[Note]]:
+        parts = BatchParts(input=self._input())
+        labels = self._labels()
+        if labels is None:
+            return parts, []
+        if not self._is_in_order:
+            return parts, [Note(Code.NO_VALUE, f"no probes: {_OUT_OF_ORDER}")]
+        notes = []
+        if isinstance(labels, tuple) and labels != self._scored_labels():
+            place = "batch" + "".join(f"[{key!r}]" for key in labels)
+            notes.append(Note(Code.CHOICE, f"the probes predict {place}; `targets` names others"))
+        return replace(parts, classes=labels, seeing_labels=self._seeing(labels, rows)), notes
+
+    def _scored_labels(self) -> Path | Targets | None:
+        if self._task.targets is None and self._task.signature is not None:
+            return self._task.signature.labels
+        return self._task.targets
+
+    def _labels(self) -> Path | Targets | None:
+        task, survey, scored = self._task, self._survey, self._scored_labels()
+        is_a_graph = survey.graphs is not None and self._count != survey.graphs.graphs
+        if task.by_position or (is_a_graph and not task.lined_up):  # a mask may hold some out
+            return None
+        given: Path | Targets | None = survey.options.targets
+        if given is None and task.loss in ("cross_entropy", "binary_cross_entropy"):
+            given = scored
+        if given is not None and task.loss != "mse" and self._can_be_fetched(given):
+            if task.lined_up and not task.is_assumed:  # the probes have the scored ones
+                return None
+            return given
+        fed = {node.source for node in self._upstream}
+        ranked = {
+            path: (not _is_named(path), len(tensor.unique()) == self._count)
+            for path, tensor in survey.tensors.items()
+            if path != scored and self._may_be_labels(path, tensor, path in fed)
+        }
+        return min(ranked, key=ranked.__getitem__, default=None)
+
+    def _can_be_fetched(self, targets: Path | Targets) -> bool:
+        if isinstance(targets, tuple) and targets in self._survey.tensors:
+            return self._holds_classes(self._survey.tensors[targets])
+        try:
+            return self._holds_classes(fetch_labels(self._survey.batch, targets))
+        except Exception:  # the note on the loss says why
+            return False
+
+    def _holds_classes(self, tensor: Tensor) -> bool:
+        if tensor.is_nested or not tensor.shape[:1] == (tensor.numel(),) == (self._count,):
+            return False
+        if tensor.is_floating_point():
+            return bool(((tensor == 0) | (tensor == 1)).all())
+        return not tensor.is_complex()
+
+    def _may_be_labels(self, path: Path, tensor: Tensor, feeds_the_model: bool) -> bool:
+        if not path or not self._holds_classes(tensor):
+            return False
+        if _is_named(path):
+            return True
+        last_word = str(path[-1]).lower().rpartition("_")[2]
+        if feeds_the_model or last_word in _NOT_CLASSES or path in self._task.masks:
+            return False
+        counts_up = bool((tensor.flatten().long().diff() == 1).all())
+        is_a_weight = tensor.is_floating_point() and bool(tensor.all())
+        return self._count < 3 or not (counts_up or is_a_weight)
+
+    def _seeing(self, labels: Path | Targets, rows: Sequence[RowPlan]) -> frozenset[str]:
+        """As the decoder of a conditional VAE does."""
+        roots = [node for node in self._sources if node.source in (labels, (labels,))]
+        later = self._graph.descendants(*roots)
+        nodes = {row.name: row.node(self._survey.tracer) for row in rows}
+        nodes[OUTPUT] = self._target.node
+        return frozenset(name for name, node in nodes.items() if node in later)
+
+    def _input(self) -> InputPlan | None:
+        if not self._survey.options.include_input:
+            return None
+        found = [node for node in self._sources if node in self._upstream]
+        node = max(found, key=lambda node: (node.carries_features, node.size), default=None)
+        try:
+            if node is None or node.source is None:
+                raise UnmeasurableError("no tensor of the batch could be followed to the output")
+            if not node.carries_features:
+                raise UnmeasurableError("ids have no distances; name the embedding in `layers`")
+            if not self._is_in_order:
+                raise UnmeasurableError(_OUT_OF_ORDER)
+            return InputPlan(node.source, self._input_layout(node.source), node)
+        except Exception as error:
+            return InputPlan(problem=explain(error))
+
+    def _input_layout(self, path: Path) -> Layout:
+        survey, tensor, grid = self._survey, self._survey.tensors[path], self._target.grid
+        reducer: Reducer = "auto"
+        if isinstance(survey.options.reduce, Mapping):
+            reducer = survey.options.reduce.get(INPUT, "auto")
+        if callable(reducer):
+            return Layout(reducer)
+        if survey.graphs is not None and len(tensor) == survey.graphs.nodes != self._count:
+            return Layout("flatten", by_graph=True)
+        axes = [axis for axis, size in enumerate(tensor.shape[:2]) if size == self._count]
+        if not axes:
+            raise UnmeasurableError(f"it has no axis of {self._count} examples")
+        if survey.is_time_first:
+            axes.reverse()
+        layout = survey.layouts.along(axes[0], tensor, reducer, ())
+        if grid is None:
+            return layout
+        dense = survey.layouts.by_position(layout, tensor)
+        if dense is None or grid not in (tensor.shape[2:], tensor.shape[1:-1]):
+            raise UnmeasurableError("it cannot be matched with the scored positions")
+        return dense
+
+
+def _is_named(path: Path) -> bool:
+    return path[-1] in LABEL_KEYS

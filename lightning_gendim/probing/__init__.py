@@ -1,0 +1,1 @@
+"""Using a chosen layer: its features, and a certified head on it."""

@@ -1,0 +1,165 @@
+"""Fits the heads that a report certifies, and keeps one."""
+
+import copy
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gendim._support.diagnostics import Failure, UnmeasurableError
+from lightning_gendim._support.snapshot import reachable
+from lightning_gendim.geometry.cloud import make_cloud
+from lightning_gendim.geometry.distances import cross_distances
+from lightning_gendim.measure.probes import ProbeResult, ProbeSplit, probe_vectors
+from lightning_gendim.pipeline.loader_pass import RankResult
+from lightning_gendim.pipeline.standalone import Standalone
+from lightning_gendim.probing.first_batch import FirstBatch, copy_of, options_for
+from lightning_gendim.probing.probe import Cut, Probe
+from lightning_gendim.results.notes import Code
+from lightning_gendim.tracing.hooks import Call, Observer, Watch
+
+_CHECKED_SAMPLES = 8
+_NOT_REPRODUCED = (
+    "its vectors depend on more than the model's arguments, such as a mask that only the batch "
+    "holds, randomness, or work that `forward_fn` does around the model; move that into the model"
+)
+
+
+def fit_probe(
+    model: nn.Module,
+    dataloader: Iterable[Any],
+    layer: str | None = None,
+    *,
+    progress: bool = True,
+    **options: Any,
+) -> Probe:
+    """Cut a copy of the model at a layer, and put a linear head with a certified error on it.
+
+    It is the head behind that row's `probe_error` in `analyze`: ridge regression on one half of
+    the kept samples, judged on the other. A larger `max_samples` gives a better head and a tighter
+    certificate. The model is left as it was.
+
+    Args:
+        model: The network.
+        dataloader: Batches with class labels, which the model was not trained on.
+        layer: Any name that a report shows. By default, the one with the least certified error.
+        progress: Whether to show a progress bar.
+        **options: Those of `analyze`, such as `layers`, `targets`, `max_samples` and `delta`.
+
+    Returns:
+        A `Probe`, from the model's input to class scores.
+
+    Raises:
+        TypeError: If an option is unknown, or the model cannot be called in the default way.
+        ValueError: If `layer` names no layer or several, or the batches have no class labels.
+
+    >>> model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
+    >>> x = torch.randn(400, 8)
+    >>> probe = fit_probe(model, [(x, (x[:, 0] > 0).long())], "0", progress=False)
+    >>> probe(x).shape, probe.certified_error < 0.2
+    (torch.Size([400, 2]), True)
+    """
+    runner = Standalone(model, dataloader, options_for(layer, options))
+    with runner.batches("Fitting a probe", progress) as batches:
+        first = FirstBatch.of(runner, batches)
+        names = first.samples.captured_rows[::-1]  # a tie goes to the deepest
+        if layer is not None:
+            names = [first.row_named(layer)]
+        split = _split(runner.collect(chain([copy_of(first.batch)], batches)))
+        if split.shortage:
+            runner.run.warner.warn("shortage", split.shortage)
+        results, problems = dict[str, ProbeResult](), dict[str, str]()
+        for name in names:
+            try:
+                results[name] = split.probe(name, runner.run.options.delta)
+            except UnmeasurableError as error:
+                problems[name] = str(error)
+        for name in sorted(results, key=lambda name: results[name].certified_error):
+            try:
+                if layer is None and _is_collapsed(split, name):
+                    raise UnmeasurableError("it has collapsed")
+                return _probe(runner, first, name, results[name])
+            except UnmeasurableError as error:
+                problems[name] = str(error)
+    reasons = "; ".join(f"on {name!r}, {problem}" for name, problem in problems.items())
+    raise UnmeasurableError(f"no probe can be made: {reasons}")
+
+
+def _split(collected: RankResult | Failure | None) -> ProbeSplit:
+    if isinstance(collected, Failure):
+        raise UnmeasurableError(collected.reason)
+    if collected is None:
+        raise UnmeasurableError("the loader gave no samples")
+    split = ProbeSplit.of(collected.held)
+    if split is None:
+        notes = [n.text for n in collected.facts.notes if n.code is Code.NO_VALUE or n.warns]
+        reason = "; ".join(notes) or "if the batches have some, name them with `targets`"
+        raise UnmeasurableError(f"a probe needs class labels, and none were found: {reason}")
+    return split
+
+
+def _is_collapsed(split: ProbeSplit, name: str) -> bool:
+    rounding = split.samples.rows[name].rounding
+    return make_cloud(split.samples[name], 20, rounding).has_few_points
+
+
+def _probe(runner: Standalone, first: FirstBatch, name: str, result: ProbeResult) -> Probe:
+    """The probe's model is the outermost module around the layer."""
+    tap, call = first.tap(name)
+    outer = _outermost(call or first.calls[first.plan.output.key])
+    names = {id(module): inner for inner, module in outer.module.named_modules()}
+    selection, key = runner.run.selection, None
+    if call is not None:
+        within = [c for c in first.calls.values() if c.name == call.name and _outermost(c) is outer]
+        key = names[id(call.module)], within.index(call)
+    wrapped = (selection.modules[each] for each in selection.wrapped)
+    wrapped_names = frozenset(names[id(module)] for module in wrapped if id(module) in names)
+    cut = Cut(key, wrapped_names, tap, runner.run.options.seed)
+    model = _copied(outer.module)
+    found = cut.vectors(model, *_arguments_of(outer, runner, first.batch))
+    if len(first.samples) and not _holds(found, probe_vectors(first.samples, name)):
+        raise UnmeasurableError(_NOT_REPRODUCED)
+    return Probe(model, cut, result.head, name, result.error, result.certified_error)
+
+
+def _outermost(call: Call) -> Call:
+    return [*call.enclosing()][-1]
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    """`deepcopy` refuses a tensor that is the result of an operation, as a cached weight is."""
+    held = reachable(module, through_code=False)
+    results = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(module, results)
+
+
+class _Arguments(Observer):
+    def __init__(self) -> None:
+        self.by_call: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+
+    def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.by_call.append((copy_of(args), copy_of(kwargs)))
+
+
+def _arguments_of(
+    call: Call, runner: Standalone, batch: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    arguments = _Arguments()
+    watch = Watch({call.name: call.module}, runner.run.selection.wrapped, [arguments])
+    try:
+        runner.forward(copy_of(batch))
+    finally:
+        watch.finish()
+    return arguments.by_call[call.occurrence]
+
+
+def _holds(found: Tensor, kept: Tensor) -> bool:
+    """Whether vectors that the head was fitted or judged on are among those that the cut gives."""
+    found, kept = found.flatten(0, -2), kept[:_CHECKED_SAMPLES]
+    if found.shape[1] != kept.shape[1]:
+        return False
+    found = found[found.isfinite().all(dim=1)]  # padding may hold NaN
+    misses = cross_distances(kept, found).amin(dim=1)
+    return bool((misses <= 1e-3 * torch.linalg.vector_norm(kept, dim=1).max()).all())

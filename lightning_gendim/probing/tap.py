@@ -1,0 +1,111 @@
+"""Takes one layer's vectors out of a forward pass, and ends the pass there."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.precision import at_least_float32
+from lightning_gendim._support.structures import at
+from lightning_gendim.capture.labels import to_logits
+from lightning_gendim.capture.masks import MaskFinder
+from lightning_gendim.capture.pixels import Points
+from lightning_gendim.capture.reducing import ActivationReader, Places
+from lightning_gendim.planning.layout import Layout
+from lightning_gendim.planning.task import Link
+from lightning_gendim.scoring.examples import GraphBatch, expected_examples
+from lightning_gendim.tracing.hooks import Call, Observer, Watch
+from lightning_gendim.tracing.naming import CallKey
+
+
+class _Reached(BaseException):
+    """Not an `Exception`, which the model might catch."""
+
+
+@dataclass(frozen=True)
+class Reached:
+    """A layer's result, and what is needed to pool it."""
+
+    result: Any
+    call: Call | None
+    masks: MaskFinder
+    batch: Any
+
+
+class _Stopper(Observer):
+    def __init__(self, key: CallKey) -> None:
+        self.found: tuple[Any, Call] | None = None
+        self._key = key
+
+    def exit(self, call: Call, output: Any) -> None:
+        if call.key == self._key:
+            self.found = output, call
+            raise _Reached
+
+
+def run_until(
+    key: CallKey,
+    modules: Mapping[str, nn.Module],
+    wrapped: frozenset[str],
+    forward: Callable[[], object],
+    batch: Any,
+) -> Reached:
+    """`modules` are the one in `key`, and those that may reveal padding."""
+    masks, stopper = MaskFinder(batch), _Stopper(key)
+    watch = Watch(modules, wrapped, [masks, stopper])
+    try:
+        with suppress(_Reached):
+            forward()
+    finally:
+        watch.finish()
+    if stopper.found is None:
+        raise UnmeasurableError(f"{key[0]!r} did not run on this input")
+    return Reached(*stopper.found, masks, batch)
+
+
+@dataclass(frozen=True)
+class Tap:
+    """How a layer's result becomes vectors, as it does in a report."""
+
+    layout: Layout
+    sequence_first: bool
+    link: Link | None = None
+
+    def by_example(
+        self, reached: Reached, narrow: Callable[[Tensor], Tensor], *, coarse: bool = False
+    ) -> Tensor:
+        """(examples, width). `narrow` sketches, and `coarse` averages large maps down."""
+        graphs, graph_of = None, None
+        if self.layout.by_graph:
+            graphs = GraphBatch.find(reached.batch)
+        if graphs is not None and graphs.index is not None:
+            graph_of = at(reached.batch, graphs.index)
+        is_single = expected_examples(reached.batch, False, None).count(reached.batch) == 1
+        no_points = Points(0, 1, 1, 1, 0)
+        reader = ActivationReader(
+            lambda _: None, is_single, narrow, no_points, reached.masks, graph_of
+        )
+        convert = partial(to_logits, link=self.link)
+        activation = reader.read(reached.call, reached.result, self.layout, convert)
+        if coarse and activation.coarse is not None:
+            return activation.coarse
+        count = len(activation.values)
+        if graphs is not None:
+            count = graphs.graphs
+        places = Places(np.arange(count))
+        return reader.vectors(activation, self.layout, places, self.sequence_first)[0]
+
+    def by_position(self, reached: Reached, narrow: Callable[[Tensor], Tensor]) -> Tensor:
+        """(examples, *grid, width)."""
+        tensor, _ = self.layout.batch_first(reached.result, is_single=False)
+        if self.layout.token_axis != 1:
+            tensor = tensor.movedim(1, -1)
+        vectors = to_logits(tensor.flatten(0, -2), self.link)
+        vectors = narrow(vectors.to(at_least_float32(vectors.dtype)))
+        return torch.unflatten(vectors, 0, tensor.shape[:-1])
