@@ -111,10 +111,12 @@ def main() -> None:
     command.add_data(parser)
     parser.add_argument("--out", type=Path, default=Path("results"))
     parser.add_argument("--models", type=int, default=72, help="for each data set")
+    parser.add_argument("--first-seed", type=int, default=900, help="formulas were chosen below 900")
     arguments = parser.parse_args()
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.models)
     warnings.filterwarnings("ignore", message=".*constant.*")
     for dataset in ("mnist", "cifar10"):
-        family = members(dataset, arguments.models, arguments.data, arguments.out / "zoo")
+        family = members(dataset, seeds, arguments.data, arguments.out / "zoo")
         records = [measure(member) for member in tqdm(family, dataset, arguments.models)]
         (arguments.out / f"study-{dataset}.json").write_text(json.dumps(records))
         print(f"\n{dataset}: {table(records)}\n", flush=True)

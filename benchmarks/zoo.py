@@ -86,14 +86,14 @@ def with_random_labels(y: Tensor, share: float) -> Tensor:
     return torch.where(torch.rand(len(y)) < share, torch.randint_like(y, 10), y)
 
 
-def members(dataset: str, count: int, data: Path, cache: Path) -> Iterator[Member]:
+def members(dataset: str, seeds: range, data: Path, cache: Path) -> Iterator[Member]:
     """Yield trained models. Label noise is applied to both sides, so that they stay i.i.d."""
     torch.set_flush_denormal(True)  # weight decay drives unused weights into slow denormals
     x_train, y_train, x_test, y_test = load_images(dataset, data)
     mean, std = x_train.mean(), x_train.std()
     x_test = (x_test - mean) / std
     cache.mkdir(parents=True, exist_ok=True)
-    for index in range(count):
+    for index in seeds:
         recipe = draw_recipe(dataset, index)
         torch.manual_seed(index)
         chosen = torch.randperm(len(x_train))[: recipe.training_size]
