@@ -18,10 +18,8 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForImageClassification
 
 from benchmarks import command, models
+from benchmarks.backbones import CENTRED, IMAGENET
 from lightning_gendim import GeneralizationMonitor, Report
-
-IMAGENET = (torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225]))
-CENTRED = (torch.full((3,), 0.5), torch.full((3,), 0.5))
 
 
 def imagenet(data: Path, count: int, statistics: tuple[Tensor, Tensor]) -> DataLoader:

@@ -83,7 +83,7 @@ def fit(model: nn.Module, recipe: Recipe, x: Tensor, y: Tensor) -> None:
 
 
 def with_random_labels(y: Tensor, share: float) -> Tensor:
-    return torch.where(torch.rand(len(y)) < share, torch.randint_like(y, 10), y)
+    return torch.where(torch.rand(len(y)) < share, torch.randint_like(y, int(y.max()) + 1), y)
 
 
 def members(dataset: str, seeds: range, data: Path, cache: Path) -> Iterator[Member]:

@@ -1,6 +1,6 @@
 """Finds out which tokens are padding, from what the model itself is told."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ def may_reveal_padding(module: nn.Module) -> bool:
 
 
 @dataclass(frozen=True)
-class _Mask:
+class Mask:
     """Which tokens are real, and the call that was told so."""
 
     tokens: Tensor
@@ -42,7 +42,7 @@ class MaskFinder(Observer):
     """Gathers the masks in one batch and in the arguments of its calls."""
 
     def __init__(self, batch: Any) -> None:
-        self._masks: list[_Mask] = []
+        self._masks: list[Mask] = []
         for path, tensor in leaves(batch):
             if path:
                 self._offer(path[-1], tensor, None)
@@ -54,21 +54,31 @@ class MaskFinder(Observer):
             self._offer(name, value, call)
         first = named.get("input")
         if isinstance(first, PackedSequence):
-            self._masks.append(_Mask(real_tokens(first), call, True))
+            self._masks.append(Mask(real_tokens(first), call, True))
         elif (
             isinstance(module, nn.Embedding)
             and module.padding_idx is not None
             and first is not None
         ):
-            self._masks.append(_Mask(first != module.padding_idx, call, False))
+            self._masks.append(Mask(first != module.padding_idx, call, False))
 
     def _offer(self, name: Any, value: Any, call: Call | None) -> None:
         if name in _MARKS_TOKENS and isinstance(value, Tensor) and value.ndim == 2:
-            self._masks.append(_Mask((value != 0) == _MARKS_TOKENS[name], call, True))
+            self._masks.append(Mask((value != 0) == _MARKS_TOKENS[name], call, True))
+
+    @property
+    def count(self) -> int:
+        return len(self._masks)
 
     def tokens_of(
         self, call: Call | None, size: int, length: int, sequence_first: bool
     ) -> Tensor | None:
+        found = self.best(call, size, length, sequence_first)
+        if found is None:
+            return None
+        return found.tokens
+
+    def best(self, call: Call | None, size: int, length: int, sequence_first: bool) -> Mask | None:
         """The (size, length) mask that belongs best to `call`: a step may hold several."""
         best, best_rank = None, (False,) * 5
         for mask in self._masks:
@@ -83,5 +93,5 @@ class MaskFinder(Observer):
                 same_turn = mask.call.occurrence == call.occurrence
             rank = (True, len(tokens) == size, mask.stated, related, same_turn)
             if rank > best_rank:
-                best, best_rank = tokens[:size], rank
+                best, best_rank = replace(mask, tokens=tokens[:size]), rank
         return best

@@ -18,9 +18,11 @@ from lightning_gendim.scoring.predictors import (
     reconstructs,
 )
 from lightning_gendim.tracing.graph import Node
+from lightning_gendim.tracing.operations import names
 
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 _SMALLEST_RECONSTRUCTION = 16
+_COMPARES = names("cosine_similarity pairwise_distance cdist sub mul matmul mm einsum")
 
 
 class NoLabelsError(UnmeasurableError):
@@ -110,6 +112,8 @@ def labels_in_the_batch(
     inputs = {node.source for node in upstream if node.source in tensors}
     others = [n for n in graph.nodes if n.source is not None and n not in upstream]
     used = [n.source for n in others if n.source and not later.isdisjoint(graph.descendants(n))]
+    if not (insists or used) and any(_compares_two_results(node, later) for node in later):
+        raise NoLabelsError("the step compares the output with another of the model's results")
     found = [path for key in LABEL_KEYS for path in tensors if path[-1:] == (key,)]
     if isinstance(survey.batch, list | tuple):
         found += [path for path in tensors if len(path) == 1 and path not in {(0,), *inputs}]
@@ -121,3 +125,8 @@ def labels_in_the_batch(
     if like_an_input and is_wide and not (used or insists or tensors[found[0]].numel() == size):
         raise NoLabelsError("the output has the input's size, as an autoencoder's does")
     return found[0]
+
+
+def _compares_two_results(node: Node, after_the_output: set[Node]) -> bool:
+    sides = {parent in after_the_output for parent in node.parents if parent.computed}
+    return node.op in _COMPARES and len(sides) == 2

@@ -62,7 +62,8 @@ def features(
                 given = at(batch, first.plan.parts.input.path)
                 return Reached(given, None, MaskFinder(batch), batch)
             modules, forward = watched | {call.name: call.module}, partial(runner.forward, batch)
-            return run_until(call.key, modules, selection.wrapped, forward, batch)
+            wrapped = selection.wrapped
+            return run_until(call.key, modules, wrapped, forward, batch, tap.waits_for_a_mask)
 
         for batch in chain([first.batch], batches):
             examples = first.plan.count(batch)

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.structures import map_tensors
-from lightning_gendim.capture.batch import Sampler
+from lightning_gendim.capture.batch import CapturedBatch, Sampler
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.options import LayerPattern, Options
@@ -42,6 +42,7 @@ class FirstBatch:
     plan: Plan
     calls: dict[tuple[str, int], Call]
     samples: Samples
+    captured: CapturedBatch
 
     @classmethod
     def of(cls, runner: Standalone, batches: Iterator[Any]) -> "FirstBatch":
@@ -63,7 +64,7 @@ class FirstBatch:
         collector = Collector(planned.plan, sampler, None)
         collector.add(captured)
         calls = {key: traced.call for key, traced in step.tracer.calls.items()}
-        return cls(batch, planned.plan, calls, collector.samples())
+        return cls(batch, planned.plan, calls, collector.samples(), captured)
 
     def row_named(self, layer: str) -> str:
         """A report may add `#0`, or call a shared module by its other name."""
@@ -90,7 +91,20 @@ class FirstBatch:
             row = next(row for row in plan.hidden if row.name == name)
             layout, call = row.layout, self.calls[row.key]
         assert layout is not None
-        return Tap(layout, plan.sequence_first), call
+        return Tap(layout, plan.sequence_first, None, self._is_masked_later(name, layout)), call
+
+    def _is_masked_later(self, name: str, layout: Layout) -> bool:
+        activation = self.captured.rows[name][0]
+        if isinstance(activation, str) or activation.call is None or activation.values.ndim < 3:
+            return False
+        opened, call, order = self.captured.opened, activation.call, list(self.calls)
+        shape = opened.reader.rows_of(activation, layout), activation.values.shape[1]
+        if layout.batch_axis != activation.layout.batch_axis:
+            shape = shape[0], len(activation.values)
+        mask = opened.masks.best(call, *shape, self.plan.sequence_first)
+        if mask is None or mask.call is None or call in mask.call.enclosing():
+            return False
+        return activation.mask is None and order.index(mask.call.key) > order.index(call.key)
 
     def _tap_of_the_output(self) -> Tap:
         plan, layout, axes = self.plan, self.plan.output.layout, self.plan.task.arrangement

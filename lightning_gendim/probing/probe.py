@@ -1,6 +1,7 @@
 """A model cut at one layer, with a certified linear head."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,7 +44,8 @@ class Cut:
             return Reached(largest, None, MaskFinder(given), given)
         modules = {name: m for name, m in model.named_modules() if may_reveal_padding(m)}
         modules[self.key[0]] = model.get_submodule(self.key[0])
-        return run_until(self.key, modules, self.wrapped, lambda: model(*args, **kwargs), given)
+        forward = partial(model, *args, **kwargs)
+        return run_until(self.key, modules, self.wrapped, forward, given, self.tap.waits_for_a_mask)
 
 
 class Probe(nn.Module):

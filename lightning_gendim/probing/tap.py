@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.precision import at_least_float32
-from lightning_gendim._support.structures import at
+from lightning_gendim._support.structures import at, map_tensors
 from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.pixels import Points
@@ -39,14 +39,23 @@ class Reached:
 
 
 class _Stopper(Observer):
-    def __init__(self, key: CallKey) -> None:
+    def __init__(self, key: CallKey, masks: MaskFinder, waits_for_a_mask: bool) -> None:
         self.found: tuple[Any, Call] | None = None
-        self._key = key
+        self._key, self._masks, self._waits = key, masks, waits_for_a_mask
+        self._masks_before = 0
+
+    def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.found is not None and self._masks.count > self._masks_before:
+            raise _Reached
 
     def exit(self, call: Call, output: Any) -> None:
-        if call.key == self._key:
+        if call.key != self._key:
+            return
+        if not self._waits:
             self.found = output, call
             raise _Reached
+        self.found = map_tensors(output, lambda _, tensor: tensor.clone()), call
+        self._masks_before = self._masks.count
 
 
 def run_until(
@@ -55,9 +64,11 @@ def run_until(
     wrapped: frozenset[str],
     forward: Callable[[], object],
     batch: Any,
+    waits_for_a_mask: bool,
 ) -> Reached:
     """`modules` are the one in `key`, and those that may reveal padding."""
-    masks, stopper = MaskFinder(batch), _Stopper(key)
+    masks = MaskFinder(batch)
+    stopper = _Stopper(key, masks, waits_for_a_mask)
     watch = Watch(modules, wrapped, [masks, stopper])
     try:
         with suppress(_Reached):
@@ -76,6 +87,8 @@ class Tap:
     layout: Layout
     sequence_first: bool
     link: Link | None = None
+    waits_for_a_mask: bool = False
+    """Whether only a later module is told which tokens are padding, as after an embedding."""
 
     def by_example(
         self, reached: Reached, narrow: Callable[[Tensor], Tensor], *, coarse: bool = False

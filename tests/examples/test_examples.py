@@ -37,11 +37,12 @@ def test_quickstart(run_example):
     assert "--logdir lightning_logs" in printed
 
 
-def test_label_noise_points_to_an_inner_layer(run_example):
+def test_a_probe_beats_the_network_that_memorised_noisy_labels(run_example):
     report, printed = run_example("label_noise.py")
     errors = {name: float(error) for name, error in re.findall(r"  (\S+) +([\d.]+)%\n", printed)}
-    assert report.best_probe_layer == min(errors, key=errors.get) == "net.1"
-    assert errors["output"] > 2 * errors["net.1"]
+    assert report.best_probe_layer == "net.1"
+    assert errors["network"] > errors["probe"] + 10
+    assert errors["probe"] <= float(re.search(r"errs at most ([\d.]+)%", printed)[1])
 
 
 def test_label_free(run_example):

@@ -63,7 +63,7 @@ def test_labels_that_the_step_computes_are_the_ones_scored():
 
 def test_labels_out_of_range_or_missing_give_no_label_terms():
     with one_warning("out of range"):
-        report = analyzed(data=loader(X, Y + 1))
+        report = analyzed(data=loader(X, Y + 1), loss="cross_entropy")
     assert (report.error, report["1"].label_noise) == (None, None)
     assert report["1"].bound == report["1"].geometry
     with one_warning("label-free"):

@@ -1,0 +1,1 @@
+"""How well the error on unlabelled data is estimated, beside ATC, COT and COTT."""
