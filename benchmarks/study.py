@@ -111,7 +111,9 @@ def main() -> None:
     command.add_data(parser)
     parser.add_argument("--out", type=Path, default=Path("results"))
     parser.add_argument("--models", type=int, default=72, help="for each data set")
-    parser.add_argument("--first-seed", type=int, default=900, help="formulas were chosen below 900")
+    parser.add_argument(
+        "--first-seed", type=int, default=900, help="formulas were chosen below 900"
+    )
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.models)
     warnings.filterwarnings("ignore", message=".*constant.*")

@@ -11,21 +11,28 @@ if TYPE_CHECKING:
     from lightning_gendim._support.diagnostics import GeneralizationWarning
     from lightning_gendim.bound.theorem import LossConstants
     from lightning_gendim.callback import GeneralizationMonitor
+    from lightning_gendim.findings.diagnosis import diagnose
+    from lightning_gendim.findings.finding import Finding
     from lightning_gendim.pipeline.analyze import analyze
     from lightning_gendim.probing.features import features
     from lightning_gendim.probing.fitting import fit_probe
     from lightning_gendim.probing.probe import Probe
     from lightning_gendim.report import ClassResult, LayerResult, Report, load_history
+    from lightning_gendim.results.examples import Suspect, UnlabeledResult
 
 __all__ = [
     "ClassResult",
+    "Finding",
     "GeneralizationMonitor",
     "GeneralizationWarning",
     "LayerResult",
     "LossConstants",
     "Probe",
     "Report",
+    "Suspect",
+    "UnlabeledResult",
     "analyze",
+    "diagnose",
     "features",
     "fit_probe",
     "functional",
@@ -36,13 +43,17 @@ __all__ = [
 # Imported on first use, so that reading a stored report does not wait for torch.
 _HOMES = {
     "ClassResult": "report",
+    "Finding": "findings.finding",
     "GeneralizationMonitor": "callback",
     "GeneralizationWarning": "_support.diagnostics",
     "LayerResult": "report",
     "LossConstants": "bound.theorem",
     "Probe": "probing.probe",
     "Report": "report",
+    "Suspect": "results.examples",
+    "UnlabeledResult": "results.examples",
     "analyze": "pipeline.analyze",
+    "diagnose": "findings.diagnosis",
     "features": "probing.features",
     "fit_probe": "probing.fitting",
     "load_history": "report",

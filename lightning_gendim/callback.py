@@ -3,11 +3,14 @@
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_gendim.bound.theorem import LossConstants
+from lightning_gendim.findings.diagnosis import diagnose
+from lightning_gendim.findings.finding import Finding
 from lightning_gendim.options import (
     DimensionMethod,
     LipschitzMethod,
@@ -18,6 +21,7 @@ from lightning_gendim.options import (
     Unit,
 )
 from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim.pipeline.training_inputs import TrainingInputs
 from lightning_gendim.report import Report
 from lightning_gendim.trainer.distribution import ranks_of
 from lightning_gendim.trainer.history import History
@@ -54,7 +58,7 @@ class GeneralizationMonitor(Callback):
         per_class: Whether to measure each class too.
         train_data: A loader, a function that returns one, or "trainer". Gives the real gap.
         reference_data: A second held-out loader, or a function, to measure W1 against.
-        forward_fn: `forward_fn(module, batch)` runs the model on those two loaders.
+        forward_fn: `forward_fn(module, batch)` runs the model on the extra data.
         every_n_validations: Measure every n-th validation, starting with the first.
         seed: Fixes the kept samples, the splits and the sketch.
         prefix: The start of every logged key.
@@ -64,6 +68,9 @@ class GeneralizationMonitor(Callback):
         unit: What a layer's samples are. "auto" is "position" where the loss has a label for
             each token or pixel, and else "example".
         include_input: Whether the first row is the model's input, the paper's k = 0.
+        unlabeled_data: A loader, a function that returns one, or a dict of them by name. Gives
+            an estimate of the error on each, and where it parts from the held-out data.
+        verbose: Whether to print the findings and the verdict when a fit ends.
 
     Raises:
         ValueError: If an option has a wrong value. Names that the model lacks, and requests past
@@ -104,6 +111,8 @@ class GeneralizationMonitor(Callback):
         batch_size: Callable[[Any], int] | None = None,
         unit: Unit = "auto",
         include_input: bool = False,
+        unlabeled_data: Mapping[str, Any] | Callable[[], Any] | Iterable[Any] | None = None,
+        verbose: bool = True,
     ) -> None:
         given = {k: v for k, v in locals().items() if k in Options.__dataclass_fields__}
         _accept_pytorch_lightning()
@@ -112,6 +121,7 @@ class GeneralizationMonitor(Callback):
         self._stage = "fit"
         self._attendance = Attendance(Ranks())
         self._session: Session | None = None
+        self._training_inputs: WeakKeyDictionary[nn.Module, TrainingInputs] = WeakKeyDictionary()
 
     @property
     def report(self) -> Report | None:
@@ -124,6 +134,11 @@ class GeneralizationMonitor(Callback):
         return list(self._history.reports)
 
     @property
+    def findings(self) -> list[Finding]:
+        """What `diagnose` says of this run's reports."""
+        return diagnose(self._history.of_this_run)
+
+    @property
     def state_key(self) -> str:
         return f"GeneralizationMonitor{{'prefix': {self._options.prefix!r}}}"
 
@@ -134,7 +149,12 @@ class GeneralizationMonitor(Callback):
         self._history.load_state_dict(state_dict, resuming=self._stage == "fit")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_attendance": Attendance(Ranks())}
+        return {**vars(self), "_session": None, "_attendance": None, "_training_inputs": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            state, _attendance=Attendance(Ranks()), _training_inputs=WeakKeyDictionary()
+        )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stage, self._session = str(getattr(stage, "value", stage)), None
@@ -145,8 +165,18 @@ class GeneralizationMonitor(Callback):
     def _started(self, trainer: Trainer, module: LightningModule) -> Session:
         # Not in `setup`: the module may build its layers only in `configure_model`.
         if self._session is None:
+            if (
+                self._stage == "fit" or module not in self._training_inputs
+            ):  # a later test uses them
+                self._training_inputs[module] = TrainingInputs()
             self._session = Session(
-                trainer, module, self._options, self._history, self._stage, self._attendance
+                trainer,
+                module,
+                self._options,
+                self._history,
+                self._stage,
+                self._attendance,
+                self._training_inputs[module],
             )
         return self._session
 
@@ -155,6 +185,11 @@ class GeneralizationMonitor(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started(trainer, pl_module).start_training()
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._started(trainer, pl_module).see_training_batch(batch)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started(trainer, pl_module).start_evaluation()

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_gendim.display.tables import as_csv, as_text
+from lightning_gendim.display.frames import as_csv
+from lightning_gendim.display.tables import as_text
 from lightning_gendim.report import as_report
 from lightning_gendim.storage.formats import FormatError, encode_report
 from lightning_gendim.storage.loading import Run, history_files, latest, read_runs

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 from torch import Tensor, nn
+from torch.utils.data import Dataset, IterableDataset
 
 from lightning_gendim._support.limits import (
     MAX_EMBEDDING_BYTES,
@@ -31,6 +32,7 @@ LayerPattern = str | type[nn.Module]
 Targets = int | str | Callable[[Any], Any]
 DataSource = Iterable[Any] | Callable[[], Iterable[Any]]
 ForwardFunction = Callable[[Any, Any], Any]
+_WORD = "letters, digits, '_', '-' and '.'"
 
 
 @runtime_checkable
@@ -70,6 +72,8 @@ class Options:
     batch_size: Callable[[Any], int] | None = None
     unit: Unit = "auto"
     include_input: bool = False
+    unlabeled_data: DataSource | Mapping[str, DataSource] | None = None
+    verbose: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", check_layers(self.layers))
@@ -88,17 +92,30 @@ class Options:
         self._check_scoring()
         self._check_numbers()
         self._check_data()
-        for name in ("per_class", "include_input"):
+        for name in ("per_class", "include_input", "verbose"):
             value = getattr(self, name)
             _expect(name, value, isinstance(value, bool), "True or False")
-        is_word = isinstance(self.prefix, str) and re.fullmatch(r"\w[\w.-]*", self.prefix)
-        _expect("prefix", self.prefix, bool(is_word), "letters, digits, '_', '-' and '.'")
+        _expect("prefix", self.prefix, _is_a_word(self.prefix), _WORD)
 
     @property
     def named_loss(self) -> str | None:
         if isinstance(self.loss, str) and self.loss not in ("auto", "none"):
             return self.loss
         return None
+
+    @property
+    def unlabeled_sets(self) -> dict[str, DataSource]:
+        if self.unlabeled_data is None:
+            return {}
+        if isinstance(self.unlabeled_data, Mapping):
+            return dict(self.unlabeled_data)
+        return {"unlabeled": self.unlabeled_data}
+
+    @property
+    def extra_sets(self) -> int:
+        """How many data sets the monitor runs the model on itself."""
+        given = [data for data in (self.train_data, self.reference_data) if data is not None]
+        return len(given) + len(self.unlabeled_sets)
 
     @property
     def solver(self) -> str:
@@ -151,24 +168,23 @@ class Options:
                 object.__setattr__(self, name, float(value))
 
     def _check_data(self) -> None:
-        for name, words in (("train_data", ("trainer",)), ("reference_data", ())):
-            source = getattr(self, name)
-            if isinstance(source, str):
-                valid = source in words
-            else:
-                repeatable = isinstance(source, Iterable) and not isinstance(source, Iterator)
-                valid = source is None or callable(source) or repeatable
-            choices = "".join(f"{word!r}, " for word in words)
-            wanted = f"{choices}a loader that can be read again, or a function that returns one"
-            _expect(name, source, valid, wanted)
+        is_the_trainers = isinstance(self.train_data, str) and self.train_data == "trainer"
+        if self.train_data is not None and not is_the_trainers:
+            _check_source("train_data", self.train_data, "'trainer', ")
+        if self.reference_data is not None:
+            _check_source("reference_data", self.reference_data)
+        for name, source in self.unlabeled_sets.items():
+            _expect("unlabeled_data", name, _is_a_word(name), f"a dict with names of {_WORD}")
+            _check_source("unlabeled_data", source, "a dict of loaders, ")
+            is_unbatched = isinstance(source, Tensor | Dataset)
+            is_batched = not is_unbatched or isinstance(source, IterableDataset)
+            _expect("unlabeled_data", type(source), is_batched, "batches, as from a DataLoader")
         is_function = self.forward_fn is None or callable(self.forward_fn)
         _expect("forward_fn", self.forward_fn, is_function, "a function of (module, batch)")
 
     def check_size(self, rows: int) -> None:
         """Refuse a selection of layers that could take more memory than the stated limit."""
-        extra_data = [data for data in (self.train_data, self.reference_data) if data is not None]
-        data_sets = 1 + len(extra_data)
-        size = rows * data_sets * self.max_samples * SKETCH_WIDTH * 4
+        size = rows * (1 + self.extra_sets) * self.max_samples * SKETCH_WIDTH * 4
         if rows > MAX_ROWS or size > MAX_EMBEDDING_BYTES:
             raise ValueError(
                 f"{rows:,} rows of {self.max_samples:,} samples would take up to "
@@ -180,6 +196,16 @@ class Options:
 def _expect(name: str, value: object, valid: bool, wanted: str) -> None:
     if not valid:
         raise ValueError(f"expected `{name}` to be {wanted}, received {value!r:.200}")
+
+
+def _is_a_word(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"\w[\w.-]*", value) is not None
+
+
+def _check_source(name: str, source: object, other: str = "") -> None:
+    is_loader = isinstance(source, Iterable) and not isinstance(source, Iterator | str | Mapping)
+    wanted = f"{other}a loader that can be read again, or a function that returns one"
+    _expect(name, source, callable(source) or is_loader, wanted)
 
 
 def _check_real(name: str, value: Any, valid: Callable[[float], bool], wanted: str) -> None:

@@ -3,7 +3,7 @@
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
-from lightning_gendim.display import tables
+from lightning_gendim.display import frames, tables
 from lightning_gendim.results.records import ClassResult, LayerResult, ReportData
 from lightning_gendim.storage import formats, loading
 
@@ -61,6 +61,11 @@ class Report(ReportData):
         example_error: With positions, the mean over examples of each one's error rate. This is
             what `certified_error` then bounds.
         includes_input: Whether the first row is the model's input.
+        unlabeled: An `UnlabeledResult` for each set of `unlabeled_data`, in that order.
+        suspects: Up to 100 `Suspect`s of each kind, worst first.
+        overlap: The counts behind `leaked`, or None if no training input was seen.
+        decisions: For a classifier, the counts behind the findings on its labels and predictions.
+        held_out_loss_stderr: The standard error of `held_out_loss`.
     """
 
     def to_dict(self) -> dict[str, Any]:
@@ -109,7 +114,7 @@ class Report(ReportData):
         Raises:
             ImportError: If pandas is not installed.
         """
-        return tables.dataframe(self)
+        return frames.dataframe(self)
 
     def plot(self) -> "Figure":
         """Draw the main quantities against depth, with the bound split into its terms.
@@ -123,7 +128,7 @@ class Report(ReportData):
         return depth_figure(self)
 
     def __repr__(self) -> str:
-        """The table of layers, the summary and the notes, as plain text."""
+        """The error and its certificate, the layers and the notes, as plain text."""
         return tables.as_text(self)
 
     def _repr_html_(self) -> str:
@@ -142,8 +147,8 @@ def load_history(path: str | PathLike[str]) -> list[Report]:
             `weights_only=True`.
 
     Returns:
-        The reports, oldest first. In a history file only the latest have `classes`, and in a
-        checkpoint none has.
+        The reports, oldest first. In a history file only the latest have `classes` and
+        `suspects`, and in a checkpoint none has.
 
     Raises:
         OSError: If `path` does not exist or cannot be read.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 
 class GeneralizationWarning(UserWarning):
-    """Something could not be measured. Training is not affected.
+    """Something could not be measured, or a leak or a collapse was found. Training goes on.
 
     Each topic warns once in a run. Where warnings are errors, the message goes to the
     `lightning_gendim` logger instead.

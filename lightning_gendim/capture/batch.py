@@ -6,6 +6,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from lightning_gendim._support.structures import leaves
+from lightning_gendim.capture.fingerprints import Fingerprinter
 from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.pixels import Points
 from lightning_gendim.capture.reducing import Activation, ActivationReader
@@ -27,6 +28,7 @@ class OpenBatch:
     points: Points
     masks: MaskFinder
     reader: ActivationReader
+    fingerprints: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class CapturedBatch:
     """For each scored forward pass and hidden row, the operations from it to the output."""
     classes: Tensor | None = None
     """The batch's own label for each example, if the plan asks for it."""
+    inputs: Activation | None = None
 
 
 class Sampler:
@@ -55,6 +58,7 @@ class Sampler:
         self.numbering, self.seed = numbering, seed
         self.reservoir = Reservoir(capacity)
         self.sketcher = Sketcher(seed)
+        self._fingerprinter = Fingerprinter()
         self.real_batches = 0
         """Those that were not just a sampler's padding."""
         self._examples = self._batches = 0
@@ -95,4 +99,4 @@ class Sampler:
         )
         masks = MaskFinder(batch)
         reader = ActivationReader(rows_for, size == 1, self.sketcher, points, masks, graph_of)
-        return OpenBatch(graph_of, points, masks, reader)
+        return OpenBatch(graph_of, points, masks, reader, self._fingerprinter(batch))

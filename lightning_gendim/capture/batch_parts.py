@@ -9,7 +9,8 @@ from lightning_gendim._support.diagnostics import explain
 from lightning_gendim._support.structures import at
 from lightning_gendim.capture.batch import OpenBatch
 from lightning_gendim.capture.observers import Rows
-from lightning_gendim.planning.plan import BatchParts
+from lightning_gendim.capture.reducing import Activation
+from lightning_gendim.planning.plan import BatchParts, InputPlan
 from lightning_gendim.results.records import INPUT
 from lightning_gendim.scoring.given import fetch_labels
 
@@ -30,9 +31,25 @@ def read_classes(parts: BatchParts, batch: Any, size: int) -> Tensor | None:
 def read_input(parts: BatchParts, batch: Any, opened: OpenBatch) -> Rows:
     if parts.input is None:
         return {}
-    if parts.input.layout is None:
-        return {INPUT: parts.input.problem}
+    found = _read(parts.input, batch, opened)
+    if isinstance(found, str):
+        return {INPUT: found}
+    return {INPUT: [found]}
+
+
+def read_compared_input(parts: BatchParts, batch: Any, opened: OpenBatch) -> Activation | None:
+    if parts.compared_input is None:
+        return None
+    found = _read(parts.compared_input, batch, opened)
+    if isinstance(found, str):
+        return None
+    return found
+
+
+def _read(plan: InputPlan, batch: Any, opened: OpenBatch) -> Activation | str:
+    if plan.layout is None:
+        return plan.problem
     try:
-        return {INPUT: [opened.reader.read(None, at(batch, parts.input.path), parts.input.layout)]}
+        return opened.reader.read(None, at(batch, plan.path), plan.layout)
     except Exception as error:
-        return {INPUT: explain(error)}
+        return explain(error)

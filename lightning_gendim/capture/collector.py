@@ -13,11 +13,12 @@ from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim._support.precision import at_least_float32, rounding_of, widest_float
 from lightning_gendim.capture.batch import CapturedBatch, Keeping, Sampler
 from lightning_gendim.capture.choosing import Contenders, examples_at, labelled_positions
-from lightning_gendim.capture.label_store import LabelStore, blocks, labels_of
+from lightning_gendim.capture.example_log import LogWriter
+from lightning_gendim.capture.label_store import LabelStore, blocks, counting_positions
 from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.own_labels import why_not_its_own
 from lightning_gendim.capture.reducing import Activation, Places
-from lightning_gendim.capture.samples import BATCH_CLASSES, RowInfo, Samples, coarse
+from lightning_gendim.capture.samples import BATCH_CLASSES, INPUTS, RowInfo, Samples, coarse
 from lightning_gendim.capture.sampling import Indices, Picks
 from lightning_gendim.capture.totals import Totals
 from lightning_gendim.planning.layout import Layout, misfit
@@ -44,6 +45,10 @@ class Collector:
         self._label_problem = ""
         self._label_width = 1
         self._scored_batches = 0
+        self._has_inputs = plan.parts.compared_input is not None
+        # With a mask that picks the held-out examples, a batch holds the training ones too.
+        self._has_fingerprints = plan.task.has_positions or not plan.task.masks
+        self._fingerprints = LogWriter()
 
     @property
     def keeping(self) -> Keeping:
@@ -62,7 +67,10 @@ class Collector:
             return
         self._scored_batches += 1
         self._add_to_checksum(captured.excerpt)
-        pairs = captured.pairs
+        pairs, padded = captured.pairs, positions
+        if len(positions) < captured.size:
+            padded = np.pad(positions, (0, captured.size - len(positions)), constant_values=-1)
+        self._add_fingerprints(captured.opened.fingerprints, padded)
         if pairs is not None and (len(positions) < captured.size or pairs.owners is not None):
             pairs = pairs.of_the_first(len(positions))
         contenders, examples = self._contenders(captured, pairs, positions)
@@ -71,6 +79,8 @@ class Collector:
         places, kept = contenders.places.only(chosen), _NONE
         if len(slots):
             self._store_rows(captured, places, Picks(slots))
+        if len(slots) and self._has_inputs:
+            self._store_inputs(captured, places, Picks(slots))
         if len(slots) and captured.classes is not None:
             classes = Picks(places.rows).of(captured.classes)
             self._reservoir.write(BATCH_CLASSES, Picks(slots), classes)
@@ -89,7 +99,7 @@ class Collector:
                         self._reservoir,
                         self.sampler.sketcher,
                     )
-                self._labels.add(pairs, captured.size, kept, slots[: len(kept)])
+                self._labels.add(pairs, padded, kept, slots[: len(kept)])
 
     def _contenders(
         self, captured: CapturedBatch, pairs: Pairs | None, positions: Indices
@@ -104,8 +114,8 @@ class Collector:
             else:
                 rows = pairs.owner_of_each()[counted].unique().cpu().numpy()
             examples = len(rows)
-        if task.by_position and pairs is not None and pairs.labels is not None:
-            labelled = labels_of(pairs, task, None, torch.float32).labelled
+        if task.by_position and pairs is not None:
+            labelled = counting_positions(pairs, task)
             capacity, points = self._reservoir.capacity, captured.opened.points
             contenders = labelled_positions(pairs, labelled, points, positions, capacity, seed)
         elif task.by_position or (pairs is None and not self.plan.output.is_a_row):
@@ -119,6 +129,22 @@ class Collector:
                 chosen = is_copied.take(contenders.places.rows, mode="clip")
                 return contenders.only(chosen.nonzero()[0]), examples
         return contenders, examples
+
+    def _add_fingerprints(self, fingerprints: Tensor | None, positions: Indices) -> None:
+        if fingerprints is None or len(fingerprints) != len(positions):
+            self._has_fingerprints = False
+        elif self._has_fingerprints:
+            self._fingerprints.add(positions, fingerprints)
+
+    def _store_inputs(self, captured: CapturedBatch, places: Places, slots: Picks) -> None:
+        try:
+            assert captured.inputs is not None
+            part, layout = captured.inputs, captured.inputs.layout
+            vectors, _ = self._vectors(captured, [part], layout, places, captured.size)
+            self._reservoir.write(INPUTS, slots, vectors)
+        except Exception:  # the first row stands in for it
+            self._has_inputs = False
+            self._reservoir.drop(INPUTS)
 
     def _add_to_checksum(self, excerpt: Tensor | None) -> None:
         if excerpt is not None and self.sampler.numbering.may_repeat:
@@ -212,9 +238,13 @@ class Collector:
 
     def samples(self) -> Samples:
         task, totals, clip, checksum = self._task, Totals(), None, None
+        fingerprints = decisions = None
+        if self._has_fingerprints:
+            fingerprints = self._fingerprints.log()
         if self._labels is not None:
             with self._reading_labels():
                 self._labels.flush()
+                decisions = self._labels.decisions.log()
             totals, clip = self._labels.tally.totals(), self._labels.tally.clip
         problem = self._label_problem
         if totals.invalid:
@@ -239,6 +269,9 @@ class Collector:
             has_positions=task.has_positions,
             label_width=self._label_width,
             skipped_batches=self.sampler.real_batches - self._scored_batches,
+            fingerprints=fingerprints,
+            decisions=decisions,
+            has_inputs=self._has_inputs,
         )
         if task.is_assumed and (reason := why_not_its_own(samples)):
             return samples.unscored(reason)

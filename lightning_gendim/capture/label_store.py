@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import at_least_float32, widest_float
+from lightning_gendim.capture.example_log import LogWriter, decisions
 from lightning_gendim.capture.labels import Labels, read_labels, to_logits
 from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES
 from lightning_gendim.capture.sampling import Indices, Picks, Reservoir
@@ -29,7 +30,8 @@ class _Waiting:
     """One batch's pairs, and the slots of those that are kept."""
 
     pairs: Pairs
-    examples: int
+    positions: Indices
+    """Of each example in the pass, or -1 for padding."""
     kept: Indices
     slots: Indices
 
@@ -52,6 +54,15 @@ def labels_of(pairs: Pairs, task: Task, indices: Tensor | None, dtype: torch.dty
     return read_labels(raw, counted, task, pairs.width, dtype)
 
 
+def counting_positions(pairs: Pairs, task: Task) -> Tensor:
+    """Those with a label, or in data without labels, those that are no padding."""
+    if pairs.labels is not None:
+        return labels_of(pairs, task, None, torch.float32).labelled
+    if pairs.counted is not None:
+        return pairs.counted[:, 0]
+    return pairs.scores.new_ones(len(pairs), dtype=torch.bool)
+
+
 class LabelStore:
     """Adds up the label terms, and writes those of the kept samples to the reservoir."""
 
@@ -63,14 +74,17 @@ class LabelStore:
         self._task, self._reservoir, self._sketch = task, reservoir, sketcher
         self._waiting: list[_Waiting] = []
         self._waiting_values = 0
+        self.decisions = LogWriter()
+        is_multi_label = task.loss == "binary_cross_entropy" and width > 1
+        self._logs_decisions = task.is_one_class_each and not is_multi_label
 
-    def add(self, pairs: Pairs, examples: int, kept: Indices, slots: Indices) -> None:
+    def add(self, pairs: Pairs, positions: Indices, kept: Indices, slots: Indices) -> None:
         is_plain = (
             pairs.owners is None and not pairs.grid and pairs.scores.numel() < _MOST_WAITING_VALUES
         )
         if not is_plain or (self._waiting and self._waiting[0].pairs.width != pairs.width):
             self.flush()
-        self._waiting.append(_Waiting(pairs, examples, kept, slots))
+        self._waiting.append(_Waiting(pairs, positions, kept, slots))
         self._waiting_values += pairs.scores.numel()
         if not is_plain or self._waiting_values >= _MOST_WAITING_VALUES:
             self.flush()
@@ -82,7 +96,7 @@ class LabelStore:
         batch = _joined(waiting)
         if len(batch.pairs) == 0:
             return
-        losses = self._count(batch.pairs, batch.examples)
+        losses = self._count(batch.pairs, batch.positions)
         if len(batch.kept) == 0:
             return
         kept, slots = Picks(batch.kept).on(losses.device), Picks(batch.slots)
@@ -110,8 +124,9 @@ class LabelStore:
             values = torch.cat([self._sketch(values), is_binary], dim=1)
         return values, labelled
 
-    def _count(self, pairs: Pairs, examples: int) -> Tensor:
+    def _count(self, pairs: Pairs, positions: Indices) -> Tensor:
         """Add the pairs to the tally, and return each one's loss."""
+        examples = len(positions)
         task, owners = self._task, pairs.owner_of_each().clamp(0, examples - 1)
         sums = widest_float(pairs.scores.new_zeros(len(TERMS), examples))
         losses, dtype = sums.new_zeros(len(pairs)), _dtype_for(pairs, sums)
@@ -121,9 +136,16 @@ class LabelStore:
         )
         if is_a_vocabulary and indices.is_cpu:  # a GPU would be waited for
             indices = indices[labels_of(pairs, task, None, torch.float32).labelled]
+        decided = None
+        if self._logs_decisions and len(pairs) == examples:
+            decided = sums.new_full((examples, 4), -1)
+            self.decisions.add(positions, decided)
         for block in blocks(indices, pairs.width):
             logits = to_logits(pairs.take(block), task.link).to(dtype)
-            values, table = self.tally.terms(logits, labels_of(pairs, task, block, dtype))
+            labels = labels_of(pairs, task, block, dtype)
+            values, table = self.tally.terms(logits, labels)
+            if decided is not None:
+                decided[block] = decisions(logits, labels).to(decided.dtype)
             losses[block] = values.to(losses.dtype)
             sums.index_add_(1, owners[block], table.to(sums.dtype))
         self.tally.add(sums)
@@ -144,4 +166,5 @@ def _joined(waiting: list[_Waiting]) -> _Waiting:
     starts = np.cumsum([0, *(len(batch.pairs) for batch in waiting)])
     kept = np.concatenate([b.kept + at for b, at in zip(waiting, starts, strict=False)])
     slots, latest = np.unique(np.concatenate([b.slots for b in waiting])[::-1], return_index=True)
-    return _Waiting(joined([b.pairs for b in waiting]), int(starts[-1]), kept[::-1][latest], slots)
+    positions = np.concatenate([batch.positions for batch in waiting])
+    return _Waiting(joined([b.pairs for b in waiting]), positions, kept[::-1][latest], slots)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gendim.capture.example_log import ExampleLog
 from lightning_gendim.capture.sampling import EXAMPLE_BITS, Indices
 from lightning_gendim.capture.totals import Totals
 from lightning_gendim.losses import DECISIONS
@@ -15,6 +16,8 @@ LABELS, LABELLED, SAMPLE_LOSSES = ("labels",), ("labelled",), ("losses",)
 """Keys of the columns that are no layer; a tuple cannot be mistaken for a layer's name."""
 BATCH_CLASSES = ("batch classes",)
 """The class that the batch gives each sample, or -1, whatever the step scores."""
+INPUTS = ("inputs",)
+"""The model's input, where it is compared with the training data's."""
 
 
 def coarse(row: str) -> tuple[str, str]:
@@ -60,9 +63,13 @@ class Samples:
     skipped_batches: int = 0
     other_task: str = ""
     """Why the labels turned out not to be the model's own, so that only the probes use them."""
+    fingerprints: ExampleLog | None = None
+    decisions: ExampleLog | None = None
+    has_inputs: bool = False
 
     def unscored(self, reason: str) -> "Samples":
-        return replace(self, loss="none", totals=Totals(), label_problem="", other_task=reason)
+        unscored = replace(self, loss="none", totals=Totals(), label_problem="", decisions=None)
+        return replace(unscored, other_task=reason)
 
     @cached_property
     def order(self) -> Tensor:
@@ -103,6 +110,13 @@ class Samples:
     @property
     def captured_rows(self) -> list[str]:
         return [name for name, info in self.rows.items() if not info.problem]
+
+    @property
+    def input_column(self) -> object | None:
+        """The input, or for token ids and the like the first row, which is nearest to it."""
+        if self.has_inputs:
+            return INPUTS
+        return next(iter(self.captured_rows[:-1]), None)
 
     def labelled_mean_loss(self) -> float:
         return self.totals.loss / self.totals.weight

@@ -26,6 +26,8 @@ class Totals:
     error_squares: float = 0
     clipped: float = 0
     clipped_squares: float = 0
+    example_loss: float = 0
+    example_loss_squares: float = 0
     prediction_gradient: float = 0
     label_gradient: float = 0
 
@@ -86,10 +88,10 @@ class Tally:
         return values, torch.where(labels.labelled, table, 0)
 
     def add(self, by_example: Tensor) -> None:
-        pairs, _, mistakes, *_, clipped = by_example
-        error, clipped = mistakes / pairs.clamp(min=1), clipped / pairs.clamp(min=1)
-        means = torch.stack([pairs.clamp(max=1), error, error.square(), clipped, clipped.square()])
-        sums = torch.cat([by_example[:-1], means]).sum(dim=1)
+        pairs, _, mistakes, _, loss, clipped = by_example
+        means = torch.stack([mistakes, clipped, loss]) / pairs.clamp(min=1)
+        moments = torch.stack([means, means.square()], dim=1).flatten(0, 1)
+        sums = torch.cat([by_example[:-1], pairs.clamp(max=1)[None], moments]).sum(dim=1)
         if self._sums is not None:
             sums += self._sums
         self._sums = sums

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_gendim.display.scalars import Keys, scalars
 from lightning_gendim.results import quantities
-from lightning_gendim.results.quantities import Display
+from lightning_gendim.results.quantities import ESTIMATED_ERROR, Display
 from lightning_gendim.results.records import ReportData
 
 Layout = dict[str, dict[str, tuple[str, list[str]]]]
@@ -33,8 +33,15 @@ def layout_for(report: ReportData, prefix: str) -> Layout:
     for quantity in quantities.in_chart_order(quantities.of_model(Display.CHART)):
         title = quantity.drawn_title if quantity.chart_title is None else quantity.chart_title
         whole_model.setdefault(title, []).append(key.charted(quantity))
+    unlabeled = {ESTIMATED_ERROR.title: [key("estimated_error", s.name) for s in report.unlabeled]}
+    for result in report.unlabeled:
+        unlabeled[f"Shift of {result.name}"] = [key("shift", f"{result.name}/{r}") for r in report]
     name = key.prefix + key.suffix
-    layout = {f"{name}: layers": charts(by_layer), f"{name}: model": charts(whole_model)}
+    layout = {
+        f"{name}: layers": charts(by_layer),
+        f"{name}: model": charts(whole_model),
+        f"{name}: unlabelled data": charts(unlabeled),
+    }
     return {title: category for title, category in layout.items() if category}
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from lightning_gendim.results import quantities
+from lightning_gendim.results.examples import CHANGES
 from lightning_gendim.results.quantities import Quantity
 from lightning_gendim.results.records import ReportData
 
@@ -56,6 +57,12 @@ def scalars(report: ReportData, prefix: str) -> dict[str, float]:
             add_quantity(quantity, getattr(row, quantity.name), row.name)
     for quantity in quantities.of_model():
         add_quantity(quantity, getattr(report, quantity.name))
+    for result in report.unlabeled:
+        add(key("estimated_error", result.name), result.estimated_error)
+        if result.change in CHANGES:
+            add(key("change", result.name), float(CHANGES.index(result.change)))
+        for layer, shift in result.shift.items():
+            add(key("shift", f"{result.name}/{layer}"), shift)
     positions = {row.name: float(position) for position, row in enumerate(report.layers)}
     for field in quantities.BEST_LAYERS:
         add(key(field), positions.get(getattr(report, field)))

@@ -1,25 +1,22 @@
-"""A report as a table: plain text, Markdown, HTML, CSV or a data frame."""
+"""A report for a reader: as plain text, Markdown or HTML."""
 
-import csv
-import dataclasses
 import html
-import io
 import re
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
+from lightning_gendim.display.naming import Shown, clipped, common_prefix, short_names, shown
+from lightning_gendim.display.summary import TEXT_WIDTH, wrapped
+from lightning_gendim.findings.verdict import layer_line, leak_caveat, useful_probe_layer
 from lightning_gendim.results import quantities
-from lightning_gendim.results.quantities import Display, Quantity
-from lightning_gendim.results.records import LayerResult, ReportData
+from lightning_gendim.results.examples import UnlabeledResult
+from lightning_gendim.results.quantities import Display
+from lightning_gendim.results.records import ReportData
 
-if TYPE_CHECKING:
-    import pandas
-
-_RECORD_FIELDS = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
 _HARDEST_CLASSES = 10
-_TEXT_WIDTH = 100
+_SHORTEST_NAME = 12
+_CHANGES = {"none": "no change", "class_shares": "other class shares", "inputs": "other inputs"}
 
 
 class _Text(NamedTuple):
@@ -51,12 +48,12 @@ def number(value: float | None) -> str:
     return f"{value:#.3g}".rstrip(".")
 
 
-def _formatted(quantity: Quantity, result: object) -> str:
+def formatted(column: Shown, result: object) -> str:
     """The quantity's value in a report, a layer's result or a class's."""
-    value = getattr(result, quantity.name)
-    if value is None or quantity.number_format is None:
+    value = column.value(result)
+    if value is None or column.quantity.number_format is None:
         return number(value)
-    return format(value, quantity.number_format)
+    return format(value, column.quantity.number_format)
 
 
 def title(report: ReportData) -> str:
@@ -76,13 +73,15 @@ def marks(report: ReportData) -> dict[str, list[str]]:
     found = defaultdict(list)
     for field, mark in quantities.BEST_LAYERS.items():
         name = getattr(report, field)
+        if field == "best_probe_layer":
+            name = useful_probe_layer(report)
         if name is not None:
             found[name].append(mark)
     return found
 
 
-def _headings(columns: Iterable[Quantity]) -> list[_Text]:
-    return [_Text(quantity.heading, quantity.explanation) for quantity in columns]
+def _headings(columns: Iterable[Shown]) -> list[_Text]:
+    return [_Text(column.quantity.heading, column.quantity.explanation) for column in columns]
 
 
 def _layer_table(report: ReportData) -> _Table:
@@ -90,21 +89,24 @@ def _layer_table(report: ReportData) -> _Table:
     for quantity in quantities.of_layers(Display.TABLE):
         measured = any(getattr(row, quantity.name) is not None for row in report.layers)
         if measured or quantity.name == "bound":
-            columns.append(quantity)
-    marked = marks(report)
+            columns.append(shown(quantity, report))
+    marked, names = marks(report), short_names(report)
     rows = [
-        [row.name, *(_formatted(column, row) for column in columns), ", ".join(marked[row.name])]
+        [names[row.name], *(formatted(c, row) for c in columns), ", ".join(marked[row.name])]
         for row in report.layers
     ]
-    return _Table(title(report), [_Text("layer"), *_headings(columns), _Text("")], rows)
+    heading = ""
+    if prefix := common_prefix(report):
+        heading = f"Layers within {prefix[:-1]}"
+    return _Table(heading, [_Text("layer"), *_headings(columns), _Text("")], rows)
 
 
 def _class_table(report: ReportData) -> _Table | None:
-    classes, columns = report.layers[-1].classes, quantities.CLASS_QUANTITIES
+    classes, columns = report.layers[-1].classes, list(map(Shown, quantities.CLASS_QUANTITIES))
     if not classes:
         return None
     rows = [
-        [str(result.label), str(result.n), *(_formatted(column, result) for column in columns), ""]
+        [str(result.label), str(result.n), *(formatted(column, result) for column in columns), ""]
         for result in classes[:_HARDEST_CLASSES]
     ]
     return _Table(
@@ -114,81 +116,69 @@ def _class_table(report: ReportData) -> _Table | None:
     )
 
 
-def _runner_up(report: ReportData) -> str:
-    """How far the second least bound is above the least, to follow the best layer's name."""
-    best, least = report.best_layer, report.min_bound
-    others = [
-        (row.bound, row.name)
-        for row in report.layers
-        if row.bound and not row.collapsed and row.name != best
-    ]
-    if not others or not least:
-        return ""
-    bound, name = min(others)
-    ratio = bound / least
-    if ratio < 2:
-        return f" ({name} is {ratio - 1:.1%} higher)"
-    return f" ({name} is {number(ratio)} times higher)"
-
-
-def _best_line(report: ReportData) -> str:
-    if report.best_layer is None:
-        return "Best layer: none has a bound."
-    return (
-        f"Best layer: {report.best_layer}{_runner_up(report)}. "
-        f"Best hidden layer: {report.best_hidden_layer or 'none'}. "
-        f"Best probe layer: {report.best_probe_layer or 'none'}."
-    )
-
-
-def _summary(report: ReportData) -> list[_Text]:
-    """The lines under the table, about the whole model."""
+def _lead(report: ReportData) -> list[_Text]:
+    """The lines above the table, about the whole model."""
     by_name = {quantity.name: quantity for quantity in quantities.of_model()}
-    shown = {name: _formatted(quantity, report) for name, quantity in by_name.items()}
-    delta = f"delta = {report.certificate_delta:.2g}"
-    lines = []
+    values = {name: formatted(Shown(quantity), report) for name, quantity in by_name.items()}
+    certified = f"at most {values['certified_error']} (delta = {report.certificate_delta:.2g})."
+    caveat, lines = leak_caveat(report), []
 
     def add(text: str, *about: str) -> None:
         tooltip = " ".join(f"{by_name[name].title}: {by_name[name].explanation}" for name in about)
         lines.append(_Text(text, tooltip))
 
-    add(_best_line(report), "min_bound")
     if report.example_error is not None:
-        text = f"Error {shown['error']} of positions, {shown['example_error']} by example; "
-        text += f"the latter certified at most {shown['certified_error']} ({delta})."
+        text = f"Error {values['error']} of positions, {values['example_error']} by example; "
+        text += f"the latter certified {certified}{caveat}"
         add(text, "error", "example_error", "certified_error")
     elif report.error is not None and report.certified_error is not None:
-        text = f"Error {shown['error']}; certified at most {shown['certified_error']} ({delta})."
-        add(text, "error", "certified_error")
+        add(f"Error {values['error']}; certified {certified}{caveat}", "error", "certified_error")
+    if report.gap is not None:
+        text = f"Gap {values['gap']} over a training loss of {values['train_loss']}."
+        add(text, "gap", "train_loss")
     if report.held_out_loss is not None:
-        text = f"Held-out loss {shown['held_out_loss']}"
-        if report.certified_loss is None:
-            add(f"{text}.", "held_out_loss")
-        else:
+        text = f"Held-out loss {values['held_out_loss']}"
+        if report.certified_loss is not None:
             text += f"; clipped at {number(report.loss_clip)}"
             if report.n_positions is not None:
                 text += " and averaged by example"
-            text += f", certified at most {shown['certified_loss']} ({delta})."
-            add(text, "held_out_loss", "certified_loss")
-    if report.gap is not None:
-        text = f"Gap {shown['gap']} over a training loss of {shown['train_loss']}."
-        add(text, "gap", "train_loss")
-    if report.gap_score is not None:
-        text = f"Gap score {shown['gap_score']}, a heuristic: {report.gap_score_formula}."
-        add(text, "gap_score")
+            text += f", certified at most {values['certified_loss']}"
+        add(f"{text}.{caveat}", "held_out_loss", "certified_loss")
+    if caveat and not lines:
+        add(caveat.strip(), "leaked")
+    if report.gap_score is not None and report.gap is None:
+        add(
+            f"Gap score {values['gap_score']}, a heuristic: {report.gap_score_formula}.",
+            "gap_score",
+        )
     for quantity in quantities.of_model(Display.TABLE):
         if getattr(report, quantity.name) is not None:
-            add(f"{quantity.title} {shown[quantity.name]}.", quantity.name)
-    return lines
+            add(f"{quantity.title} {values[quantity.name]}.", quantity.name)
+    return [*lines, *(_Text(set_line(result)) for result in report.unlabeled if result.n)]
+
+
+def set_line(result: UnlabeledResult) -> str:
+    parts = []
+    if result.estimated_error is not None:
+        parts.append(f"error estimated at {result.estimated_error:.1%}")
+    if result.change is not None:
+        parts.append(_CHANGES.get(result.change, result.change))
+    shifts = [(shift, layer) for layer, shift in result.shift.items() if shift is not None]
+    if shifts:
+        parts.append("largest shift {:.2f}, in {}".format(*max(shifts)))
+    return (
+        f"Unlabelled set {result.name!r}, {result.n:,} samples: {'; '.join(parts) or 'no values'}."
+    )
 
 
 def _listed(names: list[str], report: ReportData) -> str:
     if len(names) == len(report.layers) > 3:
         return "every row"
-    return ", ".join(names)
+    return ", ".join(map(short_names(report).__getitem__, names))
 
 
-def _notes(report: ReportData) -> list[str]:
+def notes_of(report: ReportData) -> list[str]:
+    """What is particular to this report comes first."""
     rows_by_note = defaultdict(list)
     for row in report.layers:
         for note in row.notes:
@@ -197,16 +187,16 @@ def _notes(report: ReportData) -> list[str]:
     if report.predictor is not None:
         subject = f"the predictor is {report.predictor}"
     return [
-        "bound estimates a loose upper bound on true minus held-out loss. It compares layers; "
-        "it is not the gap, and not a number to stop on",
-        subject,
-        *report.notes,
+        *(f"{result.name}: {note}" for result in report.unlabeled for note in result.notes),
         *(f"{_listed(names, report)}: {note}" for note, names in rows_by_note.items()),
+        *report.notes,
+        subject,
+        "bound is a loose estimate that compares layers; it is not the gap, so never stop on it",
     ]
 
 
-def _aligned(table: _Table) -> list[str]:
-    cells = [[heading.text for heading in table.headings], *table.rows]
+def aligned(cells: Sequence[Sequence[str]]) -> list[str]:
+    """The first and last columns to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join(
@@ -216,16 +206,27 @@ def _aligned(table: _Table) -> list[str]:
     ]
 
 
+def _lines(table: _Table) -> list[str]:
+    """Where it is too wide it loses its marks, which a sentence repeats, and then parts of names."""
+    upper, _, lower = zip(*(h.text.rpartition(" ") for h in table.headings), strict=True)
+    cells = [list(row) for row in (upper, lower, *table.rows) if any(row)]
+    if max(map(len, aligned(cells))) > TEXT_WIDTH:
+        cells = [[*row[:-1], ""] for row in cells]
+    excess = max(map(len, aligned(cells))) - TEXT_WIDTH
+    length = max(max(len(row[0]) for row in cells) - excess, _SHORTEST_NAME)
+    return aligned([[clipped(row[0], length), *row[1:]] for row in cells])
+
+
+def _tables(report: ReportData) -> list[_Table]:
+    return list(filter(None, [_layer_table(report), _class_table(report)]))
+
+
 def as_text(report: ReportData) -> str:
-    lines = [title(report), "", *_aligned(_layer_table(report)), ""]
-    lines += [line.text for line in _summary(report)]
-    classes = _class_table(report)
-    if classes is not None:
-        lines += ["", classes.title, *_aligned(classes)]
-    wrapper = textwrap.TextWrapper(
-        _TEXT_WIDTH, "- ", "  ", break_long_words=False, break_on_hyphens=False
-    )
-    return "\n".join([*lines, "", *map(wrapper.fill, _notes(report))])
+    blocks = [[wrapped(title(report)), *(wrapped(line.text) for line in _lead(report))]]
+    blocks += [[*filter(None, [wrapped(table.title)]), *_lines(table)] for table in _tables(report)]
+    blocks.insert(2, [wrapped(layer_line(report))])
+    blocks.append([wrapped(note, "- ") for note in notes_of(report)])
+    return "\n\n".join(map("\n".join, blocks))
 
 
 def _literal(text: str) -> str:
@@ -235,16 +236,14 @@ def _literal(text: str) -> str:
 
 def _markdown_table(table: _Table) -> str:
     """A code block: in a real table TensorBoard breaks numbers across lines."""
-    return f"**{table.title}**\n\n" + "\n".join(f"    {line}" for line in _aligned(table))
+    return f"{_literal(table.title)}\n\n" + "\n".join(f"    {line}" for line in _lines(table))
 
 
 def as_markdown(report: ReportData) -> str:
-    blocks = [_markdown_table(_layer_table(report))]
-    blocks.append("  \n".join(_literal(line.text) for line in _summary(report)))
-    classes = _class_table(report)
-    if classes is not None:
-        blocks.append(_markdown_table(classes))
-    return "\n\n".join([*blocks, "\n".join(f"- {_literal(note)}" for note in _notes(report))])
+    lead = [*(line.text for line in _lead(report)), layer_line(report)]
+    blocks = [f"**{title(report)}**", "  \n".join(map(_literal, lead))]
+    blocks += map(_markdown_table, _tables(report))
+    return "\n\n".join([*blocks, "\n".join(f"- {_literal(note)}" for note in notes_of(report))])
 
 
 def _element(tag: str, text: str, tooltip: str = "") -> str:
@@ -260,62 +259,12 @@ def _elements(tag: str, texts: Iterable[str]) -> str:
 def _html_table(table: _Table) -> str:
     head = "".join(_element("th", heading.text, heading.tooltip) for heading in table.headings)
     body = "".join(f"<tr>{_elements('td', row)}</tr>" for row in table.rows)
-    return (
-        f"<p>{_element('b', table.title)}</p>"
-        f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-    )
+    heading = _elements("p", filter(None, [table.title]))
+    return f"{heading}<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
 def as_html(report: ReportData) -> str:
-    parts = [_html_table(_layer_table(report))]
-    parts += [_element("p", line.text, line.tooltip) for line in _summary(report)]
-    classes = _class_table(report)
-    if classes is not None:
-        parts.append(_html_table(classes))
-    return f"<div>{''.join(parts)}<ul>{_elements('li', _notes(report))}</ul></div>"
-
-
-def _record(row: LayerResult) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in _RECORD_FIELDS} | {"notes": "; ".join(row.notes)}
-
-
-def dataframe(report: ReportData) -> "pandas.DataFrame":
-    try:
-        import pandas
-    except ImportError as error:
-        raise ImportError("to_dataframe() needs pandas: pip install pandas") from error
-    numeric = {f.name: float for f in dataclasses.fields(LayerResult) if f.type == float | None}
-    return pandas.DataFrame(map(_record, report.layers)).astype(numeric).set_index("name")
-
-
-def _split_after(names: list[str], last: str) -> tuple[list[str], list[str]]:
-    end = names.index(last) + 1
-    return names[:end], names[end:]
-
-
-def as_csv(runs: Iterable[tuple[str, Sequence[ReportData]]]) -> str:
-    """One line for each layer of each report."""
-    report_fields = ["stage", "dataloader_idx", "epoch", "step", "n"]
-    report_fields += [quantity.name for quantity in quantities.of_model(Display.CSV)]
-    # Scripts may read the first release's columns by position, so later ones follow them all.
-    first_of_report, later_of_report = _split_after(report_fields, "gap_score")
-    first_of_row, later_of_row = _split_after(_RECORD_FIELDS, "notes")
-    columns = ["run", *first_of_report, *first_of_row, "marks", *later_of_report, *later_of_row]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    for source, reports in runs:
-        for report in reports:
-            marked = marks(report)
-            shared = {"run": source} | {name: getattr(report, name) for name in report_fields}
-            for row in report.layers:
-                values = shared | _record(row) | {"marks": ", ".join(marked[row.name])}
-                writer.writerow(_no_formula(values[column]) for column in columns)
-    return text.getvalue()
-
-
-def _no_formula(value: Any) -> Any:
-    """A leading apostrophe keeps a spreadsheet from running the text."""
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"
-    return value
+    parts = [f"<p>{_element('b', title(report))}</p>"]
+    parts += [_element("p", line.text, line.tooltip) for line in _lead(report)]
+    parts += [_element("p", layer_line(report)), *map(_html_table, _tables(report))]
+    return f"<div>{''.join(parts)}<ul>{_elements('li', notes_of(report))}</ul></div>"

@@ -36,14 +36,22 @@ def _solve(cost: _Array) -> float:
 
 
 def _assignment(cost: _Array) -> float:
+    return float(cost[np.arange(len(cost)), partners(cost)].mean())
+
+
+def partners(cost: _Array) -> npt.NDArray[np.int64]:
+    """Each row's column in an optimal plan for a square matrix."""
     from scipy.optimize import linear_sum_assignment
 
+    columns: npt.NDArray[np.int64]
     if len(cost) >= _WARM_START_SIDE:
         prices = column_prices(cost)
-        value = float(cost[linear_sum_assignment(cost - prices)].mean())
+        rows, columns = linear_sum_assignment(cost - prices)
+        value = cost[rows, columns].mean()
         if value == 0 or np.abs(prices).max() <= _LARGEST_PRICE * value:
-            return value
-    return float(cost[linear_sum_assignment(cost)].mean())
+            return columns
+    columns = linear_sum_assignment(cost)[1]
+    return columns
 
 
 def _simplex(cost: _Array) -> float:

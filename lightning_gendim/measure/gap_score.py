@@ -1,41 +1,61 @@
 """A score that ranks classifiers by their generalization gap without held-out labels.
 
-It is a heuristic, chosen on one family of models and judged on another: docs/study.md.
+It is a heuristic, chosen on some models and judged on others: docs/study.md.
 """
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.precision import to_float64
+from lightning_gendim.capture.example_log import class_logits
 
-WITH_TRAINING_DATA = "neighbor_loss_gap + margin_shift"
+WITH_TRAINING_DATA = "loss under guessed labels - training loss"
 WITHOUT_TRAINING_DATA = "neighbor_divergence / sqrt(training size)"
+_PENALTY = 0.03
+_SHARPNESSES = tuple(2 * 20 ** (step / 13) for step in range(14))
+_NOISE_SHARES = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
-    logits = to_float64(logits)
-    if logits.shape[1] == 1:
-        logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-    return logits.log_softmax(dim=1)
+    return class_logits(to_float64(logits)).log_softmax(dim=1)
 
 
-def neighbor_loss_gap(held: Tensor, train: Tensor, labels: Tensor, nearest_train: Tensor) -> float:
-    """The gap if each held-out sample had the label of its nearest training sample."""
-    borrowed = held.gather(1, labels[nearest_train][:, None])
-    return float(train.gather(1, labels[:, None]).mean() - borrowed.mean())
+def guessed_labels(among_train: Tensor, to_train: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Class probabilities for the held-out inputs, from distances to the training inputs alone.
 
-
-def margin_shift(held: Tensor, train: Tensor, labels: Tensor) -> float:
-    """The extra share of held-out samples with a low margin, times the mean held-out margin.
-
-    Low is the margin under which the share of training samples equals the training error.
+    It is ridge regression with a Laplace kernel, which knows nothing of the model.
     """
-    held_margins, train_margins = (-p.topk(2).values.diff()[:, 0] for p in (held, train))
-    error = (train.argmax(dim=1) != labels).double().mean()
-    low = (held_margins <= train_margins.quantile(error)).double().mean()
-    return float((low - error) * held_margins.mean())
+    scale = float(among_train.median())
+    if scale == 0:
+        raise UnmeasurableError("most training inputs are the same")
+    kernel = to_float64(among_train).div(-scale).exp()
+    kernel.diagonal().add_(_PENALTY)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel))
+    targets = F.one_hot(labels, classes).to(kernel) - 1 / classes
+    weights = inverse @ targets
+    sharpness, noise = _calibration(targets - weights / inverse.diagonal()[:, None], labels)
+    scores = to_float64(to_train).div(-scale).exp() @ weights
+    return (1 - noise) * (sharpness * scores).softmax(dim=1) + noise / classes
+
+
+def _calibration(left_out: Tensor, labels: Tensor) -> tuple[float, float]:
+    """The sharpness and share of random labels that best explain each left-out training label."""
+    right = torch.stack(
+        [(s * left_out).softmax(dim=1).gather(1, labels[:, None])[:, 0] for s in _SHARPNESSES]
+    )
+    classes = left_out.shape[1]
+    fits = [((1 - noise) * right + noise / classes).log().sum(dim=1) for noise in _NOISE_SHARES]
+    noise, sharpness = divmod(int(torch.stack(fits).argmax()), len(_SHARPNESSES))
+    return _SHARPNESSES[sharpness], _NOISE_SHARES[noise]
+
+
+def guessed_gap(held: Tensor, guesses: Tensor, train: Tensor, labels: Tensor) -> float:
+    """`held` and `train` are the model's log-probabilities."""
+    return float(train.gather(1, labels[:, None]).mean() - (guesses * held).sum(dim=1).mean())
 
 
 def neighbor_divergence(held: Tensor, nearest_held: Tensor, training_size: int) -> float:

@@ -1,15 +1,18 @@
 """Everything that a report is computed from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.diagnostics import Failure, UnmeasurableError
 from lightning_gendim.capture.samples import Samples
+from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.lipschitz.tails import Tail
 from lightning_gendim.measure.splits import half_size
 from lightning_gendim.options import Options
+from lightning_gendim.results.records import INPUT
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Inputs:
     predictor: str | None
     options: Options
     certificate_delta: float
+    unlabeled: dict[str, Samples | Failure] = field(default_factory=dict)
+    knows_indices: bool = False
 
     @property
     def transport_size(self) -> int:
@@ -47,6 +52,30 @@ class Inputs:
                 len(self.held), self.held.groups, self.options.splits, self.options.seed
             )
         return min(len(self.held), len(self.reference))
+
+    @cached_property
+    def input_vectors(self) -> tuple[Tensor, Tensor]:
+        """The kept held-out and training inputs."""
+        column, train = self.held.input_column, self.train
+        if train is None or column not in self.held.columns or column not in train.columns:
+            raise UnmeasurableError("the held-out and training inputs cannot be compared")
+        held, theirs = self.held[column], train[column]
+        if held.shape[1] != theirs.shape[1]:
+            raise UnmeasurableError("the held-out and training inputs differ in size")
+        if not (held.isfinite().all() and theirs.isfinite().all()):
+            raise UnmeasurableError("the inputs hold NaN or inf")
+        return held, theirs
+
+    @cached_property
+    def input_distances(self) -> Tensor:
+        """(held-out, training)."""
+        return cross_distances(*self.input_vectors)
+
+    @property
+    def hidden_rows(self) -> list[str]:
+        """Those that were captured, and are neither the input nor the output."""
+        rows = [name for name in self.held.captured_rows if not self.tails[name].aliases_output]
+        return [name for name in rows if name != INPUT or not self.options.include_input]
 
     @property
     def gap(self) -> float | None:

@@ -25,6 +25,7 @@ from lightning_gendim.measure.inputs import Inputs, vectors_of
 from lightning_gendim.measure.probes import ProbeSplit, probe_gap
 from lightning_gendim.measure.scoring import GapScore, Scorer
 from lightning_gendim.measure.training_gap import TrainingComparison
+from lightning_gendim.measure.unlabeled import SetInRow, queue_sets
 from lightning_gendim.measure.wasserstein import queue_wasserstein
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.results.records import OUTPUT, ClassResult, LayerResult
@@ -37,6 +38,7 @@ class MeasuredRow:
     result: LayerResult
     notes: tuple[Note, ...]
     gap_score: GapScore | None = None
+    unlabeled: dict[str, SetInRow] = field(default_factory=dict)
 
 
 def unmeasured_row(name: str, reason: str) -> MeasuredRow:
@@ -72,6 +74,7 @@ class _QueuedRow:
     classes: Callable[[], tuple[ClassResult, ...]] | None
     training: _QueuedTrainingTerms = field(default_factory=_QueuedTrainingTerms)
     withdrawn: bool = False
+    unlabeled: dict[str, Callable[[], SetInRow]] = field(default_factory=dict)
 
     def finish(self) -> MeasuredRow:
         attempts, training = self.attempts, self.training
@@ -85,7 +88,8 @@ class _QueuedRow:
         notes = attempts.notes
         if self.withdrawn:
             notes += (WITHDRAWAL,)
-        return MeasuredRow(result, notes, self.gap_score)
+        unlabeled = {name: read() for name, read in self.unlabeled.items()}
+        return MeasuredRow(result, notes, self.gap_score, unlabeled)
 
     def _with_transport(self) -> LayerResult:
         transport = self.attempts.value("wasserstein", self.transport)
@@ -155,12 +159,13 @@ class _RowMeasurer:
         classes = None
         if self._options.per_class:
             classes = attempts.value("classes", lambda: self._queue_classes(name, cloud))
-        to_train, training = self._compare_with_training(result, cloud, attempts)
+        training = self._compare_with_training(result, cloud, attempts)
         gap_score = None
         if (scorer := self._scorer) and scorer.row == name:
-            gap_score = attempts.value("gap_score", lambda: scorer.score(cloud, to_train))
+            gap_score = attempts.value("gap_score", lambda: scorer.without_training_data(cloud))
+        unlabeled = queue_sets(self._inputs, name, cloud, self._queue)
         return _QueuedRow(
-            result, attempts, gap_score, transport, classes, training, bool(withdrawn)
+            result, attempts, gap_score, transport, classes, training, bool(withdrawn), unlabeled
         )
 
     @functools.cached_property
@@ -263,11 +268,11 @@ class _RowMeasurer:
 
     def _compare_with_training(
         self, row: LayerResult, cloud: Cloud, attempts: Attempts
-    ) -> tuple[Tensor | None, _QueuedTrainingTerms]:
-        """The distances to the training subset, and each term as far as the one before it went."""
+    ) -> _QueuedTrainingTerms:
+        """Each term as far as the one before it went."""
         train = self._inputs.train
         if train is None:
-            return None, _QueuedTrainingTerms()
+            return _QueuedTrainingTerms()
 
         def compare() -> tuple[TrainingComparison, Callable[[], float]]:
             theirs = vectors_of(train, row.name, " on the training subset")
@@ -278,7 +283,7 @@ class _RowMeasurer:
 
         compared = attempts.value("train_shift", compare)
         if compared is None:
-            return None, _QueuedTrainingTerms()
+            return _QueuedTrainingTerms()
         comparison, shift = compared
         by_class = attempts.value(
             "train_shift_by_class or gap_bound",
@@ -287,7 +292,7 @@ class _RowMeasurer:
         gap_bound = None
         if by_class is not None:
             gap_bound = attempts.value("gap_bound", lambda: self._gap_bound(row, comparison, train))
-        return comparison.to_train, _QueuedTrainingTerms(shift, by_class, gap_bound)
+        return _QueuedTrainingTerms(shift, by_class, gap_bound)
 
     def _gap_bound(
         self, row: LayerResult, comparison: TrainingComparison, train: Samples

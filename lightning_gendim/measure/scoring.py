@@ -6,14 +6,20 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.limits import SKETCH_WIDTH
+from lightning_gendim._support.limits import MIN_SAMPLES, SKETCH_WIDTH
+from lightning_gendim.capture.example_log import class_logits
+from lightning_gendim.capture.own_labels import why_not_logits
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
+from lightning_gendim.geometry.distances import self_distances
 from lightning_gendim.measure import gap_score
 from lightning_gendim.measure.attempts import finite
-from lightning_gendim.measure.classes import class_indices
 from lightning_gendim.measure.inputs import Inputs
-from lightning_gendim.results.records import INPUT, OUTPUT
+from lightning_gendim.measure.probes import probe_labels
+from lightning_gendim.results.records import OUTPUT
+
+_ON_CLASSES = ("cross_entropy", "binary_cross_entropy")
+_MOST_FITTED = 1024
 
 
 @dataclass(frozen=True)
@@ -26,53 +32,71 @@ class GapScore:
 
 @dataclass(frozen=True)
 class Scorer:
-    """The formula of `gap_score`, and the row whose neighbours it uses."""
+    """Has either the training samples' classes, or a row whose held-out neighbours it uses."""
 
-    row: str
-    formula: str
-    held: Samples
-    train: Samples | None
-    training_size: int
+    inputs: Inputs
+    labels: Tensor | None = None
+    row: str | None = None
 
     @classmethod
     def choose(cls, inputs: Inputs) -> "Scorer":
-        held, train, training_size = inputs.held, inputs.train, inputs.training_size
-        width = held.rows[OUTPUT].width
-        losses = (held.loss, inputs.options.loss)
-        is_classifier = "cross_entropy" in losses or (
-            "binary_cross_entropy" in losses and width == 1
-        )
+        held, labels = inputs.held, _training_classes(inputs.train)
         if held.has_positions or (held.loss != "none" and not held.lined_up):
             raise UnmeasurableError("it is for models whose output is one class for each example")
-        if held.loss == "none" and not is_classifier:
-            raise UnmeasurableError("it needs to know that the model is a classifier")
-        if not is_classifier or width > SKETCH_WIDTH:
-            raise UnmeasurableError(f"it is for classifiers of up to {SKETCH_WIDTH} classes")
-        rows = [name for name in held.captured_rows if not inputs.tails[name].aliases_output]
-        if inputs.options.include_input:
-            rows = [name for name in rows if name != INPUT]
-        rows = rows or [OUTPUT]
-        if train is not None and train.has_labels and train.has_losses:
-            return cls(rows[-1], gap_score.WITH_TRAINING_DATA, held, train, 0)
-        if not training_size:
+        losses = (held.loss, inputs.options.loss)
+        if not any(loss in _ON_CLASSES for loss in losses):
+            _check_it_predicts(inputs, labels)
+        width = held.rows[OUTPUT].width
+        if width > SKETCH_WIDTH or ("binary_cross_entropy" in losses and width > 1):
+            raise UnmeasurableError(f"it is for one label among up to {SKETCH_WIDTH} classes")
+        if labels is not None and held.input_column is not None:
+            return cls(inputs, labels)
+        if not inputs.training_size:
             raise UnmeasurableError("the training set's size is unknown; pass `train_data`")
-        return cls(rows[0], gap_score.WITHOUT_TRAINING_DATA, held, None, training_size)
+        return cls(inputs, row=[*inputs.hidden_rows, OUTPUT][0])
 
-    def score(self, cloud: Cloud, to_train: Tensor | None) -> GapScore:
-        return GapScore(finite(self._value(cloud, to_train)), self.formula)
+    def with_training_data(self) -> GapScore:
+        inputs = self.inputs
+        assert inputs.train is not None and self.labels is not None
+        held, train = (gap_score.log_probabilities(s[OUTPUT]) for s in (inputs.held, inputs.train))
+        known = torch.nonzero(self.labels >= 0)[:, 0].to(held.device)
+        labels, fitted = self.labels.to(held.device), known[:_MOST_FITTED]
+        if int(labels.max()) >= held.shape[1]:
+            raise UnmeasurableError("the training labels are not the output's classes")
+        among_train = self_distances(inputs.input_vectors[1][fitted])
+        to_train = inputs.input_distances[:, fitted]
+        guesses = gap_score.guessed_labels(among_train, to_train, labels[fitted], held.shape[1])
+        value = gap_score.guessed_gap(held, guesses, train[known], labels[known])
+        return GapScore(finite(value), gap_score.WITH_TRAINING_DATA)
 
-    def _value(self, cloud: Cloud, to_train: Tensor | None) -> float:
-        held = gap_score.log_probabilities(self.held[OUTPUT])
+    def without_training_data(self, cloud: Cloud) -> GapScore:
         if cloud.collapsed:
             raise UnmeasurableError("the layer has collapsed")
-        if self.train is None:
-            nearest = torch.searchsorted(cloud.distinct, cloud.neighbor_indices[:, 0].contiguous())
-            return gap_score.neighbor_divergence(held[cloud.distinct], nearest, self.training_size)
-        if to_train is None:
-            raise UnmeasurableError("the layer was not measured on the training subset")
-        labels = class_indices(self.train).to(held.device)
-        known = labels >= 0
-        train, labels = gap_score.log_probabilities(self.train[OUTPUT])[known], labels[known]
-        nearest = to_train[:, known].argmin(dim=1)
-        borrowed = gap_score.neighbor_loss_gap(held, train, labels, nearest)
-        return borrowed + gap_score.margin_shift(held, train, labels)
+        held = gap_score.log_probabilities(self.inputs.held[OUTPUT])[cloud.distinct]
+        nearest = torch.searchsorted(cloud.distinct, cloud.neighbor_indices[:, 0].contiguous())
+        value = gap_score.neighbor_divergence(held, nearest, self.inputs.training_size or 0)
+        return GapScore(finite(value), gap_score.WITHOUT_TRAINING_DATA)
+
+
+def _training_classes(train: Samples | None) -> Tensor | None:
+    if train is None or (labels := probe_labels(train)) is None:
+        return None
+    if (labels >= 0).sum() < MIN_SAMPLES:
+        return None
+    return labels
+
+
+def _check_it_predicts(inputs: Inputs, labels: Tensor | None) -> None:
+    """No loss has said that the output holds logits, but the training labels may show it."""
+    train, held = inputs.train, inputs.held
+    if held.loss != "none" or inputs.options.loss != "auto":
+        raise UnmeasurableError("it is for classifiers")
+    if train is None or labels is None or held.other_task:
+        raise UnmeasurableError("it needs to know that the model is a classifier")
+    known = labels >= 0
+    predicted = class_logits(train[OUTPUT]).argmax(dim=1).cpu()[known]
+    mistakes = int((predicted != labels[known]).sum())
+    if reason := why_not_logits(
+        labels[known], max(2, train.rows[OUTPUT].width), mistakes / len(predicted)
+    ):
+        raise UnmeasurableError(reason)

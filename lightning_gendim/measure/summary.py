@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.diagnostics import Failure, UnmeasurableError
 from lightning_gendim._support.limits import MIN_SAMPLES, SKETCH_WIDTH
 from lightning_gendim.bound.certificates import (
     bounded_mean,
@@ -18,9 +18,12 @@ from lightning_gendim.losses import LOSSES
 from lightning_gendim.measure.attempts import Attempts, finite
 from lightning_gendim.measure.classes import classes_of
 from lightning_gendim.measure.inputs import Inputs, ReportHeader
+from lightning_gendim.measure.leaks import Sighting
 from lightning_gendim.measure.probes import ProbeSplit
 from lightning_gendim.measure.rows import MeasuredRow
 from lightning_gendim.measure.scoring import Scorer
+from lightning_gendim.measure.suspects import with_suspects
+from lightning_gendim.measure.unlabeled import unlabeled_result, usable_sets
 from lightning_gendim.results.notes import Code, Note, texts
 from lightning_gendim.results.records import (
     MISSING_TERM_NOTE,
@@ -30,9 +33,15 @@ from lightning_gendim.results.records import (
     with_bounds,
 )
 
+_ROUTINE = (Code.CHOICE, Code.LOSS)
+
 
 def summarize(
-    inputs: Inputs, header: ReportHeader, rows: Mapping[str, MeasuredRow], notes: Sequence[Note]
+    inputs: Inputs,
+    header: ReportHeader,
+    rows: Mapping[str, MeasuredRow],
+    notes: Sequence[Note],
+    sightings: Sequence[Sighting] = (),
 ) -> tuple[ReportData, list[Note]]:
     """The report, and every note in it. `notes` are those from before the measuring."""
     held, options, attempts = inputs.held, inputs.options, Attempts()
@@ -56,13 +65,39 @@ def summarize(
     )
     report = _with_gap_score(report, inputs, ordered, attempts)
     report = with_bounds(_with_label_terms(report, inputs, attempts))
+    searched = attempts.value(
+        "suspects", lambda: with_suspects(report, inputs, sightings, attempts)
+    )
+    report = _with_unlabeled(searched or report, inputs, rows)
     _note_the_methods(inputs, attempts)
     if held.other_task:
         notes = [note for note in notes if note.code is not Code.LOSS]
     layers = tuple(_finished(row, rows[row.name].notes, inputs) for row in report.layers)
-    model_notes = [*notes, *attempts.notes]
+    model_notes = sorted([*attempts.notes, *notes], key=lambda note: note.code in _ROUTINE)
     row_notes = [note for row in ordered for note in row.notes]
-    return replace(report, layers=layers, notes=texts(model_notes)), [*model_notes, *row_notes]
+    return replace(report, layers=layers, notes=texts(model_notes)), [
+        *model_notes,
+        *row_notes,
+        *_warnings_on_sets(inputs),
+    ]
+
+
+def _with_unlabeled(
+    report: ReportData, inputs: Inputs, rows: Mapping[str, MeasuredRow]
+) -> ReportData:
+    results = (
+        unlabeled_result(name, samples, {row: rows[row].unlabeled.get(name) for row in report})
+        for name, samples in usable_sets(inputs).items()
+    )
+    return replace(report, unlabeled=tuple(results))
+
+
+def _warnings_on_sets(inputs: Inputs) -> list[Note]:
+    return [
+        Note(Code.EXTRA_PASS, f"left out the unlabelled set {name!r}: {s.reason}", None, True, name)
+        for name, s in usable_sets(inputs).items()
+        if isinstance(s, Failure)
+    ]
 
 
 def _note_the_methods(inputs: Inputs, attempts: Attempts) -> None:
@@ -83,14 +118,16 @@ def _finished(row: LayerResult, notes: tuple[Note, ...], inputs: Inputs) -> Laye
 def _with_gap_score(
     report: ReportData, inputs: Inputs, rows: Sequence[MeasuredRow], attempts: Attempts
 ) -> ReportData:
-    for row in rows:
-        if row.gap_score is not None:
-            return replace(
-                report, gap_score=row.gap_score.value, gap_score_formula=row.gap_score.formula
-            )
-    if scorer := attempts.value("gap_score", lambda: Scorer.choose(inputs)):
+    scorer = attempts.value("gap_score", lambda: Scorer.choose(inputs))
+    if scorer is None:
+        return report
+    if scorer.row is None:
+        score = attempts.value("gap_score", scorer.with_training_data)
+    elif not (score := next((row.gap_score for row in rows if row.gap_score), None)):
         attempts.note(Code.NO_VALUE, f"no gap_score: it could not be measured in {scorer.row}")
-    return report
+    if score is None:
+        return report
+    return replace(report, gap_score=score.value, gap_score_formula=score.formula)
 
 
 def _unit(inputs: Inputs) -> str:
@@ -171,9 +208,19 @@ def _with_losses(report: ReportData, held: Samples, attempts: Attempts) -> Repor
         held_out_loss=attempts.number("held_out_loss", held.labelled_mean_loss),
         certified_loss=attempts.number("certified_loss", lambda: _certified_loss(held, delta)),
     )
+    if report.held_out_loss is not None:
+        report = replace(report, held_out_loss_stderr=_loss_stderr(held))
     if report.certified_loss is None or held.loss_clip is None:
         return report
     return replace(report, loss_clip=float(held.loss_clip))
+
+
+def _loss_stderr(held: Samples) -> float | None:
+    totals = held.totals
+    if not math.isfinite(totals.example_loss_squares):
+        return None
+    variance = _variance(totals.example_loss, totals.example_loss_squares, totals.labelled)
+    return math.sqrt(variance / totals.labelled)
 
 
 def _loss_constants(held: Samples) -> LossConstants:

@@ -1,6 +1,6 @@
-"""Forward passes that the monitor runs itself: training and reference data, and Jacobians."""
+"""Forward passes that the monitor runs itself: on extra data, and for Jacobians."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
 from lightning_gendim._support.isolation import private_randomness
 from lightning_gendim._support.precision import rounding_of
 from lightning_gendim._support.snapshot import preserved_state
@@ -21,6 +21,8 @@ from lightning_gendim.pipeline.host import Host
 from lightning_gendim.pipeline.jacobians import JACOBIAN_SAMPLES, largest_jacobians
 from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, modules_to_watch
+from lightning_gendim.pipeline.subsets import FixedSubset
+from lightning_gendim.pipeline.unlabeled import check_positions_compare, shaped_like
 from lightning_gendim.planning.planner import Planned
 from lightning_gendim.planning.replay import NEEDS_FORWARD_FN, Replay
 from lightning_gendim.results.notes import Code, Note
@@ -35,6 +37,7 @@ class ExtraResults:
     training_size: int | None = None
     jacobians: dict[str, float | str] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
+    unlabeled: dict[str, Samples | Failure] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class FirstBatch:
     positions: Indices
     excerpt: Tensor
     weights_were_swapped: bool
+    labelled_share: float
 
 
 def run_extra_passes(
@@ -53,17 +57,20 @@ def run_extra_passes(
     passes = _ExtraPasses(run, host, planned)
     train = reference = size = None
     jacobians: dict[str, float | str] = {}
+    left_out = Failure("the monitor's own forward passes were left out")
+    unlabeled: dict[str, Samples | Failure] = dict.fromkeys(run.options.unlabeled_sets, left_out)
     with passes.optional("the monitor's own forward passes"):
         is_in_doubt = planned.replay.arguments is None or first.weights_were_swapped
         if is_in_doubt and run.options.forward_fn is None:
             passes.check_default_forward(first.batch, first.excerpt)
         train, size = passes.samples_of("train_data")
         reference, _ = passes.samples_of("reference_data")
+        unlabeled = {name: passes.unlabeled(name, first) for name in unlabeled}
         if run.options.lipschitz == "jacobian":
             jacobians = passes.jacobians(
                 first.batch, int((first.positions < JACOBIAN_SAMPLES).sum()), ranks
             )
-    return ExtraResults(train, reference, size, jacobians, tuple(passes.notes))
+    return ExtraResults(train, reference, size, jacobians, tuple(passes.notes), unlabeled)
 
 
 def _log_nothing(*args: Any, **kwargs: Any) -> None:
@@ -106,19 +113,28 @@ class _ExtraPasses:
             self._replay.run(self._run.selection.modules, batch)
         return None
 
-    def _new_pass(self, replay: Replay) -> PlannedPass:
+    def _new_pass(self, replay: Replay, reads_labels: bool = True) -> PlannedPass:
         options = self._options
         sampler = Sampler(options.max_samples, options.seed, Numbering())
         collector = Collector(self._plan, sampler, options.loss_clip)
         return PlannedPass(
-            collector, self._modules, self._run.selection.wrapped, options.scored, replay=replay
+            collector,
+            self._modules,
+            self._run.selection.wrapped,
+            options.scored,
+            replay=replay,
+            reads_labels=reads_labels,
         )
 
     def _capture(self, shared: PlannedPass, batch: Any) -> CapturedBatch:
         batch = map_tensors(batch, lambda _, tensor: tensor.clone())  # it may change in place
         step = PlannedStep(shared, batch)
+        returned = None
         try:
             returned = self._forward(batch)
+        except Exception:  # without labels, `forward_fn` may fail in its loss
+            if shared.reads_labels or not step.has_an_output:
+                raise
         finally:
             step.watch.close()
         with self._host.precision():
@@ -157,34 +173,57 @@ class _ExtraPasses:
                 f"calling the model gives another output than the step's; {NEEDS_FORWARD_FN}"
             )
 
+    def _read(
+        self, name: str, subset: FixedSubset, shared: PlannedPass, fitted: Callable[[Any], Any]
+    ) -> Samples:
+        collector = shared.collector
+        with self._isolated(), subset.reading() as loader:
+            for batch in loader:
+                self._capture(shared, self._host.prepare_batch(fitted(batch)))
+                if subset.is_stream and collector.n >= self._options.max_samples:
+                    break
+        if collector.n == 0:
+            raise UnmeasurableError("the loader gave no samples")
+        if subset.is_stream:
+            self.notes.append(Note(Code.SAMPLES, f"{name} is a stream: its first samples are used"))
+        samples = collector.samples()
+        if len(samples) == 0:
+            raise UnmeasurableError(samples.label_problem or "it has no labelled sample")
+        return samples
+
     def samples_of(self, option: str) -> tuple[Samples | None, int | None]:
         """The samples of an option's fixed subset, and the size of the data that it is from."""
-        if getattr(self._options, option) is None:
+        source, name = getattr(self._options, option), f"`{option}`"
+        if source is None:
             return None, None
-        with self.optional(f"`{option}`"):
-            subset, shared = (
-                self._run.subset(option, self._host),
-                self._new_pass(self._replay_for(option)),
-            )
-            collector = shared.collector
-            with self._isolated(), subset.reading() as loader:
-                for batch in loader:
-                    self._capture(shared, self._host.prepare_batch(batch))
-                    if subset.is_stream and collector.n >= self._options.max_samples:
-                        break
-            if collector.n == 0:
-                raise UnmeasurableError("the loader gave no samples")
-            if subset.is_stream:
-                text = f"`{option}` is a stream: its first samples are used"
-                self.notes.append(Note(Code.SAMPLES, text))
-            samples = collector.samples()
-            if len(samples) == 0:
-                raise UnmeasurableError(samples.label_problem or "it has no labelled sample")
+        with self.optional(name):
+            subset = self._run.subset(name, source, self._host)
+            shared = self._new_pass(self._replay_for(option))
+            samples = self._read(name, subset, shared, lambda batch: batch)
             if option == "train_data" and samples.label_problem:
                 text = f"no gap: {samples.label_problem}"
                 self.notes.append(Note(Code.EXTRA_PASS, text, warns=True, subject="gap"))
             return samples, subset.source_size
         return None, None
+
+    def unlabeled(self, key: str, first: FirstBatch) -> Samples | Failure:
+        source, name = self._options.unlabeled_sets[key], f"the unlabelled set {key!r}"
+        hides_labels = self._options.forward_fn is None
+
+        def fitted(batch: Any) -> Any:
+            return shaped_like(batch, first.batch, hides_labels=hides_labels)
+
+        try:
+            check_positions_compare(first.labelled_share)
+            subset = self._run.subset(name, source, self._host)
+            return self._read(name, subset, self._new_pass(self._replay, False), fitted)
+        except UnmeasurableError as error:
+            return Failure(str(error))
+        except Exception as error:
+            return Failure(
+                f"it could not be run through the model ({explain(error)}); its batches must be "
+                "like the held-out ones, with or without their labels"
+            )
 
     def jacobians(self, batch: Any, count: int, ranks: int) -> dict[str, float | str]:
         if ranks == 1 and count < JACOBIAN_SAMPLES:

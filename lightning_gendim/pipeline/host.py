@@ -1,6 +1,6 @@
 """What the pipeline needs from whoever runs the model: a Trainer, or `analyze`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +34,8 @@ class LoaderFacts:
     index: int = 0
     numbering: Numbering = field(default_factory=Numbering)
     batch_size: int | None = None
+    order: Sequence[int] | None = None
+    """The data set's indices as the loader reads them, where its sampler tells."""
 
 
 def announced_batch_size(loader: Any) -> int | None:

@@ -20,6 +20,7 @@ from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, PlanningStep, modules_to_watch
 from lightning_gendim.pipeline.subsets import sample_count
 from lightning_gendim.pipeline.tails import find_tails
+from lightning_gendim.pipeline.unlabeled import labelled_share
 from lightning_gendim.planning.planner import Planned
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.results.records import OUTPUT
@@ -39,6 +40,7 @@ class ModelFacts:
     output_module: str
     predictor: str | None
     training_size: int | None
+    knows_indices: bool
 
     def merged(self, other: "ModelFacts") -> "ModelFacts":
         tails = {
@@ -55,6 +57,7 @@ class RankResult:
     facts: ModelFacts
     train: Samples | None
     reference: Samples | None
+    unlabeled: dict[str, Samples | Failure]
 
 
 class LoaderPass:
@@ -172,13 +175,21 @@ class LoaderPass:
         notes = [*plan.notes, *self._notes_on_compiling()]
         if run.needs_extra_passes and len(positions) and captured.excerpt is not None:
             is_swapped = tracer.recorder.weights.overwritten
-            first = FirstBatch(self._first_batch, positions, captured.excerpt, is_swapped)
+            labelled = 1.0
+            if run.options.unlabeled_sets:
+                labelled = labelled_share(plan, captured)
+            first = FirstBatch(self._first_batch, positions, captured.excerpt, is_swapped, labelled)
             self._extra = run_extra_passes(run, host, planned, first, self._loader.numbering.ranks)
         for name, norm in self._extra.jacobians.items():
             tails[name] = replace(tails[name], jacobian=norm)
         size = host.trained_samples or sample_count(host.train_loader) or self._extra.training_size
         self._facts = ModelFacts(
-            tails, (*notes, *self._extra.notes), plan.output.module, plan.task.predictor, size
+            tails,
+            (*notes, *self._extra.notes),
+            plan.output.module,
+            plan.task.predictor,
+            size,
+            self._loader.order is not None,
         )
         self._compare_paths(captured)
 
@@ -192,15 +203,23 @@ class LoaderPass:
         )
         return [Note(Code.APPROXIMATE, text, warns=True, subject="compiled")]
 
+    def _indexed(self, samples: Samples) -> Samples:
+        fingerprints, decisions = (
+            log and log.indexed(self._loader.numbering, self._loader.order)
+            for log in (samples.fingerprints, samples.decisions)
+        )
+        return replace(samples, fingerprints=fingerprints, decisions=decisions)
+
     def result(self, notes: Sequence[Note] = ()) -> RankResult | Failure | None:
         """The samples, why there are none, or None if no batch came. `notes` join the report's."""
         with self._ending_on_a_fault():
             if not self.failure and self._facts and self._planned and self._planned.collector.n:
-                held = self._planned.collector.samples()
+                held = self._indexed(self._planned.collector.samples())
                 if held.label_problem and len(held) < MIN_SAMPLES:
                     raise UnmeasurableError(held.label_problem)
                 facts = replace(self._facts, notes=(*self._facts.notes, *notes))
-                return RankResult(held, facts, self._extra.train, self._extra.reference)
+                extra = self._extra
+                return RankResult(held, facts, extra.train, extra.reference, extra.unlabeled)
         if self.failure:
             return Failure(self.failure)
         if self._sampler.real_batches and self._planned is None:

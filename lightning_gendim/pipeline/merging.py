@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.precision import widest_float
+from lightning_gendim.capture.example_log import ExampleLog
 from lightning_gendim.capture.samples import (
     BATCH_CLASSES,
     LABELLED,
@@ -99,7 +100,9 @@ class SampleMerge:
         if sender not in self._slots:
             return {}
         slots = torch.from_numpy(self._slots[sender])
-        needed = (*rows, *map(coarse, rows), *_FOR_EVERY_ROW)
+        needed: list[object] = [*rows, *map(coarse, rows), *_FOR_EVERY_ROW]
+        if receiver == self.lead:  # which compares the inputs with the training data's
+            needed.append(self.samples.input_column)
         wanted = [column for column in needed if column in local.columns]
         return {c: local.columns[c][slots.to(local.columns[c].device)].cpu() for c in wanted}
 
@@ -142,4 +145,7 @@ def _merged(parts: list[Samples], keys: Indices, split: list[str]) -> Samples:
         label_problem=problem,
         has_positions=any(part.has_positions for part in parts),
         skipped_batches=sum(part.skipped_batches for part in parts),
+        fingerprints=ExampleLog.joined([part.fingerprints for part in parts]),
+        decisions=ExampleLog.joined([part.decisions for part in parts]),
+        has_inputs=all(part.has_inputs for part in parts),
     )

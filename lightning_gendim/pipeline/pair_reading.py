@@ -1,12 +1,13 @@
 """Reads a later batch's pairs from its recorded step, in the way that the plan says."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim._support.structures import Path
+from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.observers import Forward
 from lightning_gendim.options import ScoredFunction, Targets
 from lightning_gendim.planning.explaining import PASS_SCORED
@@ -179,3 +180,30 @@ class StepReader:
         if node is None or node not in values or not task.scores_the_output or task.by_position:
             return None
         return Pairs(task.arrangement.apply(values[node]))
+
+    def predictions_alone(self, planned: int, masks: MaskFinder) -> Pairs | None:
+        """For data whose labels are not read. Every position but padding counts."""
+        task, node, values = self._plan.task, self._forwards[planned].node, self._recorder.values
+        if task.loss == "none" or not task.lined_up or node is None:
+            return None
+        scores = values[node]
+        if not task.scores_the_output:
+            if self._replay is None or not self._replay.can_predict:
+                raise UnmeasurableError("the step's predictions cannot be made without its loss")
+            scores = self._replay.predict(self._batch, scores)
+        pairs = Pairs(task.arrangement.apply(scores))
+        if not task.rows_are_examples:
+            if self._graph_of is None or len(self._graph_of) != len(pairs):
+                raise UnmeasurableError("its predictions cannot be told apart into examples")
+            return replace(pairs, owners=self._graph_of)
+        return replace(pairs, counted=real_positions(pairs, masks, self._plan))
+
+
+def real_positions(pairs: Pairs, masks: MaskFinder, plan: Plan) -> Tensor | None:
+    """(N, 1): which tokens are no padding. None if all count."""
+    if len(pairs.grid) != 1:
+        return None
+    real = masks.tokens_of(None, len(pairs.scores), pairs.grid[0], plan.sequence_first)
+    if real is None:
+        return None
+    return real.reshape(-1, 1)

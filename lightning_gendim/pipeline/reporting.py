@@ -8,6 +8,7 @@ from lightning_gendim.bound.certificates import delta_at
 from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.lipschitz.tails import automatic_method
 from lightning_gendim.measure.inputs import Inputs, ReportHeader
+from lightning_gendim.measure.leaks import Sighting
 from lightning_gendim.measure.rows import MeasuredRow, measure_rows, unmeasured_row
 from lightning_gendim.measure.summary import summarize
 from lightning_gendim.pipeline.gathering import Gathered, gather
@@ -41,11 +42,13 @@ def make_report(
     except Exception as error:
         outcome = Failure(explain(error))
         measured = {name: unmeasured_row(name, outcome.reason) for name in names}
-    rows = {name: row for part in ranks.all_gather(measured) for name, row in part.items()}
+    parts = ranks.gather(lambda: (measured, _sighting(run, gathered, own)), range(ranks.size))
+    rows = {name: row for part, _ in parts for name, row in part.items()}
+    sightings = [seen for _, seen in parts if seen is not None]
     # One rank writes the report and hands it out, so that all have the very same one.
     try:
         if inputs is not None and ranks.rank == gathered.merge.lead:
-            data, notes = summarize(inputs, header, rows, notes)
+            data, notes = summarize(inputs, header, rows, notes, sightings)
             outcome = as_report(data), notes
     except Exception as error:
         outcome = Failure(explain(error))
@@ -55,6 +58,16 @@ def make_report(
     report, notes = outcome
     run.warn_about(notes)
     return report
+
+
+def _sighting(
+    run: MonitoredRun, gathered: Gathered, own: RankResult | Failure | None
+) -> Sighting | None:
+    """Each rank has trained on its own share, and looks for all held-out inputs in that."""
+    train = None
+    if isinstance(own, RankResult):
+        train = own.train
+    return run.training_inputs.known().look_for(gathered.merge.samples, train)
 
 
 def _method(run: MonitoredRun, gathered: Gathered) -> tuple[str, list[Note]]:
@@ -83,4 +96,6 @@ def _inputs(
         predictor=facts.predictor,
         options=run.options,
         certificate_delta=delta_at(run.options.delta, header.validation),
+        unlabeled=own.unlabeled,
+        knows_indices=facts.knows_indices,
     )

@@ -11,6 +11,7 @@ from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.options import Options
 from lightning_gendim.pipeline.host import Host
 from lightning_gendim.pipeline.subsets import FixedSubset
+from lightning_gendim.pipeline.training_inputs import TrainingInputs
 from lightning_gendim.results.notes import Note
 from lightning_gendim.tracing.naming import select
 from lightning_gendim.tracing.tracer import is_sharded
@@ -22,24 +23,29 @@ class MonitoredRun:
     Construction raises a ValueError if the options do not fit the model.
     """
 
-    def __init__(self, model: nn.Module, options: Options, warner: Warner) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options,
+        warner: Warner,
+        training_inputs: TrainingInputs | None = None,
+    ) -> None:
         self.model, self.options, self.warner = model, options, warner
+        self.training_inputs = training_inputs or TrainingInputs()
         self.selection = select(model, options)
         self._modules = list(model.modules())
         self.norms = NormCache()
         self._subsets: dict[str, FixedSubset] = {}
         if self.needs_extra_passes and is_sharded(model):
             raise ValueError(
-                "`train_data`, `reference_data` and lipschitz='jacobian' run the model outside "
-                "the wrapper that gathers its sharded weights, which is not supported. "
-                "Use `analyze` on a checkpoint."
+                "`train_data`, `reference_data`, `unlabeled_data` and lipschitz='jacobian' run "
+                "the model outside the wrapper that gathers its sharded weights, which is not "
+                "supported. Use `analyze` on a checkpoint."
             )
 
     @property
     def needs_extra_passes(self) -> bool:
-        options = self.options
-        has_data = options.train_data is not None or options.reference_data is not None
-        return has_data or options.lipschitz == "jacobian"
+        return self.options.extra_sets > 0 or self.options.lipschitz == "jacobian"
 
     def follow_the_model(self) -> None:
         """A module may have been added or replaced since the last validation."""
@@ -52,12 +58,12 @@ class MonitoredRun:
             if note.warns:
                 self.warner.warn(note.topic, note.warning)
 
-    def subset(self, option: str, host: Host) -> FixedSubset:
-        """The fixed samples of `train_data` or `reference_data`."""
-        if option not in self._subsets:
+    def subset(self, name: str, source: Any, host: Host) -> FixedSubset:
+        """The fixed samples of some extra data."""
+        if name not in self._subsets:
             with private_randomness(self.options.seed, host.device):
-                self._subsets[option] = self._draw_subset(getattr(self.options, option), host)
-        return self._subsets[option]
+                self._subsets[name] = self._draw_subset(source, host)
+        return self._subsets[name]
 
     def _draw_subset(self, source: Any, host: Host) -> FixedSubset:
         if isinstance(source, str):

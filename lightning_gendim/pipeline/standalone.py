@@ -16,6 +16,7 @@ from lightning_gendim.options import LayerPattern, Options
 from lightning_gendim.pipeline.host import Host, LoaderFacts, announced_batch_size
 from lightning_gendim.pipeline.loader_pass import LoaderPass, RankResult
 from lightning_gendim.pipeline.run import MonitoredRun
+from lightning_gendim.pipeline.subsets import reading_order
 from lightning_gendim.planning.replay import default_forward
 
 
@@ -37,7 +38,9 @@ class Standalone:
         if isinstance(dataloader, Dataset) and not isinstance(dataloader, IterableDataset):
             raise ValueError("expected `dataloader` to give batches, received a Dataset")
         self.run, self.host = MonitoredRun(model, options, Warner()), _host_of(model)
-        self.loader = LoaderFacts(batch_size=announced_batch_size(dataloader))
+        self.loader = LoaderFacts(
+            batch_size=announced_batch_size(dataloader), order=reading_order(dataloader)
+        )
         self._dataloader = dataloader
 
     @contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim._support.structures import Path, at, leaves, map_tensors
 from lightning_gendim.capture.batch import CapturedBatch, Keeping, Sampler
-from lightning_gendim.capture.batch_parts import read_classes, read_input
+from lightning_gendim.capture.batch_parts import read_classes, read_compared_input, read_input
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.masks import may_reveal_padding
 from lightning_gendim.capture.observers import CandidateRows, PlannedRows, paths_to_the_output
@@ -91,7 +91,14 @@ class PlanningStep:
         rows |= read_input(parts, batch, self._opened)
         classes = read_classes(parts, batch, planned.count)
         return planned, CapturedBatch(
-            self._opened, planned.count, rows, excerpt, planned.pairs, paths=paths, classes=classes
+            self._opened,
+            planned.count,
+            rows,
+            excerpt,
+            planned.pairs,
+            paths=paths,
+            classes=classes,
+            inputs=read_compared_input(parts, batch, self._opened),
         )
 
 
@@ -99,7 +106,7 @@ def _safe_from_the_step(options: Options) -> Callable[[Path, Tensor], Tensor]:
     """Which tensors hold the labels and the input shows only after the step has run."""
 
     def copy(_: Path, tensor: Tensor) -> Tensor:
-        if options.include_input or tensor.ndim == 1:
+        if options.include_input or options.train_data is not None or tensor.ndim == 1:
             return tensor.clone()
         return tensor
 
@@ -135,6 +142,7 @@ class PlannedPass:
     None if no row has one, the input included.
     """
     buffers: dict[int, Tensor] = field(default_factory=dict)
+    reads_labels: bool = True
 
 
 class PlannedStep:
@@ -149,7 +157,10 @@ class PlannedStep:
             graph_of = at(batch, plan.graph_index)
         self._opened = collector.sampler.open(batch, self._size, graph_of, collector.keeping)
         self._input = read_input(plan.parts, batch, self._opened)
-        self._classes = read_classes(plan.parts, batch, self._size)
+        self._inputs = self._classes = None
+        if shared.reads_labels:
+            self._inputs = read_compared_input(plan.parts, batch, self._opened)
+            self._classes = read_classes(plan.parts, batch, self._size)
         rests_at = None
         if plan.ends_at_its_loss:
             rests_at = self._size
@@ -161,12 +172,12 @@ class PlannedStep:
         if plan.task.loss != "none":
             tracer, recorder = Tracer(self._recorder, batch, plan.opaque), self._recorder
             observers.append(tracer)
-        if plan.task.targets is not None:
+        if plan.task.targets is not None and shared.reads_labels:
             try:
                 self._targets = targets_of(batch, plan.task.targets, self._recorder)
             except UnmeasurableError as error:
                 self._problem = str(error)
-        if plan.pools_tokens:
+        if plan.pools_tokens or not shared.reads_labels:
             observers.append(self._opened.masks)
         starts, inputs = shared.with_constants or (), None
         if plan.parts.input is not None:
@@ -185,6 +196,10 @@ class PlannedStep:
             shared.scored is None,
         )
 
+    @property
+    def has_an_output(self) -> bool:
+        return len(self._rows.forwards) > 1
+
     def finish(self, returned: Any) -> CapturedBatch:
         self.watch.finish()
         plan, shared, forwards = self._plan, self._shared, self._rows.forwards[:-1]
@@ -197,6 +212,8 @@ class PlannedStep:
         try:
             if not forwards:
                 reader.check_nothing_was_scored()
+            elif not shared.reads_labels:
+                pairs = reader.predictions_alone(chosen[0], self._opened.masks)
             elif plan.task.loss != "none" and not problem:
                 found = reader.read(returned, chosen[0], self._is_padded)
                 if found is None:
@@ -219,4 +236,5 @@ class PlannedStep:
             problem,
             paths=paths,
             classes=self._classes,
+            inputs=self._inputs,
         )

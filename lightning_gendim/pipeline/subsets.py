@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,20 @@ def dataset_indices(loader: Any) -> Sequence[int] | None:
         return [index for index, weight in enumerate(sampler.weights.tolist()) if weight > 0]
     if isinstance(sampler, _WHOLE_DATASET):
         return range(len(loader.dataset))
+    return None
+
+
+def reading_order(loader: Any) -> Sequence[int] | None:
+    """The indices that this rank's loader will give, if asking draws no random number."""
+    if not isinstance(loader, DataLoader) or type(loader.batch_sampler) is not BatchSampler:
+        return None
+    sampler: Any = loader.batch_sampler.sampler
+    if type(sampler) is SequentialSampler:
+        return range(len(sampler))
+    if type(sampler) in (DistributedSampler, list, tuple, range, np.ndarray):
+        indices = list(sampler)
+        if all(isinstance(index, Integral) for index in indices):
+            return indices
     return None
 
 

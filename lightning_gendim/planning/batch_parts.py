@@ -39,7 +39,11 @@ class BatchPartFinder:
         self._is_in_order = is_whole and self._upstream.isdisjoint(moves)
 
     def find(self, rows: Sequence[RowPlan]) -> tuple[BatchParts, list[Note]]:
-        parts = BatchParts(input=self._input())
+        parts, options = BatchParts(), self._survey.options
+        if options.include_input:
+            parts = replace(parts, input=self._input())
+        if options.train_data is not None and not self._task.by_position:
+            parts = replace(parts, compared_input=self._input())
         labels = self._labels()
         if labels is None:
             return parts, []
@@ -111,9 +115,7 @@ class BatchPartFinder:
         nodes[OUTPUT] = self._target.node
         return frozenset(name for name, node in nodes.items() if node in later)
 
-    def _input(self) -> InputPlan | None:
-        if not self._survey.options.include_input:
-            return None
+    def _input(self) -> InputPlan:
         found = [node for node in self._sources if node in self._upstream]
         node = max(found, key=lambda node: (node.carries_features, node.size), default=None)
         try:

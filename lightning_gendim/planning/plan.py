@@ -90,6 +90,9 @@ class BatchParts:
     seeing_labels: frozenset[str] = frozenset()
     """The rows that those labels go into."""
     input: InputPlan | None = None
+    """As the first row."""
+    compared_input: InputPlan | None = None
+    """For the comparisons with `train_data`, which no layer could make: it is fitted to that."""
 
 
 @dataclass(frozen=True)

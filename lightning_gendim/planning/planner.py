@@ -170,7 +170,12 @@ def _scored_plan(survey: Survey, shapes: Shapes, scored: Scored) -> Planned:
         opaque=_opaque_modules(survey, scored, results),
         ends_at_its_loss=_ends_at_its_loss(survey, scored),
     )
-    replay = replace(_replay(survey, plan), output=output.node, results=tuple(results))
+    replay = replace(
+        _replay(survey, plan),
+        output=output.node,
+        results=tuple(results),
+        prediction=scored.predictor.first.prediction,
+    )
     return Planned(plan, count, pairs, forwards, scores, replay)
 
 

@@ -68,6 +68,8 @@ class Replay:
     output: Node | None = None
     results: tuple[Node | Weight, ...] = ()
     """What the step made of the output: its losses, or the pair that `scored` gave."""
+    prediction: Node | None = None
+    """What the step compared with the labels."""
 
     def run(self, modules: Mapping[str, nn.Module], batch: Any) -> None:
         if self.arguments is None:
@@ -95,3 +97,11 @@ class Replay:
     def score(self, batch: Any, output: Tensor) -> list[Tensor]:
         assert self.output is not None
         return list(map(Rerun(batch, {self.output: output}), self.results))
+
+    @property
+    def can_predict(self) -> bool:
+        return self.prediction is not None and can_rerun(self.prediction, self.output)
+
+    def predict(self, batch: Any, output: Tensor) -> Tensor:
+        assert self.output is not None and self.prediction is not None
+        return Rerun(batch, {self.output: output})(self.prediction)

@@ -55,6 +55,12 @@ class Task:
     """Whether only its shape says that the output holds logits for these labels."""
 
     @property
+    def is_one_class_each(self) -> bool:
+        """Whether each example is scored once, by a loss on classes."""
+        is_on_classes = self.loss in ("cross_entropy", "binary_cross_entropy")
+        return is_on_classes and self.rows_are_examples and not self.has_positions
+
+    @property
     def by_position(self) -> bool:
         """Whether the kept samples are single pairs, of which an example may have several."""
         return self.lined_up and (self.has_positions or not self.rows_are_examples)

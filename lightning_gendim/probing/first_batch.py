@@ -24,7 +24,9 @@ def options_for(layer: LayerPattern | None, options: dict[str, Any]) -> Options:
     """With `layer` among the rows. What would only run the model on other data is left out."""
     layers = options.pop("layers", None)
     checked = checked_options(layers, options)
-    checked = replace(checked, train_data=None, reference_data=None, lipschitz="auto")
+    checked = replace(
+        checked, train_data=None, reference_data=None, unlabeled_data=None, lipschitz="auto"
+    )
     if layer is None:
         return checked
     if not isinstance(layer, str):

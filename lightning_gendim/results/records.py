@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson
 from lightning_gendim.bound.theorem import LABEL_FREE, LossConstants, Terms, Theorem
+from lightning_gendim.results.examples import Decisions, Overlap, Suspect, UnlabeledResult
 
 OUTPUT = "output"
 """The name of a report's last row."""
@@ -139,6 +140,11 @@ class ReportData:
     n_positions: int | None = None
     example_error: float | None = None
     includes_input: bool = False
+    unlabeled: tuple[UnlabeledResult, ...] = ()
+    suspects: tuple[Suspect, ...] = ()
+    overlap: Overlap | None = None
+    decisions: Decisions | None = None
+    held_out_loss_stderr: float | None = None
 
     def __getitem__(self, name: str) -> LayerResult:
         """Look a row up by name, as in `report["output"]`.
@@ -212,6 +218,17 @@ class ReportData:
         if self.best_layer is None:
             return None
         return self[self.best_layer].bound
+
+    @property
+    def leaked(self) -> float | None:
+        """The share of held-out inputs that were found in the training data, beyond chance.
+
+        It is 0 if too few were found to matter, and None if there was no search. Above 0, the
+        certificates do not hold.
+        """
+        if self.overlap is None:
+            return None
+        return self.overlap.leaked
 
     def forecast(self: AnyReport, n: int) -> AnyReport:
         """The report to expect from `n` held-out samples of the same model.

@@ -22,7 +22,7 @@ from lightning_gendim.results.records import AnyReport, LayerResult, ReportData
 VERSION = 1
 REPORT, HISTORY, STATE = (f"lightning_gendim.{kind}" for kind in ("report", "history", "state"))
 HISTORY_SUFFIX = "_history.json"
-_DERIVED = (*BEST_LAYERS, "min_bound")
+_DERIVED = (*BEST_LAYERS, "min_bound", "leaked")
 _NEVER_NEGATIVE = (
     "bound",
     "geometry",
@@ -42,6 +42,8 @@ def _plain(value: Any) -> Any:
         return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {_plain(key): item for key, item in value.items()}
     # Pickle stores a string once if it is the same object, and notes repeat at every validation.
     if type(value) is str:
         return sys.intern(value)
@@ -53,11 +55,12 @@ def encode_report(report: ReportData) -> dict[str, Any]:
     return {"format": REPORT, "version": VERSION, **_plain(report), **derived}
 
 
-def without_classes(report: AnyReport) -> AnyReport:
-    if all(row.classes is None for row in report.layers):
+def brief(report: AnyReport) -> AnyReport:
+    """Without what only a run's latest reports keep."""
+    if not report.suspects and all(row.classes is None for row in report.layers):
         return report
     rows = tuple(dataclasses.replace(row, classes=None) for row in report.layers)
-    return dataclasses.replace(report, layers=rows)
+    return dataclasses.replace(report, layers=rows, suspects=())
 
 
 def report_json(report: ReportData, indent: int | None = None) -> str:
@@ -119,8 +122,8 @@ def move_to_first_free(path: str, names: Iterable[str]) -> str:
 
 
 def encode_state(reports: Sequence[ReportData], validations: int) -> dict[str, Any]:
-    """Plain values, with the field names stored once, and without results by class."""
-    report_fields = [field.name for field in dataclasses.fields(ReportData)]
+    """Plain values, with the field names stored once, and without classes and suspects."""
+    report_fields = [f.name for f in dataclasses.fields(ReportData) if f.name != "suspects"]
     layer_fields = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
 
     def values(report: ReportData, name: str) -> Any:
@@ -196,7 +199,9 @@ def _typed(kind: Any, value: Any, name: str) -> Any:
         if value is None:
             return None
         return _typed(kind.__args__[0], value, name)
-    if isinstance(kind, types.GenericAlias) and isinstance(value, list | tuple):
+    if typing.get_origin(kind) is dict and isinstance(value, Mapping):
+        return {str(key): _typed(kind.__args__[1], item, name) for key, item in value.items()}
+    if typing.get_origin(kind) is tuple and isinstance(value, list | tuple):
         return tuple(_typed(kind.__args__[0], item, name) for item in value)
     if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, Mapping):
         known = _field_types(kind).items()

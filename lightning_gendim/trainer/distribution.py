@@ -9,6 +9,7 @@ from torch.utils.data import DistributedSampler
 from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.pipeline.host import LoaderFacts, announced_batch_size
 from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim.pipeline.subsets import reading_order
 from lightning_gendim.trainer.connecting import connected_ranks
 from lightning_gendim.trainer.facts import evaluation_loaders
 
@@ -30,7 +31,7 @@ def loader_facts(trainer: "Trainer", index: int, ranks: Ranks) -> LoaderFacts:
     if index < len(loaders):
         loader = loaders[index]
     numbering = _numbering_of(loader) or _data_parallel_place(trainer, ranks)
-    return LoaderFacts(index, numbering, announced_batch_size(loader))
+    return LoaderFacts(index, numbering, announced_batch_size(loader), reading_order(loader))
 
 
 def _data_parallel_place(trainer: "Trainer", ranks: Ranks) -> Numbering:

@@ -20,7 +20,7 @@ class FitStart:
     def past(self, stored: Sequence[Report]) -> list[Report]:
         """The reports that came before this fit's first."""
         if self.inherited is not None:
-            return list(map(formats.without_classes, self.inherited))
+            return list(map(formats.brief, self.inherited))
         if self.step == 0:
             return []
         return [report for report in stored if report.step <= self.step]
@@ -36,12 +36,12 @@ class HistoryFile:
         self._written: bytes | None = None
 
     def add(self, reports: Sequence[Report]) -> None:
-        """Only these latest reports keep their results by class."""
+        """Only these latest reports keep their classes and suspects."""
         self._unwritten += reports  # after a failed write, the next one makes up for it
         content = formats.read_if_present(self._path)
         if self._written is None or content not in (self._written, None):
             self._encoded = list(map(formats.report_json, self._kept(content)))
-        brief = [formats.report_json(formats.without_classes(r)) for r in self._unwritten]
+        brief = [formats.report_json(formats.brief(r)) for r in self._unwritten]
         older = brief[: len(brief) - len(reports)]
         text = formats.history_json([*self._encoded, *older, *map(formats.report_json, reports)])
         formats.write_atomically(self._path, text)
@@ -68,7 +68,7 @@ class HistoryFile:
             message = f"cannot add to {self._path}: {error}. It is now {self._move_aside()}."
             self._warner.warn(self._path, message)
             return []
-        return [as_report(formats.without_classes(report)) for report in stored]
+        return [as_report(formats.brief(report)) for report in stored]
 
     def _move_aside(self) -> str:
         """To a name that a search of the folder passes over, so the folder stays one run."""

@@ -10,17 +10,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from lightning_gendim._support.diagnostics import Warner
+from lightning_gendim._support.diagnostics import Warner, explain
 from lightning_gendim.display.board import Board
 from lightning_gendim.display.scalars import scalars
+from lightning_gendim.findings.diagnosis import urgent_findings
+from lightning_gendim.findings.verdict import series_of
 from lightning_gendim.measure.inputs import ReportHeader
 from lightning_gendim.options import Options
 from lightning_gendim.pipeline.ranks import Ranks
 from lightning_gendim.pipeline.run import MonitoredRun
+from lightning_gendim.pipeline.training_inputs import TrainingInputs
 from lightning_gendim.report import Report
 from lightning_gendim.storage import formats
 from lightning_gendim.tracing.hooks import close_all_watches
 from lightning_gendim.trainer import facts, loggers, watched
+from lightning_gendim.trainer.conclusion import conclusion
 from lightning_gendim.trainer.history import History
 from lightning_gendim.trainer.history_file import FitStart, HistoryFile
 from lightning_gendim.trainer.roll_call import Attendance
@@ -46,11 +50,12 @@ class Session:
         history: History,
         stage: str,
         attendance: Attendance,
+        training_inputs: TrainingInputs,
     ) -> None:
         self._trainer, self._module, self._stage = trainer, module, stage
         self._options, self._history, self._attendance = options, history, attendance
         self._warner = Warner(silent=not trainer.is_global_zero)
-        self._run = MonitoredRun(module, options, self._warner)
+        self._run = MonitoredRun(module, options, self._warner, training_inputs)
         self._board: Board | None = None
         self._validation: Validation | None = None
         self._fresh: list[Report] = []
@@ -59,6 +64,8 @@ class Session:
         self._files: dict[str, HistoryFile] = {}
         self._validations = 0
         self._seconds = 0.0
+        self._first_epoch: int | None = None
+        self._has_reports = False
 
     @contextmanager
     def _guard(self, activity: str, remedy: str = "") -> Iterator[None]:
@@ -75,6 +82,17 @@ class Session:
                 "this fit has no validation loop, so nothing will be measured. "
                 "Pass a validation loader and define `validation_step`.",
             )
+
+    def see_training_batch(self, batch: Any) -> None:
+        epoch = self._trainer.current_epoch
+        if self._first_epoch is None:
+            self._first_epoch = epoch
+        if epoch == self._first_epoch:
+            try:  # a guard would take as long as the work
+                self._run.training_inputs.add(batch)
+            except Exception as error:
+                self._first_epoch = -1
+                self._warner.warn("leaks", f"could not look for leaks: {explain(error)}")
 
     def start_evaluation(self) -> None:
         self._validation, self._fresh, self._withheld = None, [], {}
@@ -114,6 +132,7 @@ class Session:
                 self._fresh.append(self._noted(validation.report(self._header(index))))
         self._history.add(self._fresh)
         if self._fresh:
+            self._has_reports = True
             self._run.norms.forget_unused()
         if not self._trainer.barebones:
             for report in self._fresh:
@@ -122,6 +141,20 @@ class Session:
             with self._guard("check the monitored keys"):
                 for key, message in watched.missing(self._trainer, self._fresh, self._options):
                     self._warner.warn(key, message)
+            with self._guard("look for leaks and collapses"):
+                self._warn_of_urgent_findings()
+
+    def _warn_of_urgent_findings(self) -> None:
+        if not (self._fresh and self._trainer.is_global_zero):
+            return
+        for series in series_of(self._history.of_this_run):
+            if series[-1].stage != "fit":
+                continue
+            for finding in urgent_findings(series):
+                if loader := series[-1].dataloader_idx:
+                    self._warner.warn(finding.kind, f"in loader {loader}, {finding}")
+                else:
+                    self._warner.warn(finding.kind, str(finding))
 
     def _noted(self, report: Report) -> Report:
         if self._stage == "fit" and facts.will_average_weights(self._trainer):
@@ -200,9 +233,16 @@ class Session:
             self._draw(self._board)
             with self._guard("write to TensorBoard"):
                 self._board.publish_layout()  # in case the user has written one since
+        if self._has_reports and self._trainer.is_global_zero:
+            self._conclude()
         if self._trainer.local_rank == 0:
             with self._guard("return the history to the main process"):
                 self._history.send_to_parent()
+
+    def _conclude(self) -> None:
+        if self._stage == "fit" and self._options.verbose and not self._trainer.barebones:
+            with self._guard("print the summary"):
+                print(conclusion(self._trainer, self._history.of_this_run, self._options.prefix))
 
     def abandon(self) -> None:
         with self._guard("remove the hooks"):

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from tensorboard.plugin_util import markdown_to_safe_html
 from torch import nn
 
-from lightning_gendim.display import plots, tables
+from lightning_gendim.display import frames, plots, tables
 from tests.helpers import analyzed
 
 AWKWARD = ["a|b", "*c*", "<b>d", "=SUM(1)", "__e__", "$f^$"]
@@ -24,7 +24,7 @@ def test_awkward_layer_names_stay_text():
     page = ElementTree.fromstring(f"<div>{served}</div>")
     assert [line.split()[0] for line in page.find("pre/code").text.splitlines()][1:-1] == AWKWARD
     assert " ".join(AWKWARD) in [item.text for item in page.iter("li")]
-    records = csv.DictReader(io.StringIO(tables.as_csv([("run", [report])])))
+    records = csv.DictReader(io.StringIO(frames.as_csv([("run", [report])])))
     assert [record["name"] for record in records][:4] == ["a|b", "*c*", "<b>d", "'=SUM(1)"]
     assert plots.pixels(report.plot()).std() > 0
 

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from lightning_gendim import ClassResult, LayerResult, Report
-from lightning_gendim.display import plots, tables
+from lightning_gendim.display import frames, plots, tables
 from lightning_gendim.display.layout import layout_for
 from lightning_gendim.display.scalars import scalars
 from lightning_gendim.results import quantities
@@ -36,9 +36,9 @@ def sorted_names(table):
 def test_each_measured_field_has_one_entry():
     # These qualify another value, and are only stored.
     layer = measured_fields(LayerResult) - {"wasserstein_lower", "label_noise_stderr"}
-    model = measured_fields(ReportData) - {"loss_clip"}
+    model = measured_fields(ReportData) - {"loss_clip", "held_out_loss_stderr"}
     assert sorted_names(quantities.LAYER_QUANTITIES) == sorted(layer)
-    assert sorted_names(quantities.MODEL_QUANTITIES) == sorted(model | {"min_bound"})
+    assert sorted_names(quantities.MODEL_QUANTITIES) == sorted(model | {"min_bound", "leaked"})
     assert sorted_names(quantities.CLASS_QUANTITIES) == sorted(measured_fields(ClassResult))
 
 
@@ -77,7 +77,7 @@ def test_a_new_layer_quantity_appears_everywhere(report, monkeypatch):
 
 
 def test_a_new_model_quantity_appears_everywhere_and_moves_no_column(report, monkeypatch):
-    columns = tables.as_csv([]).strip().split(",")
+    columns = frames.as_csv([]).strip().split(",")
     entry = Quantity("delta", "Risk", "A chance.", EVERYWHERE, number_format=".0%")
     monkeypatch.setattr(quantities, "MODEL_QUANTITIES", (*quantities.MODEL_QUANTITIES, entry))
 
@@ -85,7 +85,7 @@ def test_a_new_model_quantity_appears_everywhere_and_moves_no_column(report, mon
     assert layout_for(report, "g")["g: model"]["Risk"] == ("Multiline", ["g/delta$"])
     assert "\nRisk 5%.\n" in tables.as_text(report)
     assert '<p title="Risk: A chance.">Risk 5%.</p>' in tables.as_html(report)
-    records = csv.DictReader(tables.as_csv([("run", [report])]).splitlines())
+    records = csv.DictReader(frames.as_csv([("run", [report])]).splitlines())
     assert [name for name in records.fieldnames if name != "delta"] == columns
     assert records.fieldnames.index("delta") > records.fieldnames.index("marks")
     assert next(records)["delta"] == "0.05"

@@ -9,7 +9,7 @@ import torch
 
 from lightning_gendim import GeneralizationMonitor, Report, load_history
 from lightning_gendim.storage import formats
-from lightning_gendim.storage.formats import encode_state, without_classes
+from lightning_gendim.storage.formats import brief, encode_state
 from tests.helpers import ROOT, analyzed, fit, loader, mlp
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -52,7 +52,7 @@ def test_stored_version_1_opens_whole():
     assert Report.load(FIXTURES / "report-v1.json") == history[-1]
     monitor = GeneralizationMonitor()
     fit(monitor, max_epochs=3, ckpt_path=FIXTURES / "checkpoint-v1.ckpt")
-    assert monitor.history[:2] == list(map(without_classes, history))
+    assert monitor.history[:2] == list(map(brief, history))
     assert monitor.report.certificate_delta == pytest.approx(0.05 / 12)
 
 

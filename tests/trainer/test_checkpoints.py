@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_gendim import GeneralizationMonitor
-from lightning_gendim.storage.formats import without_classes
+from lightning_gendim.storage.formats import brief
 from tests.helpers import Wrapped, all_notes, fit, loader
 
 
@@ -16,7 +16,7 @@ def test_the_history_goes_on_after_a_resume():
     assert json.loads(json.dumps(state)) == state
     second = GeneralizationMonitor(every_n_validations=5)
     fit(second, max_epochs=4, ckpt_path="run.ckpt")
-    assert second.history[:2] == [without_classes(report) for report in first.history]
+    assert second.history[:2] == [brief(report) for report in first.history]
     assert [report.epoch for report in second.history] == [0, 1, 2]
     assert second.report.certificate_delta == pytest.approx(0.05 / 12)
 

@@ -1,0 +1,63 @@
+"""Reports as data for other programs: CSV, and data frames."""
+
+import csv
+import dataclasses
+import io
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lightning_gendim.display.tables import marks
+from lightning_gendim.results import quantities
+from lightning_gendim.results.quantities import Display
+from lightning_gendim.results.records import LayerResult, ReportData
+
+if TYPE_CHECKING:
+    import pandas
+
+_RECORD_FIELDS = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
+
+
+def _record(row: LayerResult) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in _RECORD_FIELDS} | {"notes": "; ".join(row.notes)}
+
+
+def dataframe(report: ReportData) -> "pandas.DataFrame":
+    try:
+        import pandas
+    except ImportError as error:
+        raise ImportError("to_dataframe() needs pandas: pip install pandas") from error
+    numeric = {f.name: float for f in dataclasses.fields(LayerResult) if f.type == float | None}
+    return pandas.DataFrame(map(_record, report.layers)).astype(numeric).set_index("name")
+
+
+def _split_after(names: list[str], last: str) -> tuple[list[str], list[str]]:
+    end = names.index(last) + 1
+    return names[:end], names[end:]
+
+
+def as_csv(runs: Iterable[tuple[str, Sequence[ReportData]]]) -> str:
+    """One line for each layer of each report."""
+    report_fields = ["stage", "dataloader_idx", "epoch", "step", "n"]
+    report_fields += [quantity.name for quantity in quantities.of_model(Display.CSV)]
+    # Scripts may read the first release's columns by position, so later ones follow them all.
+    first_of_report, later_of_report = _split_after(report_fields, "gap_score")
+    first_of_row, later_of_row = _split_after(_RECORD_FIELDS, "notes")
+    columns = ["run", *first_of_report, *first_of_row, "marks", *later_of_report, *later_of_row]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    for source, reports in runs:
+        for report in reports:
+            marked = marks(report)
+            shared = {"run": source} | {name: getattr(report, name) for name in report_fields}
+            for row in report.layers:
+                values = shared | _record(row) | {"marks": ", ".join(marked[row.name])}
+                writer.writerow(_no_formula(values[column]) for column in columns)
+    return text.getvalue()
+
+
+def _no_formula(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running the text."""
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return f"'{value}"
+    return value

@@ -1,0 +1,64 @@
+"""How layers and quantities are named for a reader."""
+
+import os
+from dataclasses import dataclass, replace
+
+from lightning_gendim.results.quantities import Quantity
+from lightning_gendim.results.records import ReportData
+
+_SHORTEST_CUT_PREFIX = 8
+
+
+def common_prefix(report: ReportData) -> str:
+    """Of the hidden layers' names, up to a dot; empty if it is too short to be worth cutting."""
+    hidden = list(report)[report.includes_input : -1]
+    shared = os.path.commonprefix(hidden)
+    prefix = shared[: shared.rfind(".") + 1]
+    if len(hidden) < 2 or len(prefix) < _SHORTEST_CUT_PREFIX:
+        return ""
+    return prefix
+
+
+def short_names(report: ReportData) -> dict[str, str]:
+    """A name that has lost the common prefix starts with its dot."""
+    stem = common_prefix(report)[:-1]
+    return {name: name.removeprefix(stem) if f"{stem}." in name else name for name in report}
+
+
+def clipped(name: str, length: int) -> str:
+    """
+    >>> clipped("encoder.layer.11.output", 16)
+    'enco...11.output'
+    """
+    if len(name) <= length:
+        return name
+    return f"{name[: length // 4]}...{name[length // 4 + 3 - length :]}"
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A quantity as one report's reader should see it."""
+
+    quantity: Quantity
+    factor: float = 1.0
+
+    def value(self, result: object) -> float | None:
+        stored: float | None = getattr(result, self.quantity.name)
+        if stored is None or self.factor == 1:
+            return stored
+        return stored * self.factor
+
+
+def shown(quantity: Quantity, report: ReportData) -> Shown:
+    """For classes, `label_noise` is an error rate, or twice one."""
+    is_binary = report.loss == "binary_cross_entropy" and report.layers[-1].width == 1
+    if quantity.name != "label_noise" or not (is_binary or report.loss == "cross_entropy"):
+        return Shown(quantity)
+    as_error = replace(
+        quantity,
+        title="Nearest-neighbour error",
+        meaning="How often a sample's nearest neighbour in this layer has another label.",
+        short_title="1-NN error",
+        number_format=".1%",
+    )
+    return Shown(as_error, 1.0 if is_binary else 0.5)

@@ -1,0 +1,110 @@
+"""Layers that have stopped telling inputs apart."""
+
+from lightning_gendim.findings.finding import Finding, Series, onset, probe_stderr, share_stderr
+from lightning_gendim.results.records import LayerResult, ReportData
+
+_FALL, _NEAR_ONE, _WIDE = 4.0, 2.0, 16
+_ONE_CLASS, _PATIENCE = 0.99, 3
+_ADVICE = "Lower the learning rate or the weight decay, and look for dead units there."
+_WITHOUT_A_LOSS = (
+    "If the model is self-supervised, its loss needs what keeps outputs apart, such as negative "
+    "pairs or a variance term; else lower the learning rate."
+)
+
+
+def collapse(series: Series) -> Finding | None:
+    run, latest = _Run(series), series[-1]
+    found = run.collapsed_layer(latest)
+    if found is not None:
+        layer, sign = found
+        epoch = series[onset(series, run.collapsed_layer)].epoch
+        message = f"Layer {layer} {sign}{_since(latest, epoch)}."
+        if latest.error is not None:
+            message += f" The model's error is {latest.error:.1%}."
+        advice = _WITHOUT_A_LOSS if latest.loss == "none" else _ADVICE
+        return Finding("collapse", layer, epoch, message, advice)
+    first = onset(series, _predicts_one_class)
+    # Many healthy runs begin like this.
+    is_early = latest.stage == "fit" and len(series) - first < _PATIENCE
+    if not _predicts_one_class(latest) or (is_early and not run.has_got_worse(latest)):
+        return None
+    message = f"The model gives every input the same class{_since(latest, series[first].epoch)}"
+    advice = "Lower the learning rate, or if that class is the most common one, weight the others."
+    message += f", and its error is {latest.error:.1%}."
+    return Finding("collapse", None, series[first].epoch, message, advice)
+
+
+def _since(report: ReportData, epoch: int) -> str:
+    if report.stage == "fit":
+        return f" since epoch {epoch}"
+    return ""
+
+
+def _predicts_one_class(report: ReportData) -> bool:
+    decisions = report.decisions
+    if decisions is None or decisions.guessing_error < 5 * (1 - _ONE_CLASS):
+        return False
+    return decisions.top_class_share >= _ONE_CLASS
+
+
+class _Run:
+    """The best that each layer, and the model, have been."""
+
+    def __init__(self, series: Series) -> None:
+        self._peaks: dict[str, LayerResult] = {}
+        for row in (row for report in series for row in report.layers if row.effective_rank):
+            peak = self._peaks.setdefault(row.name, row)
+            if (row.effective_rank or 0) > (peak.effective_rank or 0):
+                self._peaks[row.name] = row
+        self._least_error = min((r.error for r in series if r.error is not None), default=1.0)
+        losses = (r.held_out_loss for r in series if r.held_out_loss is not None)
+        self._least_loss = min(losses, default=0.0)
+
+    def collapsed_layer(self, report: ReportData) -> tuple[str, str] | None:
+        """The first such layer, and what shows it."""
+        is_constant = report.layers[-1].collapsed and report.layers[-1].dimension == 0
+        for row in report.layers[report.includes_input :]:
+            sign = self._sign(row)
+            if sign and (is_constant or self._does_harm(report, row)):
+                return row.name, sign
+        return None
+
+    def _sign(self, row: LayerResult) -> str:
+        if row.collapsed and row.dimension == 0:
+            return "gives the same vector for every input"
+        if row.collapsed:
+            return "gives only a handful of distinct vectors"
+        rank, peak = row.effective_rank, self._peaks.get(row.name, row).effective_rank
+        if rank is None or peak is None:
+            return ""
+        if rank * _FALL < peak:
+            return f"has an effective rank of {rank:.1f}, down from {peak:.1f},"
+        if rank < _NEAR_ONE and (row.width or 0) >= _WIDE:
+            return f"has an effective rank of {rank:.1f} in {row.width:,} values"
+        return ""
+
+    def has_got_worse(self, report: ReportData) -> bool:
+        if report.error is None:
+            return report.held_out_loss is not None and report.held_out_loss > 2 * self._least_loss
+        ceiling = 1.0 if report.decisions is None else report.decisions.guessing_error
+        noise = 3 * share_stderr(report.error, report.n)
+        return report.error - self._least_error > max((ceiling - self._least_error) / 3, noise)
+
+    def _does_harm(self, report: ReportData, row: LayerResult) -> bool:
+        """A predictor's last layers are rightly of low rank, and discrete inputs are few."""
+        if report.error is not None and report.decisions is not None:
+            is_useless = report.error > 0.9 * report.decisions.guessing_error
+            return self.has_got_worse(report) or (is_useless and _is_dead(report, row))
+        if report.error is not None or report.held_out_loss is not None:
+            return self.has_got_worse(report)
+        others = [self._peaks.get(row.name, row), *report.layers]
+        errors = [o.probe_error for o in others if o is not row and o.probe_error is not None]
+        if row.probe_error is None or not errors:
+            return True
+        return row.probe_error > min(errors) + probe_stderr(report, row)
+
+
+def _is_dead(report: ReportData, row: LayerResult) -> bool:
+    """A model that has not learned yet is useless too, but its layers still hold the classes."""
+    assert report.decisions is not None
+    return row.probe_error is None or row.probe_error > 0.75 * report.decisions.guessing_error

@@ -1,0 +1,132 @@
+"""Troubles with the data: leaks, wrong labels, and sets that differ."""
+
+import math
+
+from lightning_gendim.findings.finding import Finding, Series, onset, share_stderr
+from lightning_gendim.results.examples import UnlabeledResult
+from lightning_gendim.results.records import LayerResult, ReportData
+
+_FEWEST_WRONG_LABELS = 0.005
+_LEVEL = 0.6
+_SMALLEST_SHIFT, _BY_AUGMENTATION = 0.08, 0.3
+
+
+def leak(series: Series) -> Finding | None:
+    overlap, parts = series[-1].overlap, []
+    if overlap is None or not overlap.leaked:
+        return None
+    for search, what in ((overlap.copies, "copies"), (overlap.near_copies, "near-copies")):
+        if search is None or not search.leaked(overlap.training_size):
+            continue
+        text = (
+            f"{search.found:,} of {search.compared:,} held-out inputs are {what} of training ones"
+        )
+        if search.by_chance >= 2:
+            text += f", where chance gives {search.by_chance:,.0f}"
+        if overlap.training_size and search.searched < 0.95 * overlap.training_size:
+            text += (
+                f"; {search.searched / overlap.training_size:.0%} of the training set was searched"
+            )
+        parts.append(f"{text}.")
+    advice = (
+        "Until they are removed, the held-out figures read too well and no certificate holds. "
+        "report.suspects lists them."
+    )
+    epoch = series[onset(series, lambda report: report.leaked)].epoch
+    return Finding("leak", None, epoch, " ".join(parts), advice)
+
+
+def mislabeled(series: Series) -> Finding | None:
+    """A model that has memorised noise is confident about it, so any report may be the clearest."""
+    showing = [report for report in series if _wrong_share(report)]
+    if len(showing) < min(len(series), max(2, len(series) // 4)):
+        return None
+    clearest = min(showing, key=_wrong_share)
+    message = (
+        f"About {_wrong_share(clearest):.1%} of the held-out labels look wrong: the model "
+        "contradicts that share of them however sure it is."
+    )
+    advice = "Check those in report.suspects first. They add to the error and to its certificate."
+    return Finding("mislabeled", None, showing[0].epoch, message, advice)
+
+
+def _wrong_share(report: ReportData) -> float:
+    """A model's own mistakes thin out as its confidence grows. Wrong labels do not."""
+    decisions = report.decisions
+    if decisions is None or len(decisions.mistakes_by_confidence) != 4 or not decisions.n:
+        return 0.0
+    quarter = decisions.n / 4
+    surest, second, _, last = (count / quarter for count in decisions.mistakes_by_confidence)
+    share = (surest + second) / 2
+    noise = share_stderr(share, 2 * quarter)
+    is_level = surest >= _LEVEL * second and second - surest < 0.15 * (last - second) + 2 * noise
+    is_clear = share - 2.5 * noise > _FEWEST_WRONG_LABELS
+    if is_level and is_clear and share < 0.5 * decisions.guessing_error:
+        return share
+    return 0.0
+
+
+def _limit_of_shift(report: ReportData, row: LayerResult) -> float:
+    """W1 is the noisier the fewer samples and dimensions it has."""
+    dimension, size = max(row.dimension or 1, 1), min(report.transport_size, report.n / 2)
+    return 1 + max(_SMALLEST_SHIFT, 15 / (dimension * math.sqrt(size)) + 4 / dimension**2)
+
+
+def training_shift(series: Series) -> Finding | None:
+    """In the first row, and from the start: later, memorisation moves the sets apart too."""
+
+    def holds(report: ReportData) -> bool:
+        row, limit = report.layers[0], _limit_of_shift(report, report.layers[0])
+        if report.overlap is not None and report.overlap.is_augmented:
+            limit += _BY_AUGMENTATION
+        return (row.train_shift or 0) > limit
+
+    if not (holds(series[0]) and holds(series[-1])):
+        return None
+    row = series[-1].layers[0]
+    message = (
+        f"The training inputs differ from the held-out ones: in {row.name} they lie "
+        f"{row.train_shift:.2f} times as far from them as other held-out ones do."
+    )
+    advice = "Check that both are preprocessed alike, and come from the same source."
+    return Finding("shift", row.name, series[0].epoch, message, advice)
+
+
+def unlabeled_shifts(series: Series) -> list[Finding]:
+    found = (_unlabeled_shift(series, result) for result in series[-1].unlabeled)
+    return list(filter(None, found))
+
+
+def _parting_layer(report: ReportData, result: UnlabeledResult) -> str | None:
+    scale = math.sqrt(max(1, min(report.n_kept, report.n) / 2 / max(result.n, 1)))
+    for row in report.layers:
+        if (result.shift.get(row.name) or 0) - 1 > scale * (_limit_of_shift(report, row) - 1):
+            return row.name
+    return None
+
+
+def _unlabeled_shift(series: Series, result: UnlabeledResult) -> Finding | None:
+    def holds(report: ReportData) -> bool:
+        own = next((other for other in report.unlabeled if other.name == result.name), None)
+        if own is None or own.change is None:
+            return own is not None and _parting_layer(report, own) is not None
+        return own.change != "none"
+
+    latest = series[-1]
+    if not holds(latest):
+        return None
+    layer, message = _parting_layer(latest, result), f"The set {result.name!r} has other inputs"
+    advice = "Label some of it, and train on data like it; the certificate does not cover it."
+    if result.change == "class_shares":
+        layer, message = None, f"The set {result.name!r} has other class shares"
+        advice = "The certificate is for the held-out shares; look at the error of each class."
+    message += " than the held-out data"
+    if layer is not None:
+        message += f", and lies {result.shift[layer]:.2f} times as far from it in {layer}"
+    message += "."
+    if result.estimated_error is not None and latest.error is not None:
+        message += (
+            f" Its error is estimated at {result.estimated_error:.0%}, against "
+            f"{latest.error:.0%} held out."
+        )
+    return Finding("shift", layer, series[onset(series, holds)].epoch, message, advice)

@@ -1,0 +1,55 @@
+"""One thing that is wrong, and what the rules that find such things share."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lightning_gendim.results.records import LayerResult, ReportData
+
+Series = Sequence[ReportData]
+"""The reports of one stage and loader, oldest first."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that a run's reports show beyond their sampling error. `str` gives the text.
+
+    Attributes:
+        kind: "leak", "collapse", "overfitting", "mislabeled", "shift" or "better_layer".
+        layer: The layer where it shows first, or None if it is about no layer.
+        epoch: The epoch in which it began.
+        message: What was seen, with the figures.
+        advice: What to do about it.
+    """
+
+    kind: str
+    layer: str | None
+    epoch: int
+    message: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message} {self.advice}"
+
+
+def onset(series: Series, holds: Callable[[ReportData], object]) -> int:
+    """The index from which on every report shows what the last one does."""
+    first = len(series) - 1
+    while first > 0 and holds(series[first - 1]):
+        first -= 1
+    return first
+
+
+def share_stderr(share: float, n: float) -> float:
+    return math.sqrt(max(share * (1 - share), 1 / max(n, 1)) / max(n, 1))
+
+
+def probe_stderr(report: ReportData, row: LayerResult) -> float:
+    """Positions of one example count as one."""
+    return share_stderr(row.probe_error or 0.0, min(report.n_kept, report.n) / 2)
+
+
+def moment(report: ReportData, series: Series) -> str:
+    if sum(other.epoch == report.epoch for other in series) > 1:
+        return f"epoch {report.epoch} (step {report.step})"
+    return f"epoch {report.epoch}"

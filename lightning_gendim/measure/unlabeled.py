@@ -1,0 +1,123 @@
+"""Compares each set of `unlabeled_data` with the held-out samples."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
+from lightning_gendim._support.limits import SKETCH_WIDTH
+from lightning_gendim.capture.example_log import class_logits
+from lightning_gendim.capture.samples import Samples
+from lightning_gendim.geometry.cloud import Cloud
+from lightning_gendim.geometry.distances import cross_distances
+from lightning_gendim.geometry.transport import TransportQueue
+from lightning_gendim.measure.classes import class_indices
+from lightning_gendim.measure.error_estimate import Classified, Estimate, estimate_error
+from lightning_gendim.measure.inputs import Inputs, vectors_of
+from lightning_gendim.measure.training_gap import TrainingComparison
+from lightning_gendim.results.examples import UnlabeledResult
+from lightning_gendim.results.records import OUTPUT
+
+_FEWEST_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class SetInRow:
+    """What one row shows of one set. Only the last hidden row has an estimate."""
+
+    shift: float | Failure
+    estimate: Estimate | Failure | None = None
+
+
+def usable_sets(inputs: Inputs) -> dict[str, Samples | Failure]:
+    def checked(samples: Samples | Failure) -> Samples | Failure:
+        if isinstance(samples, Samples) and len(samples) < _FEWEST_SAMPLES:
+            return Failure(f"{len(samples)} samples are too few; {_FEWEST_SAMPLES} are needed")
+        return samples
+
+    return {name: checked(samples) for name, samples in inputs.unlabeled.items()}
+
+
+def queue_sets(
+    inputs: Inputs, row: str, cloud: Cloud, queue: TransportQueue
+) -> dict[str, Callable[[], SetInRow]]:
+    """For each set, the way to read its results once its transport is solved."""
+    sets = usable_sets(inputs).items()
+    return {
+        name: _queue(inputs, row, cloud, queue, s) for name, s in sets if isinstance(s, Samples)
+    }
+
+
+def _queue(
+    inputs: Inputs, row: str, cloud: Cloud, queue: TransportQueue, new: Samples
+) -> Callable[[], SetInRow]:
+    estimate: Estimate | Failure | None = None
+    try:
+        if row == _last_hidden_row(inputs):
+            estimate = _estimate(inputs.held, new, row)
+    except Exception as error:
+        estimate = Failure(explain(error))
+    try:
+        distances = cross_distances(cloud.points, _vectors(inputs.held, new, row))
+        shift = TrainingComparison(cloud, distances, queue, inputs.held.groups).shift()
+    except Exception as error:
+        failed = SetInRow(Failure(explain(error)), estimate)
+        return lambda: failed
+
+    def read() -> SetInRow:
+        try:
+            return SetInRow(shift(), estimate)
+        except UnmeasurableError as error:
+            return SetInRow(Failure(str(error)), estimate)
+
+    return read
+
+
+def _last_hidden_row(inputs: Inputs) -> str:
+    return [OUTPUT, *inputs.hidden_rows][-1]
+
+
+def _vectors(held: Samples, new: Samples, row: str) -> Tensor:
+    vectors = vectors_of(new, row, " on this set")
+    if new.rows[row].width != held.rows[row].width:
+        raise UnmeasurableError("the layer has another size on this set; pool it with `reduce`")
+    return vectors
+
+
+def _estimate(held: Samples, new: Samples, row: str) -> Estimate:
+    if held.has_positions or not held.has_labels or held.loss == "mse":
+        raise UnmeasurableError("it needs a classifier with one held-out label for each example")
+    if held.rows[OUTPUT].width > SKETCH_WIDTH:
+        raise UnmeasurableError(f"it is for classifiers of up to {SKETCH_WIDTH} classes")
+    labels = class_indices(held).cpu()
+    known = torch.nonzero(labels >= 0)[:, 0]
+    if len(known) < _FEWEST_SAMPLES or len(labels[known].unique()) < 2:
+        raise UnmeasurableError(f"it needs {_FEWEST_SAMPLES} held-out samples, of several classes")
+    ours = Classified(vectors_of(held, row)[known], class_logits(vectors_of(held, OUTPUT))[known])
+    theirs = Classified(_vectors(held, new, row), class_logits(_vectors(held, new, OUTPUT)))
+    return estimate_error(ours, labels[known], held.totals.mistakes / held.totals.pairs, theirs)
+
+
+def unlabeled_result(
+    name: str, samples: Samples | Failure, by_row: Mapping[str, SetInRow | None]
+) -> UnlabeledResult:
+    if isinstance(samples, Failure):
+        return UnlabeledResult(name, notes=(f"not measured: {samples.reason}",))
+    estimate: Estimate | Failure = Failure("the last hidden layer was not measured")
+    shifts, without = dict[str, float | None].fromkeys(by_row), defaultdict(list)
+    for row, found in by_row.items():
+        if found is None:
+            continue
+        estimate = found.estimate or estimate
+        if isinstance(found.shift, Failure):
+            without[found.shift.reason].append(row)
+        else:
+            shifts[row] = found.shift
+    notes = [f"no shift in {', '.join(rows)}: {reason}" for reason, rows in without.items()]
+    if isinstance(estimate, Failure):
+        notes.append(f"no estimated_error: {estimate.reason}")
+        return UnlabeledResult(name, samples.n, None, None, shifts, tuple(notes))
+    return UnlabeledResult(name, samples.n, estimate.error, estimate.change, shifts, tuple(notes))

@@ -1,0 +1,46 @@
+"""Makes batches without labels fit a step that was planned on labelled ones."""
+
+import copy
+from collections.abc import MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim.capture.batch import CapturedBatch
+from lightning_gendim.capture.label_store import counting_positions
+from lightning_gendim.pipeline.pair_reading import real_positions
+from lightning_gendim.planning.plan import Plan
+from lightning_gendim.planning.predictor_finding import LABEL_KEYS
+
+_MOSTLY_LABELLED = 0.6
+
+
+def shaped_like(batch: Any, held_out: Any, *, hides_labels: bool) -> Any:
+    """A model that is given labels would compute its loss on them."""
+    if isinstance(batch, Tensor) and isinstance(held_out, list | tuple):
+        return [batch]
+    if hides_labels and isinstance(batch, MutableMapping):
+        batch = copy.copy(batch)
+        for key in LABEL_KEYS:
+            batch.pop(key, None)
+    return batch
+
+
+def labelled_share(plan: Plan, captured: CapturedBatch) -> float:
+    """Of a held-out batch's tokens or pixels, without padding."""
+    pairs = captured.pairs
+    if not plan.task.by_position or pairs is None:
+        return 1.0
+    count, real = len(pairs), real_positions(pairs, captured.opened.masks, plan)
+    if real is not None:
+        count = int(real.sum())
+    return int(counting_positions(pairs, plan.task).sum()) / max(count, 1)
+
+
+def check_positions_compare(share: float) -> None:
+    if share < _MOSTLY_LABELLED:
+        raise UnmeasurableError(
+            f"the held-out samples are the {share:.0%} of positions that have a label, and its own "
+            "would be all positions; pass unit='example' to compare whole examples"
+        )

@@ -1,0 +1,109 @@
+"""What a report says about single held-out examples, and about data without labels."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+CHANGES = ("none", "class_shares", "inputs")
+Change = Literal["none", "class_shares", "inputs"]
+_SMALLEST_LEAK, _FEWEST_LEAKED = 0.01, 3
+_DEVIATIONS = 3.5
+
+
+@dataclass(frozen=True)
+class UnlabeledResult:
+    """One set of `unlabeled_data`, compared with the held-out data.
+
+    Attributes:
+        name: Its key in `unlabeled_data`; "unlabeled" for a single loader.
+        n: The number of its examples that were read.
+        estimated_error: An estimate of a classifier's error on it, with no guarantee.
+        change: For a classifier, how it differs: "none", "class_shares" or "inputs".
+        shift: For each layer, W1 from held-out vectors to this set's, over W1 between two
+            held-out samples. It is near 1 where the layer treats both alike.
+        notes: Why a value is missing.
+    """
+
+    name: str
+    n: int = 0
+    estimated_error: float | None = None
+    change: str | None = None
+    shift: dict[str, float | None] = field(default_factory=dict, hash=False)
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A held-out example that is worth a look.
+
+    Attributes:
+        kind: "mislabeled" or "leak".
+        index: Its index in the loader's data set where the sampler tells, else its place in the
+            pass, as the report then notes.
+        label: Its class, for a classifier.
+        predicted: The class that the model gives it.
+        score: From 0 to 1, the worst. For "mislabeled", the probability of `predicted` minus
+            that of `label`. For "leak", 1 for a copy of a training input, and less for a near one.
+    """
+
+    kind: str
+    index: int
+    label: int | None
+    predicted: int | None
+    score: float
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """What a classifier decided about the `n` held-out examples that have a class."""
+
+    n: int
+    guessing_error: float
+    """The error of always naming the most common class."""
+    top_class_share: float
+    """The share of examples that get the class that is predicted most often."""
+    mistakes_by_confidence: tuple[int, ...]
+    """In each quarter of the examples, from the most confident one down."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """Of `compared` held-out inputs, `found` are among `searched` training inputs."""
+
+    compared: int
+    searched: int
+    found: int
+    by_chance: float
+    """How many would be found without a leak, since this data repeats itself."""
+
+    @property
+    def is_beyond_chance(self) -> bool:
+        excess = self.found - self.by_chance
+        # Both counts are draws, and repeats come in pairs.
+        return excess > max(_DEVIATIONS * math.sqrt(3 * self.by_chance), 0.1 * self.by_chance)
+
+    def leaked(self, training_size: int | None) -> float:
+        """The share that is found beyond chance, or 0 if that is too little to matter."""
+        covered = min(1.0, self.searched / (training_size or self.searched))
+        excess = self.found - self.by_chance
+        if excess < max(_FEWEST_LEAKED, _SMALLEST_LEAK * covered * self.compared):
+            return 0.0
+        if not self.is_beyond_chance:
+            return 0.0
+        return excess / self.compared
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """The searches for held-out inputs in the training data."""
+
+    copies: Search | None = None
+    near_copies: Search | None = None
+    training_size: int | None = None
+    is_augmented: bool | None = None
+    """Whether training inputs differ from one reading to the next. Needs `train_data`."""
+
+    @property
+    def leaked(self) -> float:
+        searches = filter(None, (self.copies, self.near_copies))
+        return min(1.0, sum(search.leaked(self.training_size) for search in searches))
