@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from lightning_gendim.probing.probe import Probe
     from lightning_gendim.report import ClassResult, LayerResult, Report, load_history
     from lightning_gendim.results.examples import Suspect, UnlabeledResult
+    from lightning_gendim.runs import Dashboard, dashboard, runs_dataframe
 
 __all__ = [
     "ClassResult",
+    "Dashboard",
     "Finding",
     "GeneralizationMonitor",
     "GeneralizationWarning",
@@ -32,17 +34,20 @@ __all__ = [
     "Suspect",
     "UnlabeledResult",
     "analyze",
+    "dashboard",
     "diagnose",
     "features",
     "fit_probe",
     "functional",
     "load_history",
     "metrics",
+    "runs_dataframe",
 ]
 
 # Imported on first use, so that reading a stored report does not wait for torch.
 _HOMES = {
     "ClassResult": "report",
+    "Dashboard": "runs",
     "Finding": "findings.finding",
     "GeneralizationMonitor": "callback",
     "GeneralizationWarning": "_support.diagnostics",
@@ -53,10 +58,12 @@ _HOMES = {
     "Suspect": "results.examples",
     "UnlabeledResult": "results.examples",
     "analyze": "pipeline.analyze",
+    "dashboard": "runs",
     "diagnose": "findings.diagnosis",
     "features": "probing.features",
     "fit_probe": "probing.fitting",
     "load_history": "report",
+    "runs_dataframe": "runs",
 }
 
 

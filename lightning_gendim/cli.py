@@ -7,11 +7,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from lightning_gendim.display import comparison
 from lightning_gendim.display.frames import as_csv
+from lightning_gendim.display.summary import summary
 from lightning_gendim.display.tables import as_text
+from lightning_gendim.findings.diagnosis import diagnose
+from lightning_gendim.page.document import as_document
 from lightning_gendim.report import as_report
-from lightning_gendim.storage.formats import FormatError, encode_report
-from lightning_gendim.storage.loading import Run, history_files, latest, read_runs
+from lightning_gendim.storage.formats import encode_report, write_atomically
+from lightning_gendim.storage.loading import Run, latest, read_all
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -19,20 +23,31 @@ def _parser() -> argparse.ArgumentParser:
         "gendim", description="Read what GeneralizationMonitor stored."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    show = commands.add_parser("show", help="print the table and the best layers of runs")
-    show.add_argument(
-        "runs", nargs="+", metavar="RUN", help="a log folder, JSON file or checkpoint"
-    )
+
+    def command(name: str, summary: str, line: str = "") -> argparse.ArgumentParser:
+        made = commands.add_parser(name, help=summary, description=summary)
+        made.add_argument(
+            "runs", nargs="+", metavar="RUN", help="a log folder, JSON file or checkpoint"
+        )
+        if line:
+            form = made.add_mutually_exclusive_group()
+            form.add_argument("--json", action="store_true", help="print a JSON list")
+            form.add_argument(
+                "--csv", action="store_true", help=f"print a CSV line for each {line}"
+            )
+        return made
+
+    show = command("show", "print the findings, the verdict and the table of runs", "layer")
     show.add_argument("--all", action="store_true", help="every report, not only the latest")
-    form = show.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print a JSON list of reports")
-    form.add_argument("--csv", action="store_true", help="print one CSV line for each layer")
     show.add_argument(
         "--plot",
         type=Path,
         metavar="FILE",
         help="save the latest report's figure, numbered if there are several runs",
     )
+    command("compare", "rank runs, each at its best epoch", "run")
+    report = command("report", "save the dashboard as one file that needs no server")
+    report.add_argument("-o", "--output", default="gendim.html", metavar="FILE")
     return parser
 
 
@@ -42,23 +57,29 @@ def _complain(error: Exception) -> None:
     print(f"gendim: {error}", file=sys.stderr)
 
 
-def _render(runs: list[Run], arguments: argparse.Namespace) -> str:
-    if arguments.all:
-        shown = [(run.source, run.reports) for run in runs]
-    else:
-        shown = [(run.source, latest(run.reports)) for run in runs]
-    if arguments.csv:
-        return as_csv(shown).rstrip("\n")
-    reports = [(source, report) for source, chosen in shown for report in chosen]
-    if arguments.json:
-        return json.dumps([{"run": source, **encode_report(r)} for source, r in reports], indent=2)
-    return "\n\n".join(f"== {source}\n{as_text(report)}" for source, report in reports)
-
-
-def _printable(text: str) -> str:
+def _print(text: str) -> None:
     """Escapes what the terminal's encoding lacks, as Python does on stderr."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    print(text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def _show(runs: list[Run], arguments: argparse.Namespace) -> None:
+    shown = [(run, run.reports if arguments.all else latest(run.reports)) for run in runs]
+    if arguments.csv:
+        _print(as_csv([(run.source, reports) for run, reports in shown]))
+    elif arguments.json:
+        records = []
+        for run, reports in shown:
+            findings = {"findings": list(map(vars, diagnose(run.reports)))}
+            records += [{"run": run.source, **encode_report(r), **findings} for r in reports]
+        _print(json.dumps(records, indent=2))
+    else:
+        blocks = []
+        for run, reports in shown:
+            blocks += [f"== {run.source}\n{summary(run.reports)}", *map(as_text, reports)]
+        _print("\n\n".join(blocks))
+    if arguments.plot:
+        _plot(runs, arguments.plot)
 
 
 def _plot(runs: list[Run], path: Path) -> None:
@@ -69,27 +90,31 @@ def _plot(runs: list[Run], path: Path) -> None:
         as_report(latest(run.reports)[0]).plot().savefig(target)
 
 
+def _compare(runs: list[Run], arguments: argparse.Namespace) -> None:
+    ranked = comparison.standings(runs)
+    if arguments.csv:
+        _print(comparison.comparison_csv(ranked))
+    elif arguments.json:
+        _print(json.dumps(comparison.comparison_records(ranked), indent=2))
+    else:
+        _print(comparison.comparison_text(ranked))
+
+
+def _report(runs: list[Run], arguments: argparse.Namespace) -> None:
+    write_atomically(arguments.output, as_document(runs))
+    _print(f"Saved {arguments.output}")
+
+
+_COMMANDS = {"show": _show, "compare": _compare, "report": _report}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    """Shows every run that can be read, and returns 1 if any could not."""
+    """Uses every run that can be read, and returns 1 if any could not."""
     arguments = _parser().parse_args(argv)
-    runs: list[Run] = []
-    errors: list[Exception] = []
-    for name in arguments.runs:
-        try:
-            files = history_files(name)
-        except FormatError as error:
-            files = []
-            errors.append(error)
-        for file in files:
-            try:
-                runs += read_runs(file)
-            except (OSError, FormatError) as error:
-                errors.append(error)
+    runs, errors = read_all(arguments.runs)
     try:
         if runs:
-            print(_printable(_render(runs, arguments)), flush=True)
-        if arguments.plot:
-            _plot(runs, arguments.plot)
+            _COMMANDS[arguments.command](runs, arguments)
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (OSError, ValueError, ArithmeticError) as error:

@@ -10,10 +10,12 @@ from lightning_gendim.display.tables import marks
 from lightning_gendim.results import quantities
 from lightning_gendim.results.quantities import Display
 from lightning_gendim.results.records import LayerResult, ReportData
+from lightning_gendim.storage.loading import Run, run_names
 
 if TYPE_CHECKING:
     import pandas
 
+_PLACE = ("stage", "dataloader_idx", "epoch", "step", "n")
 _RECORD_FIELDS = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
 
 
@@ -21,13 +23,36 @@ def _record(row: LayerResult) -> dict[str, Any]:
     return {name: getattr(row, name) for name in _RECORD_FIELDS} | {"notes": "; ".join(row.notes)}
 
 
-def dataframe(report: ReportData) -> "pandas.DataFrame":
+def _frame(records: Iterable[dict[str, Any]], numbers: Iterable[str] = ()) -> "pandas.DataFrame":
     try:
         import pandas
     except ImportError as error:
-        raise ImportError("to_dataframe() needs pandas: pip install pandas") from error
-    numeric = {f.name: float for f in dataclasses.fields(LayerResult) if f.type == float | None}
-    return pandas.DataFrame(map(_record, report.layers)).astype(numeric).set_index("name")
+        raise ImportError("a data frame needs pandas: pip install pandas") from error
+    of_rows = [f.name for f in dataclasses.fields(LayerResult) if f.type == float | None]
+    return pandas.DataFrame(records).astype(dict.fromkeys([*of_rows, *numbers], float))
+
+
+def dataframe(report: ReportData) -> "pandas.DataFrame":
+    return _frame(map(_record, report.layers)).set_index("name")
+
+
+def tidy_dataframe(runs: Sequence[Run]) -> "pandas.DataFrame":
+    of_model, records = [quantity.name for quantity in quantities.of_model()], []
+    for name, run in zip(run_names([run.source for run in runs]), runs, strict=True):
+        settings = {f"hyperparameters.{key}": _parsed(v) for key, v in run.hyperparameters.items()}
+        for report in run.reports:
+            place = {"run": name} | {field: getattr(report, field) for field in _PLACE}
+            shared = {field: getattr(report, field) for field in of_model} | settings
+            for depth, row in enumerate(report.layers):
+                records.append(place | {"depth": depth} | _record(row) | shared)
+    return _frame(records, of_model).rename(columns={"name": "layer"})
+
+
+def _parsed(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def _split_after(names: list[str], last: str) -> tuple[list[str], list[str]]:
@@ -37,8 +62,7 @@ def _split_after(names: list[str], last: str) -> tuple[list[str], list[str]]:
 
 def as_csv(runs: Iterable[tuple[str, Sequence[ReportData]]]) -> str:
     """One line for each layer of each report."""
-    report_fields = ["stage", "dataloader_idx", "epoch", "step", "n"]
-    report_fields += [quantity.name for quantity in quantities.of_model(Display.CSV)]
+    report_fields = [*_PLACE, *(quantity.name for quantity in quantities.of_model(Display.CSV))]
     # Scripts may read the first release's columns by position, so later ones follow them all.
     first_of_report, later_of_report = _split_after(report_fields, "gap_score")
     first_of_row, later_of_row = _split_after(_RECORD_FIELDS, "notes")
@@ -52,11 +76,11 @@ def as_csv(runs: Iterable[tuple[str, Sequence[ReportData]]]) -> str:
             shared = {"run": source} | {name: getattr(report, name) for name in report_fields}
             for row in report.layers:
                 values = shared | _record(row) | {"marks": ", ".join(marked[row.name])}
-                writer.writerow(_no_formula(values[column]) for column in columns)
+                writer.writerow(no_formula(values[column]) for column in columns)
     return text.getvalue()
 
 
-def _no_formula(value: Any) -> Any:
+def no_formula(value: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running the text."""
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
         return f"'{value}"

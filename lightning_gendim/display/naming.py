@@ -12,7 +12,7 @@ _SHORTEST_CUT_PREFIX = 8
 def common_prefix(report: ReportData) -> str:
     """Of the hidden layers' names, up to a dot; empty if it is too short to be worth cutting."""
     hidden = list(report)[report.includes_input : -1]
-    shared = os.path.commonprefix(hidden)
+    shared = os.path.commonprefix(hidden)  # noqa: RUF071
     prefix = shared[: shared.rfind(".") + 1]
     if len(hidden) < 2 or len(prefix) < _SHORTEST_CUT_PREFIX:
         return ""

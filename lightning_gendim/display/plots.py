@@ -12,7 +12,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from lightning_gendim.display.tables import marks, number, title
+from lightning_gendim.display.naming import Shown, short_names, shown
+from lightning_gendim.display.tables import headline, marks, number, title
+from lightning_gendim.findings.finding import moment
+from lightning_gendim.findings.verdict import best_report, useful_probe_layer, verdict
 from lightning_gendim.results import quantities
 from lightning_gendim.results.quantities import BEST_LAYERS, Display, Quantity
 from lightning_gendim.results.records import ReportData
@@ -52,20 +55,20 @@ def _log10(values: Any) -> Any:
     return np.log10(np.where(values > 0, values, np.nan))
 
 
-def _values(reports: Sequence[ReportData], names: Sequence[str], field: str) -> Any:
+def _values(reports: Sequence[ReportData], names: Sequence[str], column: Shown) -> Any:
     """(layers, reports), with NaN for what was not measured."""
-    columns = [{row.name: getattr(row, field) for row in report.layers} for report in reports]
-    return np.array([[column.get(name) for column in columns] for name in names], dtype=float)
+    columns = [{row.name: column.value(row) for row in report.layers} for report in reports]
+    return np.array([[found.get(name) for found in columns] for name in names], dtype=float)
 
 
 def _panels(
-    labels: list[str], widths: list[float], rows: int, heading: str, footer: float
+    report: ReportData, widths: list[float], rows: int, heading: list[str], header: float = 0
 ) -> tuple[Figure, list[Axes]]:
     """A grid with the layers down the side. Margins are set by hand: fitting them draws twice."""
-    lines = [line for label in labels for line in label.split("\n")]
-    margin = 0.3 + 0.078 * max(map(len, lines))
+    labels, footer, top = list(map(_label, short_names(report).values())), 0.6, 0.9 + header
+    margin = 0.3 + 0.078 * max(map(len, labels))
     panel_height = 0.3 + 0.34 * len(labels)
-    width, height = margin + sum(widths), 0.7 + rows * panel_height + 0.8 * (rows - 1) + footer
+    width, height = margin + sum(widths), top + rows * panel_height + 0.9 * (rows - 1) + footer
     figure = _NotebookFigure(figsize=(width, height), dpi=100, facecolor="white")
     grid = figure.add_gridspec(
         rows,
@@ -73,12 +76,13 @@ def _panels(
         width_ratios=widths,
         left=margin / width,
         right=1 - 0.3 / width,
-        top=1 - 0.7 / height,
+        top=1 - top / height,
         bottom=footer / height,
         wspace=0.12,
-        hspace=0.8 / panel_height,
+        hspace=0.9 / panel_height,
     )
-    figure.text(0.1 / width, 1 - 0.25 / height, heading, fontweight="bold")
+    for place, (line, weight) in enumerate(zip(heading, ("bold", "normal"), strict=False)):
+        figure.text(0.1 / width, 1 - 0.25 * (place + 1) / height, line, fontweight=weight)
     panels = [figure.add_subplot(grid[index]) for index in range(rows * len(widths))]
     for index, axes in enumerate(panels):
         axes.set_ylim(len(labels) - 0.5, -0.5)
@@ -95,11 +99,12 @@ def depth_figure(report: ReportData) -> Figure:
     names = [row.name for row in report.layers]
     profiles = {}
     for quantity in quantities.of_layers(Display.PROFILE):
-        values = _values([report], names, quantity.name)[:, 0]
+        column = shown(quantity, report)
+        values = _values([report], names, column)[:, 0]
         if np.isfinite(values).any():
-            profiles[quantity] = values
-    columns = max(2, math.ceil((len(profiles) + 1) / 2))
-    figure, panels = _panels(list(map(_label, names)), [3.4] * columns, 2, title(report), 0.4)
+            profiles[column.quantity] = values
+    columns = max(3, math.ceil((len(profiles) + 1) / 2))
+    figure, panels = _panels(report, [3.4] * columns, 2, [title(report), headline(report)])
     _draw_bounds(panels[0], report)
     chosen_by = "label_noise"
     if any(row.certified_probe_error is not None for row in report.layers):
@@ -108,8 +113,8 @@ def depth_figure(report: ReportData) -> Figure:
         _draw_profile(axes, quantity, values)
         if quantity.name == "lipschitz":
             axes.set_title(f"{quantity.title} ({report.layers[-1].lipschitz_method})", fontsize=10)
-        if quantity.name == chosen_by and report.best_probe_layer is not None:
-            position = names.index(report.best_probe_layer)
+        if quantity.name == chosen_by and (best := useful_probe_layer(report)) is not None:
+            position = names.index(best)
             axes.plot(values[position], position, "*", color="#d55e00", markersize=14)
             axes.set_title(f"{quantity.title} (★ best probe)", fontsize=10)
     for axes in panels[1 + len(profiles) :]:
@@ -123,13 +128,16 @@ def _terms(report: ReportData, name: str) -> dict[str, float]:
 
 
 def _draw_bounds(axes: Axes, report: ReportData) -> None:
-    """Bounds span orders of magnitude, so bars show shares, with the totals beside them."""
+    """Bounds span orders of magnitude, so a bar's length is the log, and its colours are shares."""
     terms = [_terms(report, row.name) for row in report.layers]
     totals = np.array([sum(parts.values()) for parts in terms], dtype=float)
-    totals[totals == 0] = 1.0
+    logs = _log10(totals)
+    if np.isfinite(logs).any():
+        logs = (logs - np.nanmin(logs) + 0.5) / (np.nanmax(logs) - np.nanmin(logs) + 0.5)
+    lengths = np.nan_to_num(logs / np.where(totals > 0, totals, 1))
     start = np.zeros(len(terms))
     for term, colour in _TERM_COLOURS.items():
-        shares = np.array([parts.get(term, 0.0) for parts in terms]) / totals
+        shares = np.array([parts.get(term, 0.0) for parts in terms]) * lengths
         if shares.any():
             axes.barh(
                 range(len(terms)), shares, 0.7, start, color=colour, label=term.replace("_", " ")
@@ -141,13 +149,21 @@ def _draw_bounds(axes: Axes, report: ReportData) -> None:
         words = [number(row.bound), *best]
         if row.collapsed:
             words.append("collapsed")
-        text = axes.text(1.03, position, "  ".join(words), va="center", fontsize=9)
+        text = axes.text(
+            start[position] + 0.03, position, "  ".join(words), va="center", fontsize=9
+        )
         if best:
             text.set_fontweight("bold")
-    axes.set(xlim=(0, 2.3), xticks=[], frame_on=False)
-    axes.set_title("Bound, and the share of each term", fontsize=10)
+    axes.set(xlim=(0, 1.7), xticks=[], frame_on=False)
+    axes.set_title("Bound (log scale; lower is better), by term", fontsize=10)
     if start.any():
         axes.legend(loc="upper left", bbox_to_anchor=(0, 0.03), ncols=2, fontsize=8, frameon=False)
+
+
+def _direction(quantity: Quantity) -> str:
+    if quantity.better is None:
+        return "a steep fall is bad"
+    return f"{quantity.better} is better"
 
 
 def _draw_profile(axes: Axes, quantity: Quantity, values: Any) -> None:
@@ -162,6 +178,7 @@ def _draw_profile(axes: Axes, quantity: Quantity, values: Any) -> None:
     axes.hlines(range(len(values)), 0, 1, "#e8e8e8", transform=axes.get_yaxis_transform(), zorder=0)
     axes.plot(values, range(len(values)), "o-", color="#0072b2")
     axes.set_title(quantity.title, fontsize=10)
+    axes.set_xlabel(_direction(quantity), fontsize=9, color="dimgrey")
     axes.spines[["top", "right", "left"]].set_visible(False)
     if quantity.baseline is not None:
         axes.axvline(quantity.baseline, color="grey", linewidth=0.8, linestyle="--")
@@ -170,11 +187,12 @@ def _draw_profile(axes: Axes, quantity: Quantity, values: Any) -> None:
 
 
 def history_figure(reports: Sequence[ReportData]) -> Figure:
-    """Layer-by-epoch heat maps of one loader's reports."""
+    """The error, the epoch to keep, and layer-by-epoch heat maps of one loader's reports."""
     names = [row.name for row in reports[-1].layers]
     maps = {}
     for quantity in quantities.in_chart_order(quantities.of_layers(Display.HEAT_MAP)):
-        values = _values(reports, names, quantity.name)
+        column = shown(quantity, reports[-1])
+        values, quantity = _values(reports, names, column), column.quantity
         if quantity.log_scale:
             values = _log10(values)
         if np.isfinite(values).any():
@@ -183,19 +201,43 @@ def history_figure(reports: Sequence[ReportData]) -> Figure:
     if len(set(times)) < len(times):  # several validations in an epoch
         unit, times = "step", [report.step for report in reports]
     rows = max(1, math.ceil(len(maps) / 2))
-    figure, panels = _panels(list(map(_label, names)), [4.8] * 2, rows, f"Layers by {unit}", 0.4)
+    best, heading = best_report(reports), [f"By {unit}", verdict(reports)[0].replace("$", r"\$")]
+    figure, panels = _panels(reports[-1], [4.8] * 2, rows, heading, 0 if best is None else 2.3)
+    if best is not None:
+        _draw_the_model(figure, panels[0].get_position().x0, reports, times, best)
     ticks = np.unique(np.linspace(0, len(reports) - 1, 5).round().astype(int))
     colours = colormaps["viridis"].with_extremes(bad="#dddddd")
     for axes, (quantity, values) in zip(panels, maps.items(), strict=False):
         image = axes.imshow(values, colours, aspect="auto", interpolation="nearest")
-        shown = [np.nanmin(values), np.nanmax(values), *quantity.always_in_range]
-        image.set_clim(min(shown), max(shown))
+        limits = [np.nanmin(values), np.nanmax(values), *quantity.always_in_range]
+        image.set_clim(min(limits), max(limits))
         scale = figure.colorbar(image, ax=axes, ticks=MaxNLocator(4), pad=0.02).ax
         scale.tick_params(labelsize=9)
         if quantity.is_a_share:
             scale.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xticks(ticks, [str(times[tick]) for tick in ticks])
         axes.set_title(quantity.drawn_title, fontsize=10)
+        axes.set_xlabel(_direction(quantity), fontsize=9, color="dimgrey")
     for axes in panels[len(maps) :]:
         axes.set_visible(False)
     return figure
+
+
+def _draw_the_model(
+    figure: Figure, left: float, reports: Sequence[ReportData], times: list[int], best: ReportData
+) -> None:
+    height, fields = figure.get_figheight(), ("held_out_loss", "train_loss")
+    axes = figure.add_axes((left, 1 - 2.5 / height, 0.95 - left, 1.6 / height))
+    if best.error is not None:
+        fields = ("error", "certified_error")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    for field, style in zip(fields, ("-", "--"), strict=True):
+        values = np.array([getattr(report, field) for report in reports], dtype=float)
+        if np.isfinite(values).any():
+            axes.plot(times, values, style, color="#0072b2", label=field.replace("_", " "))
+    place = next(index for index, report in enumerate(reports) if report is best)
+    axes.axvline(times[place], color="#009e73", label=f"keep {moment(best, reports)}")
+    axes.set_title("The model (lower is better)", fontsize=10)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.tick_params(labelsize=9)
+    axes.legend(fontsize=9, frameon=False)

@@ -48,6 +48,10 @@ def number(value: float | None) -> str:
     return f"{value:#.3g}".rstrip(".")
 
 
+def whole(value: int | None) -> str:
+    return "-" if value is None else str(value)
+
+
 def formatted(column: Shown, result: object) -> str:
     """The quantity's value in a report, a layer's result or a class's."""
     value = column.value(result)
@@ -101,13 +105,13 @@ def _layer_table(report: ReportData) -> _Table:
     return _Table(heading, [_Text("layer"), *_headings(columns), _Text("")], rows)
 
 
-def _class_table(report: ReportData) -> _Table | None:
+def class_table(report: ReportData, count: int = _HARDEST_CLASSES) -> _Table | None:
     classes, columns = report.layers[-1].classes, list(map(Shown, quantities.CLASS_QUANTITIES))
     if not classes:
         return None
     rows = [
         [str(result.label), str(result.n), *(formatted(column, result) for column in columns), ""]
-        for result in classes[:_HARDEST_CLASSES]
+        for result in classes[:count]
     ]
     return _Table(
         f"The hardest {len(rows)} of {len(classes)} measured classes, at the output",
@@ -155,6 +159,10 @@ def _lead(report: ReportData) -> list[_Text]:
         if getattr(report, quantity.name) is not None:
             add(f"{quantity.title} {values[quantity.name]}.", quantity.name)
     return [*lines, *(_Text(set_line(result)) for result in report.unlabeled if result.n)]
+
+
+def headline(report: ReportData) -> str:
+    return next((line.text for line in _lead(report)), "")
 
 
 def set_line(result: UnlabeledResult) -> str:
@@ -207,7 +215,7 @@ def aligned(cells: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _lines(table: _Table) -> list[str]:
-    """Where it is too wide it loses its marks, which a sentence repeats, and then parts of names."""
+    """If too wide it loses its marks, which a sentence repeats, and then parts of names."""
     upper, _, lower = zip(*(h.text.rpartition(" ") for h in table.headings), strict=True)
     cells = [list(row) for row in (upper, lower, *table.rows) if any(row)]
     if max(map(len, aligned(cells))) > TEXT_WIDTH:
@@ -218,7 +226,7 @@ def _lines(table: _Table) -> list[str]:
 
 
 def _tables(report: ReportData) -> list[_Table]:
-    return list(filter(None, [_layer_table(report), _class_table(report)]))
+    return list(filter(None, [_layer_table(report), class_table(report)]))
 
 
 def as_text(report: ReportData) -> str:

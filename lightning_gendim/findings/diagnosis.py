@@ -20,7 +20,7 @@ def diagnose(reports: Iterable[ReportData] | ReportData) -> list[Finding]:
     the findings that their fields allow.
 
     Args:
-        reports: A history, oldest first, as from `monitor.history` or `load_history`; or one report.
+        reports: One report, or a history, oldest first, such as `monitor.history`.
 
     Returns:
         The findings, gravest first; those of the fit's first loader before those of any other.

@@ -15,7 +15,7 @@ from lightning_gendim.results.records import ReportData
 
 _RISE, _DEVIATIONS = 0.1, 2.0
 _LARGE_SHARE, _LARGE_NATS = 0.5, 0.3
-_CLEAR_PROBE_GAP = 0.05
+_CLEAR_PROBE_GAP = _CLEAR_LEAD = 0.05
 _REMEDY = "more data, augmentation or weight decay."
 
 
@@ -105,8 +105,8 @@ def better_layer(series: Series) -> Finding | None:
         f"model itself {_own_error(latest):.1%}."
     )
     advice = (
-        "The later layers lose what this one knows: the model has memorised, or needs more "
-        f"training. fit_probe(model, held_out_loader, {name!r}) gives that head."
+        "The later layers lose what this one knows, as when they memorise wrong labels. "
+        f"fit_probe(model, held_out_loader, {name!r}) gives that head."
     )
     epoch = series[onset(series, _layer_that_beats_the_model)].epoch
     return Finding("better_layer", name, epoch, message, advice)
@@ -122,7 +122,10 @@ def _layer_that_beats_the_model(report: ReportData) -> str | None:
     certified = [(row.certified_probe_error or 1.0, row.name) for row in inner]
     if error is None or not certified:
         return None
-    least, name = min(certified)
-    if least < error - 2 * share_stderr(error, report.n):
+    (least, name), last = min(certified), report.layers[-1]
+    # If a head on the output does as well, the model only needs more training.
+    if least > (last.certified_probe_error or 1.0) - 2 * probe_stderr(report, last):
+        return None
+    if least < error - max(_CLEAR_LEAD, 2 * share_stderr(error, report.n)):
         return name
     return None

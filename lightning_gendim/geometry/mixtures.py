@@ -40,7 +40,9 @@ class MixtureTest:
         self._noise = _double_centred_deviation(held)
 
     def as_held_out(self) -> Mixture:
-        return self._judged(self._counts / self._counts.sum())
+        size = self._counts.sum()
+        shares = self._counts / size
+        return self._judged(shares, shares @ self._means @ shares * size / (size - 1))
 
     def best_fit(self) -> Mixture:
         from scipy.optimize import nnls
@@ -50,12 +52,12 @@ class MixtureTest:
         values, directions = np.linalg.eigh(form.numpy() / self._noise)
         root = np.sqrt(values.clip(min=0))[:, None] * directions.T
         system, target = np.vstack([root, np.ones(len(root))]), np.eye(len(root) + 1)[-1]
-        shares = nnls(system, target, maxiter=50 * len(root))[0]
-        return self._judged(torch.from_numpy(shares / shares.sum()))
+        weights = nnls(system, target, maxiter=50 * len(root))[0]
+        shares = torch.from_numpy(weights / weights.sum())
+        return self._judged(shares, shares @ self._means.diagonal_scatter(self._spreads) @ shares)
 
-    def _judged(self, shares: Tensor) -> Mixture:
-        means = self._means.diagonal_scatter(self._spreads)
-        energy = 2 * shares @ self._to_new - shares @ means @ shares - self._within_new
+    def _judged(self, shares: Tensor, within_held: Tensor) -> Mixture:
+        energy = 2 * shares @ self._to_new - within_held - self._within_new
         sizes = 1 / self._new + (shares.square() / self._counts).sum()
         return Mixture(shares, float(energy / (math.sqrt(2) * self._noise * sizes)))
 

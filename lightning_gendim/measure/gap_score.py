@@ -15,7 +15,7 @@ from lightning_gendim.capture.example_log import class_logits
 
 WITH_TRAINING_DATA = "loss under guessed labels - training loss"
 WITHOUT_TRAINING_DATA = "neighbor_divergence / sqrt(training size)"
-_PENALTY = 0.03
+_PENALTY, _MOST_LEFT_OUT = 0.03, 1024
 _SHARPNESSES = tuple(2 * 20 ** (step / 13) for step in range(14))
 _NOISE_SHARES = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 
@@ -34,10 +34,13 @@ def guessed_labels(among_train: Tensor, to_train: Tensor, labels: Tensor, classe
         raise UnmeasurableError("most training inputs are the same")
     kernel = to_float64(among_train).div(-scale).exp()
     kernel.diagonal().add_(_PENALTY)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel))
+    factor = torch.linalg.cholesky(kernel)
     targets = F.one_hot(labels, classes).to(kernel) - 1 / classes
-    weights = inverse @ targets
-    sharpness, noise = _calibration(targets - weights / inverse.diagonal()[:, None], labels)
+    weights = torch.cholesky_solve(targets, factor)
+    # Leaving a sample out takes the inverse's diagonal, whose end follows from the factor's.
+    last = slice(-_MOST_LEFT_OUT, None)
+    diagonal = torch.cholesky_inverse(factor[last, last]).diagonal()
+    sharpness, noise = _calibration(targets[last] - weights[last] / diagonal[:, None], labels[last])
     scores = to_float64(to_train).div(-scale).exp() @ weights
     return (1 - noise) * (sharpness * scores).softmax(dim=1) + noise / classes
 

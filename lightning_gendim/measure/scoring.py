@@ -19,7 +19,7 @@ from lightning_gendim.measure.probes import probe_labels
 from lightning_gendim.results.records import OUTPUT
 
 _ON_CLASSES = ("cross_entropy", "binary_cross_entropy")
-_MOST_FITTED = 1024
+_MOST_FITTED = 2048
 
 
 @dataclass(frozen=True)

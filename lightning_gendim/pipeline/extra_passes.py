@@ -1,6 +1,6 @@
 """Forward passes that the monitor runs itself: on extra data, and for Jacobians."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,7 +22,7 @@ from lightning_gendim.pipeline.jacobians import JACOBIAN_SAMPLES, largest_jacobi
 from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, modules_to_watch
 from lightning_gendim.pipeline.subsets import FixedSubset
-from lightning_gendim.pipeline.unlabeled import check_positions_compare, shaped_like
+from lightning_gendim.pipeline.unlabeled import check_positions_compare, classes_in, shaped_like
 from lightning_gendim.planning.planner import Planned
 from lightning_gendim.planning.replay import NEEDS_FORWARD_FN, Replay
 from lightning_gendim.results.notes import Code, Note
@@ -54,7 +54,7 @@ class FirstBatch:
 def run_extra_passes(
     run: MonitoredRun, host: Host, planned: Planned, first: FirstBatch, ranks: int
 ) -> ExtraResults:
-    passes = _ExtraPasses(run, host, planned)
+    passes = _ExtraPasses(run, host, planned, first)
     train = reference = size = None
     jacobians: dict[str, float | str] = {}
     left_out = Failure("the monitor's own forward passes were left out")
@@ -65,7 +65,7 @@ def run_extra_passes(
             passes.check_default_forward(first.batch, first.excerpt)
         train, size = passes.samples_of("train_data")
         reference, _ = passes.samples_of("reference_data")
-        unlabeled = {name: passes.unlabeled(name, first) for name in unlabeled}
+        unlabeled = {name: passes.unlabeled(name) for name in unlabeled}
         if run.options.lipschitz == "jacobian":
             jacobians = passes.jacobians(
                 first.batch, int((first.positions < JACOBIAN_SAMPLES).sum()), ranks
@@ -80,8 +80,9 @@ def _log_nothing(*args: Any, **kwargs: Any) -> None:
 class _ExtraPasses:
     """Runs the model, in the modes that its validation has set, so that it leaves no trace."""
 
-    def __init__(self, run: MonitoredRun, host: Host, planned: Planned) -> None:
+    def __init__(self, run: MonitoredRun, host: Host, planned: Planned, first: FirstBatch) -> None:
         self.notes: list[Note] = []
+        self._first = first
         self._run, self._options, self._host, self._plan = run, run.options, host, planned.plan
         self._replay, self._modules = planned.replay, modules_to_watch(run.selection, planned.plan)
 
@@ -126,7 +127,9 @@ class _ExtraPasses:
             reads_labels=reads_labels,
         )
 
-    def _capture(self, shared: PlannedPass, batch: Any) -> CapturedBatch:
+    def _capture(
+        self, shared: PlannedPass, batch: Any, classes: Tensor | None = None
+    ) -> CapturedBatch:
         batch = map_tensors(batch, lambda _, tensor: tensor.clone())  # it may change in place
         step = PlannedStep(shared, batch)
         returned = None
@@ -139,6 +142,8 @@ class _ExtraPasses:
             step.watch.close()
         with self._host.precision():
             captured = step.finish(returned)
+        if classes is not None and len(classes) == captured.size:
+            captured = replace(captured, classes=classes)
         shared.collector.add(captured)
         return captured
 
@@ -173,13 +178,16 @@ class _ExtraPasses:
                 f"calling the model gives another output than the step's; {NEEDS_FORWARD_FN}"
             )
 
-    def _read(
-        self, name: str, subset: FixedSubset, shared: PlannedPass, fitted: Callable[[Any], Any]
-    ) -> Samples:
+    def _read(self, name: str, subset: FixedSubset, shared: PlannedPass) -> Samples:
         collector = shared.collector
+        hides_labels = not shared.reads_labels and self._options.forward_fn is None
         with self._isolated(), subset.reading() as loader:
             for batch in loader:
-                self._capture(shared, self._host.prepare_batch(fitted(batch)))
+                classes = None
+                if shared.reads_labels:
+                    classes = classes_in(batch, self._plan, self._options)
+                batch = shaped_like(batch, self._first.batch, hides_labels=hides_labels)
+                self._capture(shared, self._host.prepare_batch(batch), classes)
                 if subset.is_stream and collector.n >= self._options.max_samples:
                     break
         if collector.n == 0:
@@ -199,24 +207,19 @@ class _ExtraPasses:
         with self.optional(name):
             subset = self._run.subset(name, source, self._host)
             shared = self._new_pass(self._replay_for(option))
-            samples = self._read(name, subset, shared, lambda batch: batch)
+            samples = self._read(name, subset, shared)
             if option == "train_data" and samples.label_problem:
                 text = f"no gap: {samples.label_problem}"
                 self.notes.append(Note(Code.EXTRA_PASS, text, warns=True, subject="gap"))
             return samples, subset.source_size
         return None, None
 
-    def unlabeled(self, key: str, first: FirstBatch) -> Samples | Failure:
+    def unlabeled(self, key: str) -> Samples | Failure:
         source, name = self._options.unlabeled_sets[key], f"the unlabelled set {key!r}"
-        hides_labels = self._options.forward_fn is None
-
-        def fitted(batch: Any) -> Any:
-            return shaped_like(batch, first.batch, hides_labels=hides_labels)
-
         try:
-            check_positions_compare(first.labelled_share)
+            check_positions_compare(self._first.labelled_share)
             subset = self._run.subset(name, source, self._host)
-            return self._read(name, subset, self._new_pass(self._replay, False), fitted)
+            return self._read(name, subset, self._new_pass(self._replay, False))
         except UnmeasurableError as error:
             return Failure(str(error))
         except Exception as error:

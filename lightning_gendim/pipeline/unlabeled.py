@@ -1,4 +1,4 @@
-"""Makes batches without labels fit a step that was planned on labelled ones."""
+"""Fits extra data to a plan that was made on held-out batches with labels, or without any."""
 
 import copy
 from collections.abc import MutableMapping
@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.structures import leaves
 from lightning_gendim.capture.batch import CapturedBatch
 from lightning_gendim.capture.label_store import counting_positions
+from lightning_gendim.options import Options
 from lightning_gendim.pipeline.pair_reading import real_positions
 from lightning_gendim.planning.plan import Plan
 from lightning_gendim.planning.predictor_finding import LABEL_KEYS
@@ -20,11 +22,25 @@ def shaped_like(batch: Any, held_out: Any, *, hides_labels: bool) -> Any:
     """A model that is given labels would compute its loss on them."""
     if isinstance(batch, Tensor) and isinstance(held_out, list | tuple):
         return [batch]
+    if isinstance(held_out, Tensor) and isinstance(batch, list | tuple):
+        return batch[0]
     if hides_labels and isinstance(batch, MutableMapping):
         batch = copy.copy(batch)
         for key in LABEL_KEYS:
             batch.pop(key, None)
     return batch
+
+
+def classes_in(batch: Any, plan: Plan, options: Options) -> Tensor | None:
+    """A training batch's class labels, where the held-out batches had none to plan with."""
+    if plan.task.loss != "none" or plan.parts.classes is not None or not plan.parts.is_in_order:
+        return None
+    for path, tensor in leaves(batch):
+        is_named = bool(path) and path[-1] in (options.targets, *LABEL_KEYS)
+        is_second = path == (1,) and options.targets is None
+        if (is_named or is_second) and tensor.ndim == 1 and not tensor.is_floating_point():
+            return tensor.long().clamp(min=-1)
+    return None
 
 
 def labelled_share(plan: Plan, captured: CapturedBatch) -> float:

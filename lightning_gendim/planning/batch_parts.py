@@ -39,7 +39,7 @@ class BatchPartFinder:
         self._is_in_order = is_whole and self._upstream.isdisjoint(moves)
 
     def find(self, rows: Sequence[RowPlan]) -> tuple[BatchParts, list[Note]]:
-        parts, options = BatchParts(), self._survey.options
+        parts, options = BatchParts(is_in_order=self._is_in_order), self._survey.options
         if options.include_input:
             parts = replace(parts, input=self._input())
         if options.train_data is not None and not self._task.by_position:

@@ -67,10 +67,11 @@ def report_json(report: ReportData, indent: int | None = None) -> str:
     return json.dumps(encode_report(report), indent=indent, allow_nan=False)
 
 
-def history_json(reports: Sequence[str]) -> str:
+def history_json(reports: Sequence[str], hyperparameters: Mapping[str, str] | None = None) -> str:
     """Joins reports that are already JSON, so that a long run does not encode them again."""
     body = ",\n".join(reports)
-    return f'{{"format": "{HISTORY}", "version": {VERSION}, "reports": [\n{body}\n]}}\n'
+    head = {"format": HISTORY, "version": VERSION, "hyperparameters": hyperparameters or {}}
+    return f'{json.dumps(head)[:-1]}, "reports": [\n{body}\n]}}\n'
 
 
 def save_report(report: ReportData, path: str | PathLike[str]) -> None:

@@ -2,13 +2,14 @@
 
 import json
 import pickle
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from lightning_gendim.results.records import AnyReport, ReportData
+from lightning_gendim.storage import hyperparameters
 from lightning_gendim.storage.formats import (
     HISTORY,
     HISTORY_SUFFIX,
@@ -27,6 +28,7 @@ class Run:
 
     source: str
     reports: list[ReportData]
+    hyperparameters: dict[str, str] = field(default_factory=dict)
 
 
 def history_files(path: str | PathLike[str]) -> list[Path]:
@@ -35,7 +37,7 @@ def history_files(path: str | PathLike[str]) -> list[Path]:
     if not path.is_dir():
         return [path]
     named = sorted(file for file in path.rglob(f"*{HISTORY_SUFFIX}") if file.is_file())
-    files = [file for file in named if _may_be_ours(file)]
+    files = [file for file in named if may_be_ours(file)]
     if not files:
         files = sorted(path.glob("*.ckpt"))
     if not files:
@@ -45,7 +47,7 @@ def history_files(path: str | PathLike[str]) -> list[Path]:
     return files
 
 
-def _may_be_ours(file: Path) -> bool:
+def may_be_ours(file: Path) -> bool:
     """Other tools write a `*_history.json` too. One of ours counts even if it is damaged."""
     try:
         with file.open("rb") as stream:
@@ -79,12 +81,49 @@ def read_runs(path: Path) -> list[Run]:
         if is_checkpoint:
             runs = _checkpoint_runs(path)
         else:
-            runs = [Run(str(path), decode(parse_json(path.read_bytes())))]
+            runs = [run_from_json(str(path), path.read_bytes())]
         if not any(run.reports for run in runs):
             raise FormatError("it holds no report; the run had not validated yet")
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from error
     return [run for run in runs if run.reports]
+
+
+def run_from_json(source: str, content: bytes) -> Run:
+    document = parse_json(content)
+    return Run(source, decode(document), hyperparameters.flattened(document.get("hyperparameters")))
+
+
+def read_all(paths: Iterable[str | PathLike[str]]) -> tuple[list[Run], list[Exception]]:
+    """Every run in or below these paths, each once, and why the others cannot be read."""
+    files, runs, errors = dict[Path, Path](), list[Run](), list[Exception]()
+    for path in paths:
+        try:
+            files |= {file.resolve(): file for file in history_files(path)}
+        except FormatError as error:
+            errors.append(error)
+    for file in files.values():
+        try:
+            for run in read_runs(file):
+                known = run.hyperparameters or hyperparameters.beside(file)
+                runs.append(replace(run, hyperparameters=known))
+        except (OSError, FormatError) as error:
+            errors.append(error)
+    return runs, errors
+
+
+def run_names(sources: Sequence[str]) -> list[str]:
+    """Short names that still tell the runs apart.
+
+    >>> run_names(["logs/a/version_0/gendim_history.json", "logs/b/version_0/gendim_history.json"])
+    ['a/version_0', 'b/version_0']
+    """
+    paths = [Path(source).absolute().parts for source in sources]
+    if all(parts[-1].endswith(HISTORY_SUFFIX) and parts[-1] == paths[0][-1] for parts in paths):
+        paths = [parts[:-1] for parts in paths]
+    while all(len(parts) > 1 and parts[0] == paths[0][0] for parts in paths) and paths:
+        paths = [parts[1:] for parts in paths]
+    return ["/".join(parts) for parts in paths]
 
 
 def _checkpoint_runs(path: Path) -> list[Run]:

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 
 from lightning_gendim.pipeline.host import Host
 from lightning_gendim.pipeline.subsets import dataset_indices
+from lightning_gendim.storage.hyperparameters import flattened
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -54,18 +55,18 @@ def _trained_samples(trainer: "Trainer") -> int | None:
 def evaluation_loaders(trainer: "Trainer") -> list[Any]:
     """The loaders of the running stage, in the order of `dataloader_idx`."""
 
-    def flattened(value: Any) -> list[Any]:
+    def listed(value: Any) -> list[Any]:
         value = getattr(value, "flattened", value)  # a CombinedLoader
         items = value
         if isinstance(value, Mapping):
             items = list(value.values())
         if isinstance(items, list | tuple) and any(isinstance(i, DataLoader) for i in items):
-            return [loader for item in items for loader in flattened(item)]
+            return [loader for item in items for loader in listed(item)]
         return [value]
 
     if trainer.testing:
-        return flattened(trainer.test_dataloaders)
-    return flattened(trainer.val_dataloaders)
+        return listed(trainer.test_dataloaders)
+    return listed(trainer.val_dataloaders)
 
 
 def expected_batches(trainer: "Trainer") -> list[float]:
@@ -96,6 +97,14 @@ def will_average_weights(trainer: "Trainer") -> bool:
             # A model with BatchNorm gets them earlier, for one extra epoch.
             return trainer.max_epochs == -1 or trainer.current_epoch <= callback.swa_end
     return False
+
+
+def hyperparameters(trainer: "Trainer") -> dict[str, str]:
+    found: dict[str, str] = {}
+    for owner in (getattr(trainer, "datamodule", None), trainer.lightning_module):
+        if getattr(owner, "_log_hyperparams", False):  # the user may have kept them from loggers
+            found |= flattened(getattr(owner, "hparams_initial", None))
+    return found
 
 
 def log_folders(trainer: "Trainer") -> list[str]:

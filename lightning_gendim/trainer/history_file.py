@@ -29,7 +29,10 @@ class FitStart:
 class HistoryFile:
     """Adds one Trainer call's reports to the file. It holds one fit; any other is moved aside."""
 
-    def __init__(self, path: str, fit: FitStart | None, warner: Warner) -> None:
+    def __init__(
+        self, path: str, fit: FitStart | None, warner: Warner, hyperparameters: dict[str, str]
+    ) -> None:
+        self._hyperparameters = hyperparameters
         self._path, self._fit, self._warner = path, fit, warner
         self._encoded: list[str] = []
         self._unwritten: list[Report] = []
@@ -43,7 +46,8 @@ class HistoryFile:
             self._encoded = list(map(formats.report_json, self._kept(content)))
         brief = [formats.report_json(formats.brief(r)) for r in self._unwritten]
         older = brief[: len(brief) - len(reports)]
-        text = formats.history_json([*self._encoded, *older, *map(formats.report_json, reports)])
+        encoded = [*self._encoded, *older, *map(formats.report_json, reports)]
+        text = formats.history_json(encoded, self._hyperparameters)
         formats.write_atomically(self._path, text)
         self._encoded += brief
         self._unwritten, self._written = [], text.encode()
@@ -63,12 +67,14 @@ class HistoryFile:
         if content is None:
             return []
         try:
-            stored = formats.decode(loading.parse_json(content))
+            stored = loading.run_from_json(self._path, content)
         except formats.FormatError as error:
             message = f"cannot add to {self._path}: {error}. It is now {self._move_aside()}."
             self._warner.warn(self._path, message)
             return []
-        return [as_report(formats.brief(report)) for report in stored]
+        if self._fit is None:  # they are the fit's
+            self._hyperparameters = stored.hyperparameters or self._hyperparameters
+        return [as_report(formats.brief(report)) for report in stored.reports]
 
     def _move_aside(self) -> str:
         """To a name that a search of the folder passes over, so the folder stays one run."""

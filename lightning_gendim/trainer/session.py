@@ -23,7 +23,7 @@ from lightning_gendim.pipeline.training_inputs import TrainingInputs
 from lightning_gendim.report import Report
 from lightning_gendim.storage import formats
 from lightning_gendim.tracing.hooks import close_all_watches
-from lightning_gendim.trainer import facts, loggers, watched
+from lightning_gendim.trainer import artifacts, facts, loggers, watched
 from lightning_gendim.trainer.conclusion import conclusion
 from lightning_gendim.trainer.history import History
 from lightning_gendim.trainer.history_file import FitStart, HistoryFile
@@ -198,10 +198,11 @@ class Session:
         folders = self._log_folders()
         self._history.logged_to(folders)
         for folder in folders:
-            if folder not in self._files:
-                path = os.path.join(folder, self._options.prefix + formats.HISTORY_SUFFIX)
-                self._files[folder] = HistoryFile(path, self._fit, self._warner)
             with self._guard("write the history file", "Check that the log folder is writable."):
+                if folder not in self._files:
+                    path = os.path.join(folder, self._options.prefix + formats.HISTORY_SUFFIX)
+                    settings = facts.hyperparameters(self._trainer)
+                    self._files[folder] = HistoryFile(path, self._fit, self._warner, settings)
                 self._files[folder].add(self._fresh)
 
     def end_evaluation(self) -> None:
@@ -240,6 +241,11 @@ class Session:
                 self._history.send_to_parent()
 
     def _conclude(self) -> None:
+        for logger in self._trainer.loggers:
+            with self._guard(f"give {type(logger).__name__} its artifacts"):
+                artifacts.upload(
+                    self._trainer, logger, self._history.of_this_run, self._options.prefix
+                )
         if self._stage == "fit" and self._options.verbose and not self._trainer.barebones:
             with self._guard("print the summary"):
                 print(conclusion(self._trainer, self._history.of_this_run, self._options.prefix))

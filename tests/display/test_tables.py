@@ -9,7 +9,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from torch import nn
 
 from lightning_gendim.display import frames, plots, tables
-from tests.helpers import analyzed
+from tests.helpers import analyzed, blobs, loader, mlp
 
 AWKWARD = ["a|b", "*c*", "<b>d", "=SUM(1)", "__e__", "$f^$"]
 
@@ -22,22 +22,42 @@ def test_awkward_layer_names_stay_text():
     noted = dataclasses.replace(report, notes=(" ".join(AWKWARD),))
     served = markdown_to_safe_html(tables.as_markdown(noted)).replace("<br>", "")
     page = ElementTree.fromstring(f"<div>{served}</div>")
-    assert [line.split()[0] for line in page.find("pre/code").text.splitlines()][1:-1] == AWKWARD
+    assert [line.split()[0] for line in page.find("pre/code").text.splitlines()][2:-1] == AWKWARD
     assert " ".join(AWKWARD) in [item.text for item in page.iter("li")]
     records = csv.DictReader(io.StringIO(frames.as_csv([("run", [report])])))
     assert [record["name"] for record in records][:4] == ["a|b", "*c*", "<b>d", "'=SUM(1)"]
     assert plots.pixels(report.plot()).std() > 0
 
 
+def test_a_report_leads_with_the_error_and_fits_a_hundred_columns():
+    prefix = "base_model.model.transformer"
+    blocks = nn.Sequential(
+        OrderedDict((f"a_block_with_a_very_long_name_{i}", mlp(8, 8, 8)) for i in range(4))
+    )
+    net = nn.Sequential(OrderedDict(layers=blocks, head=nn.Linear(8, 3)))
+    for part in reversed(prefix.split(".")):
+        net = nn.Sequential(OrderedDict({part: net}))
+    report = analyzed(net, layers=f"{prefix}.layers.*", train_data=loader(*blobs(seed=1)))
+    lines = str(report).splitlines()
+    assert [line.split()[0] for line in lines[1:3]] == ["Error", "Gap"]
+    assert max(map(len, lines)) <= 100
+    assert f"Layers within {prefix}.layers" in lines
+    rows = [line.split() for line in lines if line.startswith(".a_")]
+    assert [row[0][-1] for row in rows] == list("0123")
+    assert rows[0][4] == f"{report.layers[0].label_noise / 2:.1%}"
+    assert lines[-1].startswith("- bound is a loose estimate")
+
+
 def test_the_table_the_frame_and_the_plot():
     report = analyzed()
     text = str(report)
     assert re.search(rf"^output .* {tables.number(report.min_bound)}  best", text, re.M)
-    assert re.search(r"Best layer: output \(3 is [\d.]+% higher\)", text)
+    assert "The least bound is at output." in text
     assert text.isascii()
     frame = report.to_dataframe()
     assert frame.loc["3", "bound"] == report["3"].bound
     assert frame["gap_bound"].isna().all()
     figure = report.plot()
-    assert list(figure.axes[1].lines[0].get_xdata()) == list(frame["dimension"])
+    (axes,) = (axes for axes in figure.axes if axes.get_title().startswith("Intrinsic"))
+    assert list(axes.lines[0].get_xdata()) == list(frame["dimension"])
     assert figure._repr_png_().startswith(b"\x89PNG")

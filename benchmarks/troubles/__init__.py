@@ -1,0 +1,1 @@
+"""Healthy runs and runs with a planted trouble, to judge the findings by."""

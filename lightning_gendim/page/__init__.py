@@ -1,0 +1,1 @@
+"""The dashboard: one page, shown in TensorBoard, in a saved file and in a notebook."""

@@ -1,0 +1,106 @@
+"""The curves of one stage and loader. A chart without data is left out."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lightning_gendim.display.naming import shown
+from lightning_gendim.findings.finding import Series
+from lightning_gendim.findings.verdict import leak_caveat
+from lightning_gendim.results import quantities
+from lightning_gendim.results.quantities import ESTIMATED_ERROR, SHIFT, Display, Quantity
+
+Chart = dict[str, Any]
+_SHARED_CHARTS = {
+    "Error and its certificate": (
+        "The share of held-out samples that the model gets wrong, and an upper limit on the true "
+        "share. Lower is better."
+    ),
+    "Loss": (
+        "A held-out loss that rises while the training loss falls is overfitting; the certificate "
+        "is for the clipped loss. Lower is better."
+    ),
+}
+
+
+def rounded(values: Iterable[float | None]) -> list[float | None]:
+    return [None if value is None else float(f"{value:.4g}") for value in values]
+
+
+def _chart(quantity: Quantity, lines: list[Chart], title: str | None = None) -> list[Chart]:
+    lines = [line for line in lines if any(value is not None for value in line["values"])]
+    if not lines:
+        return []
+    title = title or quantity.title
+    chart = {
+        "id": quantity.name,
+        "title": title,
+        "sentence": _SHARED_CHARTS.get(title, quantity.explanation),
+        "isShare": quantity.is_a_share,
+        "isLog": quantity.log_scale,
+        "includes": quantity.always_in_range,
+        "baseline": quantity.baseline,
+        "lines": lines,
+    }
+    return [chart]
+
+
+def model_charts(series: Series) -> list[Chart]:
+    groups: dict[str, list[Quantity]] = {}
+    for quantity in quantities.in_chart_order(quantities.of_model(Display.CHART)):
+        if quantity.name != "gap_score" or series[-1].gap is None:  # it stands in for the gap
+            groups.setdefault(quantity.chart_title or quantity.title, []).append(quantity)
+    charts = []
+    for title, members in groups.items():
+        lines = [
+            {
+                "name": quantity.title,
+                "isLimit": quantity.name.startswith("certified"),
+                "isAside": quantity.name == "train_loss",
+                "values": rounded(getattr(report, quantity.name) for report in series),
+            }
+            for quantity in members
+        ]
+        for chart in _chart(members[0], lines, title):
+            if any(line["isLimit"] for line in chart["lines"]):
+                chart["caveat"] = leak_caveat(series[-1]).strip()
+            charts.append(chart)
+    return charts
+
+
+def layer_charts(series: Series, names: list[str]) -> list[Chart]:
+    rows = [{row.name: row for row in report.layers} for report in series]
+    charts = []
+    for quantity in quantities.in_chart_order(quantities.of_layers(Display.CHART)):
+        column = shown(quantity, series[-1])
+        lines = [
+            {
+                "layer": depth,
+                "values": rounded(column.value(r[name]) if name in r else None for r in rows),
+            }
+            for depth, name in enumerate(names)
+        ]
+        for chart in _chart(column.quantity, lines):
+            chart["inProfile"] = Display.PROFILE in quantity.shown_in
+            if quantity.name.startswith("certified"):
+                chart["caveat"] = leak_caveat(series[-1]).strip()
+            charts.append(chart)
+    return charts
+
+
+def unlabeled_charts(series: Series, names: list[str]) -> list[Chart]:
+    sets = [{result.name: result for result in report.unlabeled} for report in series]
+    estimates, shifts = [], []
+    for key in sets[-1]:
+        results = [by_name.get(key) for by_name in sets]
+        values = rounded(result.estimated_error if result else None for result in results)
+        estimates.append({"name": key, "values": values})
+        lines = [
+            {"layer": depth, "values": rounded(r.shift.get(name) if r else None for r in results)}
+            for depth, name in enumerate(names)
+        ]
+        shifts += _chart(SHIFT, lines, f"Shift of {key}")
+    charts = _chart(ESTIMATED_ERROR, estimates)
+    for chart in charts:
+        errors = rounded(report.error for report in series)
+        chart["lines"].append({"name": "held out, measured", "isAside": True, "values": errors})
+    return charts + shifts

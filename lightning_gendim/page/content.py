@@ -1,0 +1,106 @@
+"""All that the page shows of one run, as plain values. The page itself only draws."""
+
+import math
+from typing import Any
+
+from lightning_gendim.display import tables
+from lightning_gendim.display.comparison import Standing
+from lightning_gendim.display.naming import common_prefix, short_names
+from lightning_gendim.findings.diagnosis import diagnose, findings_of, series_name
+from lightning_gendim.findings.finding import Series
+from lightning_gendim.findings.verdict import best_report, series_of, verdict
+from lightning_gendim.page import charts
+from lightning_gendim.results.records import ReportData
+from lightning_gendim.storage.loading import Run
+
+_MOST_CLASSES = 100
+_SUSPECTS = {
+    "leak": (
+        "Held-out inputs found in the training data",
+        "A score of 1 is a copy, and less a near-copy. Remove them from one of the two sets.",
+    ),
+    "mislabeled": (
+        "Labels worth a look",
+        "Mistakes that the model is sure of, worst first: either the label or the model is wrong.",
+    ),
+}
+
+
+def run_content(run: Run) -> dict[str, Any]:
+    findings = diagnose(run.reports)
+    standing = Standing.of(run.source, run, findings)
+    return {
+        "hyperparameters": run.hyperparameters,
+        "cells": standing.cells(),
+        "order": [value if math.isfinite(value) else 1e300 for value in standing.order],
+        "series": list(map(_series_content, series_of(run.reports))),
+    }
+
+
+def _series_content(series: Series) -> dict[str, Any]:
+    if series[-1].stage != "fit":
+        series = series[-1:]
+    latest, best = series[-1], best_report(series)
+    names, texts = list(latest), dict[str, int]()
+    return {
+        "name": series_name(series),
+        "isFit": latest.stage == "fit",
+        "findings": list(map(vars, findings_of(series))),
+        "verdict": verdict(series),
+        "keep": next((index for index, report in enumerate(series) if report is best), None),
+        "epochs": [report.epoch for report in series],
+        "steps": [report.step for report in series],
+        "layers": [{"name": name, "short": short} for name, short in short_names(latest).items()],
+        "prefix": common_prefix(latest)[:-1],
+        "modelCharts": charts.model_charts(series),
+        "layerCharts": charts.layer_charts(series, names),
+        "unlabeledCharts": charts.unlabeled_charts(series, names),
+        "unlabeled": list(map(tables.set_line, latest.unlabeled)),
+        "validations": [_validation(report, names, texts) for report in series],
+        "texts": list(texts),
+        "tables": [*_suspect_tables(latest), *_class_tables(latest)],
+    }
+
+
+def _validation(report: ReportData, names: list[str], texts: dict[str, int]) -> dict[str, Any]:
+    """Notes repeat, so each is a number in `texts`."""
+    terms = [report.terms(name) if name in report else None for name in names]
+    marks = tables.marks(report)
+    for row in report.layers:
+        if row.collapsed:
+            marks[row.name].append("collapsed")
+    return {
+        "title": tables.title(report),
+        "error": report.error if report.example_error is None else report.example_error,
+        "terms": [parts and charts.rounded(parts.values()) for parts in terms],
+        "marks": [marks[name] for name in names],
+        "notes": [texts.setdefault(note, len(texts)) for note in tables.notes_of(report)],
+    }
+
+
+def _suspect_tables(report: ReportData) -> list[dict[str, Any]]:
+    found = []
+    for kind, (title, sentence) in _SUSPECTS.items():
+        rows = [
+            [str(s.index), tables.whole(s.label), tables.whole(s.predicted), f"{s.score:.3f}"]
+            for s in report.suspects
+            if s.kind == kind
+        ]
+        headings = ["index", "label", "predicted", "score"]
+        if rows:
+            found.append({"title": title, "sentence": sentence, "headings": headings, "rows": rows})
+    return found
+
+
+def _class_tables(report: ReportData) -> list[dict[str, Any]]:
+    table = tables.class_table(report, _MOST_CLASSES)
+    if table is None:
+        return []
+    return [
+        {
+            "title": table.title,
+            "sentence": "By their mean held-out loss. Lower is better.",
+            "headings": [heading.text for heading in table.headings[:-1]],
+            "rows": [row[:-1] for row in table.rows],
+        }
+    ]

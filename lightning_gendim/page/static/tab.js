@@ -1,0 +1,51 @@
+// The page as a TensorBoard tab. It opens on the latest run, and follows a running fit.
+
+const POLL_MILLISECONDS = 3000;
+
+async function fetched(route) {
+  const response = await fetch(new URL(route, import.meta.url));
+  if (!response.ok) throw new Error(`status ${response.status}`);
+  return response.json();
+}
+
+function followTensorBoardsTheme() {
+  const body = parent.document.body;
+  const follow = () => document.documentElement.classList.toggle("dark", body.classList.contains("dark-mode"));
+  new MutationObserver(follow).observe(body, { attributeFilter: ["class"] });
+  follow();
+}
+
+// Fetches the runs whose files have changed.
+async function latestState(known) {
+  const listing = await fetched("runs");
+  const runs = await Promise.all(listing.runs.map(async (entry) => {
+    const kept = known.find(({ id, stamp }) => id === entry.id && stamp === entry.stamp);
+    return kept ?? { ...(await fetched(`run?id=${encodeURIComponent(entry.id)}`)), ...entry, name: entry.id };
+  }));
+  return { runs: runs.sort((a, b) => b.changed - a.changed), problems: listing.problems };
+}
+
+export async function render() {
+  document.head.append(html("link", { rel: "stylesheet", href: new URL("page.css", import.meta.url) }));
+  followTensorBoardsTheme();
+  const page = new Page(document.body);
+  let state = { runs: [], problems: [] }, drawn = null;
+  for (;;) {
+    // Drawing would take the slider from under the pointer.
+    const isBusy = document.hidden || document.querySelector("main :active");
+    if (!isBusy || drawn === null) {
+      try {
+        state = await latestState(state.runs);
+      } catch (error) {
+        state.problems = [`TensorBoard does not answer (${error.message}). This is what it sent last.`];
+      }
+      const key = JSON.stringify([state.runs.map(({ id, stamp }) => [id, stamp]), state.problems]);
+      if (key !== drawn) {
+        const damaged = state.runs.filter((run) => run.problem).map((run) => `${run.name}: ${run.problem}.`);
+        page.show(state.runs.filter((run) => !run.problem), [...state.problems, ...damaged]);
+        drawn = key;
+      }
+    }
+    await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
+  }
+}

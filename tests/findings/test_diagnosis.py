@@ -1,0 +1,125 @@
+import dataclasses
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+
+from lightning_gendim import GeneralizationMonitor, diagnose, load_history
+from tests.helpers import ROOT, Wrapped, analyzed, blobs, digits, fit, loader, mlp, one_warning
+
+
+def on_digits(*callbacks, noise=0.0, held=lambda x: x, step=None, options=(), **settings):
+    x, y = digits()
+    noisy = torch.where(torch.rand(600) < noise, torch.randint(10, (600,)), y[:600])
+    monitor = GeneralizationMonitor(**{"train_data": "trainer", **dict(options)})
+    module = Wrapped(mlp(64, 128, 128, 128, 10), *filter(None, [step]))
+    train, val = loader(x[:600], noisy, batch_size=64, shuffle=True), loader(held(x[600:]), y[600:])
+    fit(monitor, *callbacks, module=module, train=train, val=val, **settings)
+    return monitor, {finding.kind: finding for finding in monitor.findings}
+
+
+def test_a_healthy_fit_says_so_and_names_the_epoch_and_the_layers(capsys):
+    monitor, found = on_digits(max_epochs=5, logger=TensorBoardLogger("my logs"))
+    printed, best = capsys.readouterr().out, min(monitor.history, key=lambda r: r.certified_error)
+    assert found == {}
+    assert "No findings." in printed
+    assert f"Keep epoch {best.epoch}: error {best.error:.1%}" in printed
+    assert f"certified at most {best.certified_error:.1%}" in printed
+    assert f"least bound is at {monitor.report.best_layer}" in printed
+    assert f"Take features from {monitor.report.best_probe_layer}" in printed
+    assert "tensorboard --logdir 'my logs/lightning_logs/version_0'" in printed
+    assert len(printed.splitlines()) < 8
+
+
+def test_verbose_false_prints_nothing(capsys):
+    fit(GeneralizationMonitor(verbose=False))
+    assert capsys.readouterr().out == ""
+
+
+def test_memorised_noise_is_overfitting_and_an_inner_layer_is_better():
+    settings = {"max_epochs": 80, "check_val_every_n_epoch": 8, "logger": CSVLogger(".")}
+    monitor, found = on_digits(noise=0.4, **settings)
+    history = monitor.history
+    assert list(found) == ["overfitting", "better_layer"]
+    least = min(history, key=lambda report: report.held_out_loss)
+    best = min(history, key=lambda report: report.certified_error)
+    assert found["overfitting"].epoch == least.epoch + 8
+    assert f"Keep epoch {best.epoch}." in found["overfitting"].advice
+    assert found["better_layer"].layer == "net.1"
+    assert diagnose(load_history("lightning_logs")) == monitor.findings
+
+    newer = {"decisions": None, "overlap": None, "held_out_loss_stderr": None}
+    unprobed = dict.fromkeys(
+        ("probe_error", "certified_probe_error", "probe_gap", "effective_rank")
+    )
+    released = [
+        dataclasses.replace(
+            r, layers=tuple(dataclasses.replace(row, **unprobed) for row in r.layers), **newer
+        )
+        for r in history
+    ]
+    assert [(f.kind, f.layer) for f in diagnose(released)] == [("overfitting", None)]
+
+
+def test_a_released_history_is_diagnosed():
+    assert diagnose(load_history(ROOT / "tests/fixtures/history-v1.json")) == diagnose([]) == []
+
+
+def test_a_layer_that_dies_warns_once_at_once_and_the_summary_offers_no_dead_features():
+    def kill(trainer, module):
+        if trainer.current_epoch == 2:
+            module.net[2].bias.data -= 1000
+
+    with one_warning("collapse: Layer net.3 gives the same vector for every input since epoch 2"):
+        _, found = on_digits(LambdaCallback(on_train_epoch_start=kill), max_epochs=5)
+    assert [(f.kind, f.layer, f.epoch) for f in found.values()] == [("collapse", "net.3", 2)]
+
+
+def test_a_dead_network_has_no_best_probe():
+    net = mlp()
+    net[2].bias.data -= 1000
+    report = analyzed(net, loader(torch.randn(400, 8), torch.randint(3, (400,))))
+    assert report.best_probe_layer is not None
+    assert "No layer's features predict the labels" in str(report)
+    assert "best probe" not in str(report)
+    assert [finding.kind for finding in diagnose(report)] == ["collapse"]
+
+
+def test_self_supervision_without_negative_pairs_collapses():
+    def step(module, batch):
+        return -F.cosine_similarity(
+            *(module.net(F.dropout(batch[0], 0.3)) for _ in range(2))
+        ).mean()
+
+    with one_warning("effective rank"):
+        _, found = on_digits(step=step, options={"train_data": None}, max_epochs=4)
+    assert "negative pairs" in found["collapse"].advice
+
+
+def test_a_binary_classifiers_low_rank_is_no_collapse():
+    monitor, (x, y) = GeneralizationMonitor(), blobs(600, classes=2)
+    data = {"train": loader(x[:400], y[:400]), "val": loader(x[400:], y[400:])}
+    fit(monitor, module=Wrapped(mlp(8, 64, 64, 64, 2)), max_epochs=5, **data)
+    assert monitor.report["net.5"].effective_rank < 4
+    assert monitor.findings == []
+
+
+def test_held_out_inputs_that_are_prepared_in_another_way_are_a_shift():
+    _, found = on_digits(held=lambda x: x - 0.3, max_epochs=2)
+    assert (found["shift"].layer, found["shift"].epoch) == ("net.1", 0)
+    assert re.search(r"lie \d\.\d\d times as far", found["shift"].message)
+
+
+@pytest.mark.parametrize("n", [100, 1000])
+def test_a_rise_counts_only_beyond_its_sampling_error(n):
+    report = dataclasses.replace(
+        analyzed(), stage="fit", held_out_loss_stderr=n**-0.5, decisions=None
+    )
+    losses = enumerate([0.9, 0.5, 0.55, 0.6, 0.65])
+    history = [
+        dataclasses.replace(report, epoch=t, step=t, held_out_loss=loss) for t, loss in losses
+    ]
+    assert ("overfitting" in [finding.kind for finding in diagnose(history)]) is (n == 1000)
