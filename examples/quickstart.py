@@ -1,18 +1,16 @@
-"""Train a small classifier on scikit-learn's bundled digits, with the monitor on."""
+"""Train on scikit-learn's digits with a fifth of the labels random, and see what is found."""
 
-import os
-import shutil
-import sys
+from pathlib import Path
 
 import lightning as L
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_gendim import GeneralizationMonitor
+from lightning_gendim import GeneralizationMonitor, dashboard
 
 
 class Classifier(L.LightningModule):
@@ -40,31 +38,25 @@ class Classifier(L.LightningModule):
 def main() -> None:
     L.seed_everything(0)
     images, labels = load_digits(return_X_y=True)
-    digits = TensorDataset(torch.tensor(images / 16).float(), torch.tensor(labels))
-    train, validation = random_split(digits, [0.5, 0.5])
+    order = torch.randperm(len(labels))
+    x, x_held = torch.tensor(images / 16).float()[order].chunk(2)
+    y, y_held = torch.tensor(labels)[order].chunk(2)
+    y = torch.where(torch.rand(len(y)) < 0.2, torch.randint_like(y, 10), y)
 
     monitor = GeneralizationMonitor(train_data="trainer")
     trainer = L.Trainer(
-        max_epochs=30,
+        max_epochs=100,
+        check_val_every_n_epoch=4,
         devices=1,
         log_every_n_steps=10,
-        callbacks=[
-            monitor,
-            EarlyStopping("gendim/certified_error", patience=8),
-            ModelCheckpoint(monitor="gendim/certified_error"),
-        ],
+        callbacks=[monitor, ModelCheckpoint(monitor="gendim/certified_error")],
     )
-    trainer.fit(Classifier(), DataLoader(train, 32, shuffle=True), DataLoader(validation, 256))
+    train = DataLoader(TensorDataset(x, y), 32, shuffle=True)
+    trainer.fit(Classifier(), train, DataLoader(TensorDataset(x_held, y_held), 256))
 
-    print(f"\n{monitor.report}\n")
-    print(f"Best layer: {monitor.report.best_layer}")
-    print(f"See the curves with: {tensorboard_command()} --logdir lightning_logs")
-
-
-def tensorboard_command() -> str:
-    """`make demo` installs into an environment that is not on the PATH."""
-    beside_python = shutil.which("tensorboard", path=os.path.dirname(sys.executable))
-    return beside_python or "tensorboard"
+    page = Path("lightning_logs/demo.html")
+    dashboard(monitor.history).save(page)
+    print(f"Or open this in a browser: {page.absolute().as_uri()}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_unexpected_monitor_warning(caplog):
+def _no_unexpected_monitor_warning(caplog, request):
     """The monitor turns its faults into warnings, which would let a broken path pass."""
     import warnings
 
@@ -36,6 +36,8 @@ def _no_unexpected_monitor_warning(caplog):
 
     with warnings.catch_warnings():
         warnings.simplefilter("error", GeneralizationWarning)
+        if request.node.get_closest_marker("trains_on_held_out_data"):
+            warnings.filterwarnings("ignore", "lightning_gendim: leak")
         yield
     logged = [r for r in caplog.get_records("call") if r.name == "lightning_gendim"]
     assert not [record.getMessage() for record in logged if record.levelno >= logging.WARNING]

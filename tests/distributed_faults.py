@@ -13,7 +13,7 @@ from lightning_gendim import GeneralizationMonitor, GeneralizationWarning
 from lightning_gendim.capture import collector
 from lightning_gendim.pipeline import gathering, merging, ranks, reporting
 from lightning_gendim.trainer import connecting, distribution, facts
-from tests.helpers import Wrapped, loader, trainer
+from tests.helpers import Wrapped, blobs, loader, trainer
 
 # Where memory can run out, and at which calls: early in a validation it is the offers that
 # travel, then the samples, and last the measured rows and the report.
@@ -48,7 +48,7 @@ def observed(validations=1):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         runner = trainer(monitor, strategy="ddp", devices=2, **settings)
-        runner.fit(module, loader(), loader(batch_size=100))
+        runner.fit(module, loader(*blobs(seed=1)), loader(batch_size=100))
     return {
         "reports": [report.to_dict() for report in monitor.history],
         "warnings": [str(w.message) for w in caught if w.category is GeneralizationWarning],

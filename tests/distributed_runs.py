@@ -73,6 +73,21 @@ def whole_fit():
     return {"fit": monitor.report.to_dict(), "alone": alone.to_dict()}
 
 
+def leaking_loader():
+    (x, y), (train_x, train_y) = blobs(201), blobs(seed=1)
+    x[50:80], y[50:80] = train_x[:30], train_y[:30]
+    y[:5] = (y[:5] + 1) % 3
+    return loader(x, y, batch_size=20)
+
+
+def leak_and_new_data():
+    options = {"unlabeled_data": loader(3 * blobs(seed=4)[0]), "max_samples": 128}
+    monitor, module = GeneralizationMonitor(**options), Wrapped()
+    fit(monitor, module=module, val=leaking_loader(), max_epochs=8, **DDP)
+    alone = analyzed(module, leaking_loader(), **options)
+    return {"leak": monitor.report.to_dict(), "leak, alone": alone.to_dict()}
+
+
 def empty_loader_on_second_rank():
     roll_call.PATIENCE = timedelta(seconds=1)
     module = Wrapped()
@@ -92,7 +107,7 @@ def metrics():
 
 
 def main():
-    results = {"unconnected": unconnected()} | whole_fit()
+    results = {"unconnected": unconnected()} | whole_fit() | leak_and_new_data()
     results |= {
         "jacobian": validate(odd_loader(), lipschitz="jacobian"),
         "no batches": validate(DataLoader(OnFirstRank(), 20)),

@@ -75,6 +75,7 @@ def images(n=64):
         (Encoder, sentences),
     ],
 )
+@pytest.mark.trains_on_held_out_data
 def test_training_is_bit_identical(make_net, make_data):
     def run(**options):
         L.seed_everything(0)

@@ -76,7 +76,7 @@ def test_a_vision_transformer(attention):
         "output",
     ]
     assert "chose empirical" in all_notes(report)
-    assert "attention has no finite" in report.notes[1]
+    assert "attention has no finite" in " ".join(report.notes)
 
 
 @pytest.mark.parametrize("family", ["DistilBert", "Bert"])

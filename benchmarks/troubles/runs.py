@@ -94,6 +94,8 @@ def history(run: Run, data: Path) -> list[Report]:
     options: dict[str, Any] = {"max_samples": 1024, "verbose": False}
     if draw.random() < 0.6:
         options["train_data"] = "trainer"
+    if run.family == "self-supervised":  # the monitor cannot repeat a step's random views
+        options["forward_fn"] = lambda module, batch: module.net(small_nets.jittered(batch[0]))
     if run.trouble == "overfitting":
         noise = draw.choice((0.1, 0.2))
         y, y_held = with_random_labels(y, noise), with_random_labels(y_held, noise)

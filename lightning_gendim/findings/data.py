@@ -8,7 +8,7 @@ from lightning_gendim.results.records import LayerResult, ReportData
 
 _FEWEST_WRONG_LABELS = 0.005
 _LEVEL = 0.6
-_SMALLEST_SHIFT, _BY_AUGMENTATION = 0.08, 0.3
+_SMALLEST_SHIFT, _BY_AUGMENTATION = 0.08, 0.75
 
 
 def leak(series: Series) -> Finding | None:

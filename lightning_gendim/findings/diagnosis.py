@@ -41,11 +41,14 @@ def diagnose(reports: Iterable[ReportData] | ReportData) -> list[Finding]:
 def findings_of(series: Series) -> list[Finding]:
     if series[-1].stage != "fit":  # these need not be of one model
         series = series[-1:]
-    collapsed = collapse(series)
+    collapsed, differences = (
+        collapse(series),
+        [data.mislabeled(series), data.training_shift(series)],
+    )
     found = [data.leak(series), collapsed]
     if collapsed is None:  # which explains a rising loss, and any lead of an earlier layer
-        found.append(overfitting(series))
-    found += [data.mislabeled(series), data.training_shift(series), *data.unlabeled_shifts(series)]
+        found.append(overfitting(series, sets_differ=any(differences)))
+    found += [*differences, *data.unlabeled_shifts(series)]
     if collapsed is None:
         found.append(better_layer(series))
     return list(filter(None, found))

@@ -19,10 +19,15 @@ _CLEAR_PROBE_GAP = _CLEAR_LEAD = 0.05
 _REMEDY = "more data, augmentation or weight decay."
 
 
-def overfitting(series: Series) -> Finding | None:
+def overfitting(series: Series, *, sets_differ: bool) -> Finding | None:
+    """Where the held-out data has other inputs or wrong labels, that explains a gap."""
     scored = [report for report in series if report.held_out_loss is not None]
-    found = scored and (_risen_loss(scored) or _growing_gap(scored))
-    if not found:
+    if not scored:
+        return None
+    found = _risen_loss(scored)
+    if found is None and not sets_differ:
+        found = _growing_gap(scored)
+    if found is None:
         return None
     began, message = found
     layer, latest = _first_memorising_layer(scored[-1]), scored[-1]

@@ -55,7 +55,7 @@ def verdict(series: Series) -> list[str]:
         lines.append(_checkpoint_line(best, series))
     if best is None or best is series[-1]:
         return [*lines, layer_line(series[-1])]
-    return [*lines, f"At the end: {layer_line(series[-1], capital=False)}"]
+    return [*lines, layer_line(series[-1], " at the end")]
 
 
 def _checkpoint_line(best: ReportData, series: Series) -> str:
@@ -70,12 +70,10 @@ def _checkpoint_line(best: ReportData, series: Series) -> str:
     return f"{start} {error}, certified at most {best.certified_error:.1%}.{leak_caveat(best)}"
 
 
-def layer_line(report: ReportData, *, capital: bool = True) -> str:
-    text = f"the least bound is at {report.best_layer}"
+def layer_line(report: ReportData, when: str = "") -> str:
+    text = f"Best layer{when}: {report.best_layer} (least bound)"
     if report.best_layer is None:
-        text = "no layer has a bound"
-    if capital:
-        text = text[0].upper() + text[1:]
+        text = "No layer has a bound"
     name = useful_probe_layer(report)
     if name is None and report.best_probe_layer is not None:
         return f"{text}. No layer's features predict the labels."

@@ -141,7 +141,7 @@ class ReportData:
     example_error: float | None = None
     includes_input: bool = False
     unlabeled: tuple[UnlabeledResult, ...] = ()
-    suspects: tuple[Suspect, ...] = ()
+    suspects: tuple[Suspect, ...] = field(default=(), compare=False)  # older reports lose theirs
     overlap: Overlap | None = None
     decisions: Decisions | None = None
     held_out_loss_stderr: float | None = None

@@ -25,7 +25,7 @@ def upload(trainer: "Trainer", logger: Any, reports: Sequence[Report], prefix: s
         return
     run = Run(str(logger.version), list(reports), facts.hyperparameters(trainer))
     with tempfile.TemporaryDirectory() as folder:
-        for name, text in _files(run, prefix).items():
+        for name, text in _files(run).items():
             Path(folder, name).write_text(text, encoding="utf-8")
         if is_wandb:
             _to_wandb(logger.experiment, Path(folder), prefix)
@@ -33,7 +33,7 @@ def upload(trainer: "Trainer", logger: Any, reports: Sequence[Report], prefix: s
             logger.experiment.log_artifacts(logger.run_id, folder, prefix)
 
 
-def _files(run: Run, prefix: str) -> dict[str, str]:
+def _files(run: Run) -> dict[str, str]:
     newest = latest(run.reports)
     kept = [r if any(r is new for new in newest) else formats.brief(r) for r in run.reports]
     history = formats.history_json(list(map(formats.report_json, kept)), run.hyperparameters)
@@ -41,7 +41,7 @@ def _files(run: Run, prefix: str) -> dict[str, str]:
         "page.html": as_document([run]),
         "report.txt": "\n\n".join([summary(run.reports), *map(as_text, newest)]) + "\n",
         "table.csv": as_csv([(run.source, newest)]),
-        prefix + formats.HISTORY_SUFFIX: history,
+        "history.json": history,  # under its usual name, a file store would hold the run twice
     }
 
 
@@ -52,5 +52,3 @@ def _to_wandb(run: Any, folder: Path, prefix: str) -> None:
     artifact = wandb.Artifact(name, type="gendim")
     artifact.add_dir(str(folder))
     run.log_artifact(artifact)
-    page = (folder / "page.html").read_text(encoding="utf-8")
-    run.log({f"{prefix}/page": wandb.Html(page, inject=False)})

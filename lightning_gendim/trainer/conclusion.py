@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import shutil
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -21,10 +23,19 @@ def conclusion(trainer: "Trainer", reports: Sequence[Report], prefix: str) -> st
 def _how_to_look(trainer: "Trainer") -> str:
     for logger in trainer.loggers:
         if facts.is_a(logger, "TensorBoardLogger") and logger.log_dir:
-            return f"Dashboard: tensorboard --logdir {_short(logger.log_dir)} (the GENDIM tab)"
+            command = f"{_command('tensorboard')} --logdir {_short(logger.log_dir)}"
+            return f"Dashboard, in the GENDIM tab of: {command}"
     if folders := facts.log_folders(trainer):
-        return f"Dashboard: gendim report {_short(folders[0])} -o page.html"
+        return f"Dashboard: {_command('gendim')} report {_short(folders[0])} -o page.html"
     return 'Dashboard: lightning_gendim.dashboard(monitor.history).save("page.html")'
+
+
+def _command(name: str) -> str:
+    """This environment's own, which need not be on the PATH: another would lack the tab."""
+    own = shutil.which(name, path=os.path.dirname(sys.executable))
+    if own is None or own == shutil.which(name):
+        return name
+    return _short(own)
 
 
 def _short(folder: str) -> str:

@@ -45,6 +45,7 @@ def test_a_part_inside_another_is_charged_once(monkeypatch):
     assert seconds == {"inner": 4, "outer": 5}
 
 
+@pytest.mark.trains_on_held_out_data
 def test_every_timed_place_runs_and_every_step_of_a_validation_is_timed(monkeypatch):
     monkeypatch.setattr(timing, "clock", itertools.count().__next__)
     places = {place: [place] for part in PARTS.values() for place in part}
@@ -53,4 +54,4 @@ def test_every_timed_place_runs_and_every_step_of_a_validation_is_timed(monkeypa
     assert ticks.keys() == places.keys()
     assert min(by_part.values()) > 0
     untimed = {name for name in vars(Session) if name[0] != "_" and (Session, name) not in places}
-    assert untimed == {"start_training", "finish", "abandon"}  # once a run
+    assert untimed == {"start_training", "finish", "abandon", "see_training_batch"}

@@ -350,6 +350,7 @@ def test_a_dice_loss_gives_the_error_of_its_softmax():
     assert_scores(validated(net, loader(x, y), dice), net(x).movedim(1, -1), y)
 
 
+@pytest.mark.trains_on_held_out_data
 def test_a_padded_transformer_encoder_trains_bit_identically_as_a_tagger():
     class Tagger(Encoder):
         def forward(self, ids):

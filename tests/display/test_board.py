@@ -1,9 +1,4 @@
-import contextlib
-import os
 import re
-import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,6 +8,7 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from lightning_gendim import GeneralizationMonitor
 from lightning_gendim.display import board
+from tests.browser import browser_page, running_tensorboard
 from tests.helpers import ROOT, Wrapped, events, fit, loader, mlp, names
 
 
@@ -88,7 +84,7 @@ def test_the_layout_overlays_the_layers_and_keeps_the_users(moment):
     layout = served_layout(run)
     assert {"Mine", "gendim: layers", "other: layers"} <= set(layout)
     assert layout["Mine"]["b"].margin.series[0].upper == "high"
-    assert len(layout["gendim: layers"]) == 5
+    assert len(layout["gendim: layers"]) == 8
     for chart in layout["gendim: layers"].values():
         matched = [
             t for t in run.Tags()["scalars"] if any(re.match(p, t) for p in chart.multiline.tag)
@@ -109,33 +105,13 @@ def test_a_thousand_classes_make_no_more_curves():
     assert "fewer than 8 kept samples: 970" in text
 
 
-@contextlib.contextmanager
-def running_tensorboard(folder):
-    command = [sys.executable, "-m", "tensorboard.main", "--logdir", folder, "--load_fast=false"]
-    command += ["--host", "127.0.0.1", "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            addresses = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in server.stderr)
-            yield next(filter(None, addresses))[0]
-        finally:
-            server.kill()
-
-
 @pytest.mark.browser
-def test_a_real_browser_shows_the_dashboard():
-    chromium = (
-        os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-    )
-    if chromium is None:
-        pytest.skip("needs Chromium on PATH, or its path in CHROMIUM")
-    from playwright.sync_api import expect, sync_playwright
+def test_a_real_browser_shows_the_stock_tabs():
+    from playwright.sync_api import expect
 
     logged_fit(GeneralizationMonitor())
-    expect.set_options(timeout=60_000)
-    with running_tensorboard("logs") as address, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-        page = browser.new_page(viewport={"width": 1500, "height": 1000})
-        page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+    with running_tensorboard("logs", "--load_fast=false") as address, browser_page() as page:
+        address = address.rstrip("/")
         page.goto(f"{address}/#custom_scalars")
         chart = page.locator("tf-custom-scalar-multi-line-chart-card", has_text="Bound (log10)")
         expect(chart.locator(".match-list-entry")).to_have_count(3)
@@ -145,7 +121,6 @@ def test_a_real_browser_shows_the_dashboard():
         expect(
             page.locator("tf-image-loader", has_text="gendim/depth").locator("img")
         ).to_be_visible()
-        browser.close()
 
 
 def test_the_charts_find_the_curves_of_a_logger_with_a_prefix():

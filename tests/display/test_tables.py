@@ -52,7 +52,7 @@ def test_the_table_the_frame_and_the_plot():
     report = analyzed()
     text = str(report)
     assert re.search(rf"^output .* {tables.number(report.min_bound)}  best", text, re.M)
-    assert "The least bound is at output." in text
+    assert "Best layer: output (least bound)." in text
     assert text.isascii()
     frame = report.to_dataframe()
     assert frame.loc["3", "bound"] == report["3"].bound

@@ -30,11 +30,11 @@ def logged(key):
     return [event.value for event in events.Scalars(key)]
 
 
-def test_quickstart(run_example):
-    report, printed = run_example("quickstart.py")
-    assert report.error < report.certified_error < 0.1
-    assert f"Best layer: {report.best_layer}" in printed
+def test_quickstart_ends_in_a_finding_and_a_page(run_example):
+    _, printed = run_example("quickstart.py")
+    assert "- overfitting: The held-out loss has risen" in printed
     assert "--logdir lightning_logs" in printed
+    assert "Keep epoch" in Path("lightning_logs/demo.html").read_text(encoding="utf-8")
 
 
 def test_a_probe_beats_the_network_that_memorised_noisy_labels(run_example):
@@ -58,6 +58,7 @@ def test_the_cli_with_yaml(run_example):
     assert report.gap is not None
 
 
+@pytest.mark.trains_on_held_out_data
 def test_the_cnn(run_example):
     images = np.random.default_rng(0).integers(256, size=(100, 32, 32, 3), dtype=np.uint8)
     labels = np.arange(100) % 10

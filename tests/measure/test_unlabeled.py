@@ -65,7 +65,7 @@ def test_unchanged_data_and_other_class_shares_are_told_apart():
     truth = error_of(net, x[3000:][mostly_hard], y[3000:][mostly_hard])
     assert truth > report.error + 0.05
     assert skewed.change == "class_shares"
-    assert skewed.estimated_error == pytest.approx(truth, abs=0.04)
+    assert abs(skewed.estimated_error - truth) < 3 * (truth * (1 - truth) / skewed.n) ** 0.5
 
 
 def test_chance_alone_seldom_passes_for_a_change():

@@ -71,6 +71,19 @@ def test_labelled_tokens_give_the_single_process_numbers(ranks, name):
     assert together.certified_error == pytest.approx(alone.certified_error)
 
 
+def test_leaks_suspects_and_estimates_cover_all_ranks(ranks):
+    together, alone = shared_report(ranks, "leak"), shared_report(ranks, "leak, alone")
+    assert together.leaked == 30 / 201
+    assert [s.index for s in together.suspects if s.kind == "leak"] == list(range(50, 80))
+    mislabeled = [s.index for s in together.suspects if s.kind == "mislabeled"]
+    assert mislabeled == [s.index for s in alone.suspects]
+    assert set(range(5)) <= set(mislabeled)
+    assert together.decisions == alone.decisions
+    (ours,), (theirs,) = together.unlabeled, alone.unlabeled
+    assert ours.estimated_error == pytest.approx(theirs.estimated_error)
+    assert ours.shift == pytest.approx(theirs.shift, 1e-4)
+
+
 def test_a_rank_without_batches(ranks):
     assert shared_report(ranks, "no batches").n == 200
     assert ranks[1]["empty loader"] is None

@@ -81,6 +81,7 @@ def with_a_deep_closure():
         lambda: DataLoader(Transformed(LazyFile()), 32, num_workers=1),
     ],
 )
+@pytest.mark.trains_on_held_out_data
 def test_data_sets_with_state_of_their_own_train_the_same(make):
     def weights(*callbacks):
         return fit(*callbacks, train=make(), max_epochs=2).lightning_module.state_dict()
@@ -93,6 +94,7 @@ def test_data_sets_with_state_of_their_own_train_the_same(make):
 @pytest.mark.parametrize(
     ("sampler", "limit"), [(None, 2), (WeightedRandomSampler([1] * 64 + [0] * 136, 200), 1.0)]
 )
+@pytest.mark.trains_on_held_out_data
 def test_the_training_loss_is_over_samples_that_were_trained_on(sampler, limit):
     monitor = GeneralizationMonitor(train_data="trainer")
     net = fit(monitor, train=loader(sampler=sampler), limit_train_batches=limit).lightning_module
@@ -148,6 +150,7 @@ class Resumable(IterableDataset):
         lambda: loader(shuffle=True, num_workers=1, persistent_workers=True),
     ],
 )
+@pytest.mark.trains_on_held_out_data
 def test_reading_the_trainers_loader_does_not_change_training(make):
     def weights(*callbacks):
         runner = fit(*callbacks, module=Wrapped(), train=make(), max_epochs=2, val_check_interval=2)

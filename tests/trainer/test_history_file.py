@@ -21,7 +21,7 @@ def into(folder):
 
 def fitted(folder, epochs, *callbacks, monitor=None, **settings):
     monitor = monitor or GeneralizationMonitor()
-    settings = {"train": SMALL, "val": SMALL, "max_epochs": epochs, **settings}
+    settings = {"train": loader(*blobs(48, seed=1)), "val": SMALL, "max_epochs": epochs, **settings}
     return monitor, fit(monitor, *callbacks, logger=into(folder), **settings)
 
 

@@ -81,16 +81,31 @@ def test_the_history_does_not_spoil_mlflows_file_store(tmp_path):
     assert load_history(tmp_path / "runs") == monitor.history
     (run,) = logger.experiment.search_runs([logger.experiment_id])
     assert run.info.status == "FINISHED"
+    folder = Path(logger.experiment.download_artifacts(logger.run_id, "gendim"))
+    assert_artifacts({file.name: file for file in folder.iterdir()}, monitor)
 
 
-def test_offline_wandb_gets_the_released_keys(tmp_path):
+def assert_artifacts(files, monitor):
+    assert load_history(files["history.json"]) == monitor.history
+    assert str(monitor.report) in files["report.txt"].read_text(encoding="utf-8")
+    assert "certified_error" in files["table.csv"].read_text(encoding="utf-8")
+    assert "Keep epoch 0" in files["page.html"].read_text(encoding="utf-8")
+
+
+def test_offline_wandb_gets_the_released_keys_and_the_artifacts(tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
     settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, disable_git=True)
     logger = WandbLogger(save_dir=tmp_path, offline=True, project="trial", settings=settings)
     monitor = GeneralizationMonitor([nn.Tanh])
+    artifacts, log_artifact = [], logger.experiment.log_artifact
+    monkeypatch.setattr(
+        logger.experiment, "log_artifact", lambda a: artifacts.append(log_artifact(a))
+    )
     try:
         fit(monitor, module=awkward_module(), val=two_loaders(), logger=logger)
         summary = json.loads(json.dumps(dict(logger.experiment.summary)))
+        entries = artifacts[0].manifest.entries
+        assert_artifacts({name: Path(entry.local_path) for name, entry in entries.items()}, monitor)
     finally:
         wandb.teardown()
     for report, suffix in zip(monitor.history, ["", "/dataloader_idx_1"], strict=True):

@@ -170,6 +170,7 @@ def test_several_loggers_get_the_same_values(tmp_path):
 
 
 @pytest.mark.parametrize(("net", "data"), [(mlp, blobs), (Encoder, sentences)])
+@pytest.mark.trains_on_held_out_data
 def test_two_monitors_do_not_see_each_other(net, data):
     val = loader(*data())
     first = GeneralizationMonitor(train_data="trainer", lipschitz="jacobian")
@@ -218,6 +219,7 @@ def test_a_second_fit_is_a_new_run(tmp_path):
         assert len(json.load(file)["reports"]) == 1
 
 
+@pytest.mark.trains_on_held_out_data
 def test_a_training_stream_that_declines_its_length():
     class Unsized(IterableDataset):
         def __iter__(self):

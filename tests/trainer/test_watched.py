@@ -8,7 +8,7 @@ from lightning_gendim import GeneralizationMonitor
 from tests.helpers import Wrapped, all_notes, analyzed, blobs, fit, loader, mlp, one_warning
 
 X, Y = blobs(48)
-SMALL = {"train": loader(X, Y), "val": loader(X, Y)}
+SMALL = {"train": loader(*blobs(48, seed=1)), "val": loader(X, Y)}
 
 
 @pytest.mark.parametrize(
