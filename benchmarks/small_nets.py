@@ -29,9 +29,10 @@ def classification_loss(net: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 
 def jittered(images: Tensor) -> Tensor:
-    """Shifted by up to two pixels, with a tenth of the pixels dropped."""
-    shift = torch.randint(-2, 3, (2,)).tolist()
-    return images.roll(shift, (2, 3)) * (torch.rand_like(images) > 0.1)
+    """Each shifted by up to two pixels, with a tenth of its pixels dropped."""
+    shifts = torch.randint(-2, 3, (len(images), 2)).tolist()
+    moved = [image.roll(shift, (1, 2)) for image, shift in zip(images, shifts, strict=True)]
+    return torch.stack(moved) * (torch.rand_like(images) > 0.1)
 
 
 def contrastive_loss(net: nn.Module, x: Tensor, _: Tensor | None = None) -> Tensor:

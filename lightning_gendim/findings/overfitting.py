@@ -32,10 +32,13 @@ def overfitting(series: Series, *, sets_differ: bool) -> Finding | None:
     began, message = found
     layer, latest = _first_memorising_layer(scored[-1]), scored[-1]
     if layer is not None:
+        first = latest.layers[0]
         message += (
-            f" Memorisation begins in {layer}, where a head errs "
-            f"{100 * (latest[layer].probe_gap or 0):.0f} points less on the training data."
+            f" Memorisation begins in {layer}: its probe gap is {latest[layer].probe_gap:+.0%}"
         )
+        if first.name != layer and first.probe_gap is not None:
+            message += f", and that of {first.name} {first.probe_gap:+.0%}"
+        message += "."
     best, advice = best_report(scored), f"Train for less long, or with {_REMEDY}"
     if best is not None and latest.stage == "fit":
         advice = f"Keep {moment(best, series)}. To do better than that, use {_REMEDY}"
@@ -94,8 +97,11 @@ def _growing_gap(series: Series) -> tuple[ReportData, str] | None:
 
 
 def _first_memorising_layer(report: ReportData) -> str | None:
+    """Wrong training labels put every layer's gap under 0, so the first one's is the level."""
+    level = min(report.layers[0].probe_gap or 0, 0)
     for row in report.layers[report.includes_input :]:
-        if (row.probe_gap or 0) > max(_CLEAR_PROBE_GAP, 3.5 * probe_stderr(report, row)):
+        limit = max(_CLEAR_PROBE_GAP, 3.5 * probe_stderr(report, row))
+        if row.probe_gap is not None and row.probe_gap - level > limit:
             return row.name
     return None
 

@@ -23,7 +23,7 @@ _SHARED_CHARTS = {
 
 
 def rounded(values: Iterable[float | None]) -> list[float | None]:
-    return [None if value is None else float(f"{value:.4g}") for value in values]
+    return [None if value is None else float(f"{value:.6g}") for value in values]
 
 
 def _chart(quantity: Quantity, lines: list[Chart], title: str | None = None) -> list[Chart]:
