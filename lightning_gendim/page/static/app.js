@@ -26,7 +26,7 @@ class Page {
     const shown = this.runs.filter((other) => other === run || this.overlaid.has(other.id))
       .map((other) => ({ run: other, series: other.series.find(({ name }) => name === series.name) }))
       .filter((entry) => entry.series)
-      .map((entry, index) => ({ ...entry, colour: distinctColour(index) }));
+      .map((entry, index) => ({ ...entry, colour: distinctColour(index), isDashed: index >= DISTINCT_COLOURS.length }));
     return { run, series, shown };
   }
 

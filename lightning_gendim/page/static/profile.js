@@ -50,7 +50,7 @@ function certifiedProfile(series, chart, index) {
   const validation = series.validations[index], errors = valuesAt(series, "probe_error", index);
   const limits = valuesAt(series, chart.id, index), largest = largestEver(chart);
   const own = validation.error == null ? "" : ` The model itself errs ${formatted(validation.error, true)}.`;
-  const sentence = `A linear head's held-out error on each layer and, paler, the most that its true error can be. Lower is better.${own}`;
+  const sentence = `A linear head's held-out error on each layer and, fainter, the most that its true error can be. Lower is better.${own}`;
   const body = bars(series, marksAmong(validation, ["best probe", "collapsed"]), (depth) => {
     const colour = depthColour(depth, series.layers.length), [error, limit] = [errors[depth], limits[depth]];
     if (limit == null) return [[], "–"];

@@ -71,13 +71,14 @@ function ownLines(series, chart, times) {
 // Of each overlaid run, the lines that `choose` picks, in that run's colour.
 function overlaidCards(view, group, choose) {
   const { unit, times } = timeline(view), charts = new Map();
-  for (const { run, series, colour } of view.shown) {
+  for (const { run, series, colour, isDashed } of view.shown) {
     for (const chart of series[group]) {
       if (!charts.has(chart.title)) charts.set(chart.title, { ...chart, caveat: "", lines: [] });
       const joined = charts.get(chart.title);
-      if (chart.caveat) joined.caveat += `${run.name}: ${chart.caveat} `;
       for (const line of choose(chart, series)) {
-        joined.lines.push({ ...line, isLimit: false, name: run.name, colour, times: times(series) });
+        const name = chart.caveat ? `${run.name} (leak)` : run.name;
+        joined.lines.push({ ...line, isLimit: isDashed, name, colour, times: times(series) });
+        if (chart.caveat) joined.caveat = "NOT VALID for the runs with a leak.";
         joined.what = line.name;
       }
     }
