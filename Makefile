@@ -6,7 +6,7 @@ DATA ?= data
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/quickstart.py
@@ -23,6 +23,10 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.speed --device $(DEVICE) --data $(DATA)
 	$(BIN)/python -m benchmarks.scaling --device $(DEVICE)
+
+# It installs nothing, and takes .venv only if that is there.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check --device $(if $(filter file,$(origin DEVICE)),cuda,$(DEVICE))
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

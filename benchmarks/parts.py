@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks import command, models
 from benchmarks.stopwatch import PARTS, stopwatch
+from benchmarks.timing import another_batch
 from lightning_gendim import GeneralizationMonitor
 
 # Figures are rationed, so their mean depends on a run's length. `speed` times one drawing.
@@ -21,12 +22,12 @@ def seconds_by_part(net: nn.Module, held: DataLoader, device: str, rounds: int) 
     """The mean of each part over the validations of one fit."""
     with tempfile.TemporaryDirectory() as folder, stopwatch() as seconds:
         models.quiet_trainer(
-            GeneralizationMonitor(),
+            GeneralizationMonitor(verbose=False),
             accelerator=device,
             max_epochs=rounds,
             limit_train_batches=1,
             logger=TensorBoardLogger(folder),
-        ).fit(models.Classifier(net, 1e-6), held, held)
+        ).fit(models.Classifier(net, 1e-6), another_batch(held), held)
     return {part: seconds[part] / rounds for part in _SHOWN}
 
 

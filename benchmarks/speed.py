@@ -4,26 +4,30 @@ python -m benchmarks.speed --data DIR [--device cuda] [--only mlp]
 """
 
 import functools
+import importlib.util
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
 import skdim
 import torch
+from lightning.pytorch.loggers import TensorBoardLogger
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks import command, models
 from benchmarks.by_hand import ByHand, geomloss_w1, paper_w1
+from benchmarks.stopwatch import PARTS, stopwatch
 from benchmarks.timing import added_seconds, mean_and_error, timed
 from lightning_gendim import GeneralizationMonitor, analyze
-from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim.capture.sampling import position_keys
 from lightning_gendim.display import plots
-from lightning_gendim.functional import intrinsic_dimension, wasserstein
+from lightning_gendim.functional import intrinsic_dimension
+from lightning_gendim.trainer.session import Session
 
 
 def show(*cells: str) -> None:
@@ -40,7 +44,7 @@ def mlp(data: Path, device: str) -> None:
     x, y = models.flat_mnist(data)[2:]
     kept = x[np.argsort(position_keys(np.arange(len(x)), 0))[:2048]]
     for name, w1, rounds, target in (("by hand", geomloss_w1, 21, 4), ("paper", paper_w1, 4, 50)):
-        rival, monitor = ByHand(w1), GeneralizationMonitor()
+        rival, monitor = ByHand(w1), GeneralizationMonitor(verbose=False)
         plain, (by_rival, by_monitor) = added_seconds(
             net, models.batches(x, y), device, rounds, rival, monitor
         )
@@ -84,11 +88,11 @@ def _epoch(name: str, net: nn.Module, train: DataLoader, held: DataLoader, devic
     warm_up.fit(models.Classifier(net), train)
     trainer = models.quiet_trainer(accelerator=device, max_epochs=1)
     epoch, _ = timed(lambda: trainer.fit(models.Classifier(net), train, held))
-    monitor = GeneralizationMonitor()
+    monitor = GeneralizationMonitor(verbose=False)
     _, (added,) = added_seconds(net, held, device, 7, monitor)
     show(
         f"{name} epoch, {len(monitor.report.layers)} rows",
-        *_overhead(added, epoch, "5%" if device == "cpu" else "1%"),
+        *_overhead(added, epoch, "2%"),
         f"{monitor.report.layers[0].lipschitz_method} constants",
     )
 
@@ -99,7 +103,7 @@ def resnet(data: Path, device: str) -> None:
 
 def distilbert(data: Path, device: str) -> None:
     net, held_out = models.distilbert_on_sst2(data)
-    monitor = GeneralizationMonitor()
+    monitor = GeneralizationMonitor(verbose=False)
     plain, (added,) = added_seconds(net, held_out, device, 5, monitor)
     show(
         f"DistilBERT validation on SST-2, {len(monitor.report.layers)} rows",
@@ -134,54 +138,63 @@ def imports(data: Path, device: str) -> None:
     show("Importing the monitor, after lightning", f"{seconds:.2f} s", "(target 0.2 s)", "")
 
 
-def wide_rows(data: Path, device: str) -> None:
-    # Narrow weights, so that the time is that of the rows and not of the norms.
-    net = models.mlp(32, *[4096, 32] * 7, 10)
-    monitor = GeneralizationMonitor([f"net.{4 * row + 1}" for row in range(7)])
-    held = models.batches(torch.randn(2048, 32), torch.randint(10, (2048,)))
-    _, (added,) = added_seconds(net, held, device, 7, monitor)
-    target = "" if device == "cpu" else "(target 0.3 s)"
-    show(f"{len(monitor.report.layers)} rows of 2048 x 4096", _added(added), target, "")
+def against_torchid(data: Path, device: str) -> None:
+    if not importlib.util.find_spec("torchid"):
+        show("MLE and TwoNN, against torchid", "not installed", "", "")
+        return
+    import torchid
+
+    x = torch.randn(2048, 16).matmul(torch.randn(16, 512)).tanh().to(device)
+    for name in ("MLE", "TwoNN"):
+        works = (
+            lambda x, name=name: float(getattr(torchid.estimators, name)().fit(x).dimension_),
+            functools.partial(intrinsic_dimension, method=name.lower()),
+        )
+        rounds = [[timed(functools.partial(work, x), 5)[0] for work in works] for _ in range(9)]
+        theirs, ours = map(median, zip(*rounds, strict=True))
+        moves = [abs(work(x + 1000) / work(x) - 1) for work in works]
+        show(
+            f"{name}, 2048 x 512, against torchid",
+            f"{ours * 1e3:.0f} ms against {theirs * 1e3:.0f} ms",
+            f"{theirs / ours:.1f}x faster (target 1x)",
+            f"a shift by 1000 moves it by {moves[1]:.0e}, against {moves[0]:.0e}",
+        )
 
 
-def resnet50(data: Path, device: str) -> None:
-    # One random batch, repeated, at a tenth of ImageNet's sizes.
-    batch = torch.randn(128, 3, 224, 224, device=device), torch.randint(1000, (128,), device=device)
-    train = DataLoader([batch] * 1000, batch_size=None)
-    held = DataLoader([(torch.randn_like(batch[0]), batch[1]) for _ in range(39)], batch_size=None)
-    _epoch("ResNet-50", models.resnet(50), train, held, device)
+def time_budget(data: Path, device: str) -> None:
+    x, y, x_test, y_test = models.flat_mnist(data)
+    monitor = GeneralizationMonitor(time_budget=0.02, verbose=False)
+    held = models.batches(x_test[:5000], y_test[:5000], size=500)
+    parts = {**PARTS, "The end": [(Session, "finish"), (Session, "see_training_batch")]}
+    with tempfile.TemporaryDirectory() as folder, stopwatch(parts) as seconds:
+        settings = {"accelerator": device, "max_epochs": 300, "logger": TensorBoardLogger(folder)}
+        trainer = models.quiet_trainer(monitor, **settings)
+        module = models.Classifier(models.mlp(*models.PAPER_MLP))
+        whole, _ = timed(lambda: trainer.fit(module, models.batches(x, y, shuffle=True), held))
+    measured = sum(report.has_layers for report in monitor.history)
+    show(
+        f"`time_budget=0.02`, 300 epochs of {whole / 300:.1f} s",
+        f"{sum(seconds.values()):.1f} s inside the monitor, of {whole:.0f} s",
+        f"{sum(seconds.values()) / whole:.1%} (target 2%)",
+        f"layers at {measured} validations, the error at {len(monitor.history)}",
+    )
 
 
-def sinkhorn(data: Path, device: str) -> None:
-    for side in (1024, 4096, 16_384):
-        name, (x, y) = f"Sinkhorn against exact, {side} a side", torch.randn(2, side, 10).to(device)
-        try:
-            ours, result = timed(functools.partial(wasserstein, x, y, "sinkhorn"), 3)
-            theirs, exact = timed(functools.partial(wasserstein, x, y, "exact"))
-        except (torch.OutOfMemoryError, UnmeasurableError) as error:  # the largest needs many GB
-            show(name, "", "", explain(error))
-            continue
-        bracket = f"{result.lower / exact.value:.3f} to {result.upper / exact.value:.3f} of exact"
-        show(name, f"{ours:.2f} s against {theirs:.2f} s", f"{theirs / ours:.1f}x", bracket)
-
-
-ON_ANY_DEVICE = (mlp, figures, dimension, imports, distilbert, resnet)
-ON_A_GPU = (wide_rows, resnet50, sinkhorn)
+BENCHMARKS = (mlp, figures, dimension, against_torchid, imports, distilbert, resnet, time_budget)
 
 
 def main() -> None:
-    by_name = {benchmark.__name__: benchmark for benchmark in (*ON_ANY_DEVICE, *ON_A_GPU)}
+    by_name = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
     parser = command.parser(__doc__)
     command.add_data(parser)
-    parser.add_argument("--only", nargs="+", choices=by_name, help="the last three are for a GPU")
+    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
     arguments = parser.parse_args()
-    chosen = [*ON_ANY_DEVICE, *(ON_A_GPU if arguments.device == "cuda" else ())]
     command.quieten_and_seed()
     print(f"{arguments.device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     show("Work", "Time", "Ratio", "Accuracy")
     show(*["---"] * 4)
-    for benchmark in map(by_name.__getitem__, arguments.only) if arguments.only else chosen:
-        benchmark(arguments.data, arguments.device)
+    for name in arguments.only:
+        by_name[name](arguments.data, arguments.device)
 
 
 if __name__ == "__main__":

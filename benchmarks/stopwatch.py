@@ -12,6 +12,7 @@ from benchmarks import timing
 from lightning_gendim.display.board import Board
 from lightning_gendim.geometry.transport import TransportQueue
 from lightning_gendim.measure import rows
+from lightning_gendim.measure.probes import ProbeSplit
 from lightning_gendim.pipeline import loader_pass
 from lightning_gendim.tracing.hooks import Watch
 from lightning_gendim.tracing.recorder import Recorder
@@ -22,6 +23,7 @@ PARTS: Parts = {
     "Distance matrices": [(rows, "self_distances")],
     "Neighbours and duplicates": [(rows, "make_cloud")],
     "Transport": [(TransportQueue, "add"), (TransportQueue, "solve_waiting")],
+    "Probes and effective rank": [(ProbeSplit, "probe"), (rows, "effective_rank")],
     "Spectral constants": [(loader_pass, "find_tails")],
     "Hooks, tracing, sketching and labels": [
         (Session, "start_evaluation"),

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks import models
+from lightning_gendim._support.structures import map_tensors
 
 _REST = 0.3  # seconds between turns, in which a rival's idle threads stop spinning
 
@@ -38,6 +39,12 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
 
 def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
     return fmean(values), stdev(values) / math.sqrt(len(values))
+
+
+def another_batch(data: DataLoader) -> DataLoader:
+    """To train on: the first batch with its inputs reversed, which is no leak."""
+    batch = next(iter(data))
+    return DataLoader([map_tensors(batch, lambda _, tensor: tensor.flip(-1))], batch_size=None)
 
 
 def added_seconds(
@@ -65,7 +72,7 @@ def added_seconds(
             max_epochs=len(turns),
             limit_train_batches=1,
             logger=TensorBoardLogger(folder),
-        ).fit(models.Classifier(net, 1e-6), data, data)
+        ).fit(models.Classifier(net, 1e-6), another_batch(data), data)
     seconds = [end - start for start, end in zip(starts, ends, strict=True)][1:]
     plain, *others = (seconds[turn :: len(rivals) + 1] for turn in range(len(rivals) + 1))
     return median(plain), [[a - b for a, b in zip(own, plain, strict=True)] for own in others]

@@ -71,6 +71,8 @@ class GeneralizationMonitor(Callback):
         unlabeled_data: A loader, a function that returns one, or a dict of them by name. Gives
             an estimate of the error on each, and where it parts from the held-out data.
         verbose: Whether to print the findings and the verdict when a fit ends.
+        time_budget: The most of a fit's wall time that the monitor may take, such as 0.02. The
+            layers are then measured only as often as fits; error and loss always are.
 
     Raises:
         ValueError: If an option has a wrong value. Names that the model lacks, and requests past
@@ -113,6 +115,7 @@ class GeneralizationMonitor(Callback):
         include_input: bool = False,
         unlabeled_data: Mapping[str, Any] | Callable[[], Any] | Iterable[Any] | None = None,
         verbose: bool = True,
+        time_budget: float | None = None,
     ) -> None:
         given = {k: v for k, v in locals().items() if k in Options.__dataclass_fields__}
         _accept_pytorch_lightning()
@@ -125,8 +128,9 @@ class GeneralizationMonitor(Callback):
 
     @property
     def report(self) -> Report | None:
-        """The first loader's latest report, or None before the first measured validation."""
-        return next((r for r in reversed(self._history.reports) if r.dataloader_idx == 0), None)
+        """The first loader's latest report with layers, or None before there is one."""
+        reports = reversed(self._history.reports)
+        return next((r for r in reports if r.dataloader_idx == 0 and r.has_layers), None)
 
     @property
     def history(self) -> list[Report]:
@@ -165,9 +169,8 @@ class GeneralizationMonitor(Callback):
     def _started(self, trainer: Trainer, module: LightningModule) -> Session:
         # Not in `setup`: the module may build its layers only in `configure_model`.
         if self._session is None:
-            if (
-                self._stage == "fit" or module not in self._training_inputs
-            ):  # a later test uses them
+            # A later `test` of the module compares with the fit's training inputs.
+            if self._stage == "fit" or module not in self._training_inputs:
                 self._training_inputs[module] = TrainingInputs()
             self._session = Session(
                 trainer,

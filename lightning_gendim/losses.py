@@ -39,6 +39,13 @@ def class_of(labels: Tensor) -> Tensor:
     return labels.argmax(dim=1)
 
 
+def class_logits(outputs: Tensor) -> Tensor:
+    """A binary classifier's one logit as two."""
+    if outputs.shape[1] == 1:
+        return torch.cat([torch.zeros_like(outputs), outputs], dim=1)
+    return outputs
+
+
 def _constant(value: Callable[[int], float]) -> _PerSample:
     return lambda u, _: u.new_full((len(u),), value(u.shape[1]))
 

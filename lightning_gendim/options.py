@@ -4,12 +4,12 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_gendim._support.limits import (
     MAX_EMBEDDING_BYTES,
@@ -74,6 +74,7 @@ class Options:
     include_input: bool = False
     unlabeled_data: DataSource | Mapping[str, DataSource] | None = None
     verbose: bool = True
+    time_budget: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", check_layers(self.layers))
@@ -129,6 +130,20 @@ class Options:
         """Whether tokens and pixels are the layers' samples, where each has a label."""
         return self.unit != "example" and self.reduce == "auto"
 
+    def without_layers(self) -> "Options":
+        """For a validation that gives only the error, the loss and their certificates."""
+        return replace(
+            self,
+            layers=(),
+            max_samples=MIN_SAMPLES,
+            lipschitz="empirical",
+            per_class=False,
+            train_data=None,
+            reference_data=None,
+            include_input=False,
+            unlabeled_data=None,
+        )
+
     def _check_scoring(self) -> None:
         is_function = self.scored is None or callable(self.scored)
         _expect("scored", self.scored, is_function, "a function of (outputs, batch)")
@@ -156,6 +171,9 @@ class Options:
         _check_real("delta", self.delta, lambda x: 0 < x < 1, "a number between 0 and 1")
         for name in ("rate_epsilon", "bayes_lipschitz_ratio"):
             _check_real(name, getattr(self, name), lambda x: x >= 0, "a finite number >= 0")
+        if self.time_budget is not None:
+            wanted = "a share between 0 and 1, such as 0.02"
+            _check_real("time_budget", self.time_budget, lambda x: 0 < x < 1, wanted)
         if self.loss_clip is not None:
             _check_real("loss_clip", self.loss_clip, lambda x: x > 0, "a finite number > 0")
         # NumPy scalars would reach the checkpoint, which then fails to load with weights_only.
@@ -176,6 +194,10 @@ class Options:
         for name, source in self.unlabeled_sets.items():
             _expect("unlabeled_data", name, _is_a_word(name), f"a dict with names of {_WORD}")
             _check_source("unlabeled_data", source, "a dict of loaders, ")
+            is_several = isinstance(source, list | tuple) and any(
+                isinstance(s, DataLoader) for s in source
+            )
+            _expect("unlabeled_data", type(source), not is_several, "a dict, for several loaders")
             is_unbatched = isinstance(source, Tensor | Dataset)
             is_batched = not is_unbatched or isinstance(source, IterableDataset)
             _expect("unlabeled_data", type(source), is_batched, "batches, as from a DataLoader")

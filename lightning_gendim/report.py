@@ -66,6 +66,8 @@ class Report(ReportData):
         overlap: The counts behind `leaked`, or None if no training input was seen.
         decisions: For a classifier, the counts behind the findings on its labels and predictions.
         held_out_loss_stderr: The standard error of `held_out_loss`.
+        has_layers: False where `time_budget` allowed only the error, the loss and their
+            certificates. The one row, "output", then has no values.
     """
 
     def to_dict(self) -> dict[str, Any]:

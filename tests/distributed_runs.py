@@ -4,6 +4,7 @@ import json
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_gendim import GeneralizationMonitor
 from lightning_gendim.metrics import IntrinsicDimension
 from lightning_gendim.trainer import roll_call
+from lightning_gendim.trainer.time_budget import TimeBudget
 from tests.distributed_faults import faults, unconnected
 from tests.distributed_sharding import sharded, tensor_parallel
 from tests.helpers import Wrapped, analyzed, blobs, fit, loader, trainer
@@ -88,6 +90,17 @@ def leak_and_new_data():
     return {"leak": monitor.report.to_dict(), "leak, alone": alone.to_dict()}
 
 
+def with_a_budget():
+    """The ranks' clocks disagree."""
+    monitor, wishes = (
+        GeneralizationMonitor(time_budget=0.9),
+        iter([True, dist.get_rank() == 0, True]),
+    )
+    with patch.object(TimeBudget, "allows_layers", lambda *_: next(wishes)):
+        fit(monitor, max_epochs=3, **DDP)
+    return [(report.has_layers, report.n, report.error) for report in monitor.history]
+
+
 def empty_loader_on_second_rank():
     roll_call.PATIENCE = timedelta(seconds=1)
     module = Wrapped()
@@ -117,6 +130,7 @@ def main():
         "tokens, a batch of padding": validate(tagged_sentences(10), tagger(), max_samples=100),
         "empty loader": empty_loader_on_second_rank(),
         "metrics": metrics(),
+        "budget": with_a_budget(),
         "groups of the user's": dist.get_pg_count(),
         **faults(),
         **sharded(),

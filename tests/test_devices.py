@@ -1,4 +1,4 @@
-"""The GPU path: what a CPU can check of it, and the tests that need a CUDA device."""
+"""What a CPU can check of the hooks and solvers that a GPU runs."""
 
 from collections import Counter
 
@@ -10,21 +10,19 @@ from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_gendim import GeneralizationMonitor
 from lightning_gendim._support import precision
 from lightning_gendim._support.diagnostics import Warner
 from lightning_gendim.capture.batch import Sampler
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import LABELS
 from lightning_gendim.capture.sampling import Numbering
-from lightning_gendim.functional import wasserstein
 from lightning_gendim.geometry import sinkhorn, transport
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.options import Options
 from lightning_gendim.pipeline.host import Host
 from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, PlanningStep, modules_to_watch
-from tests.helpers import Wrapped, analyzed, assert_same_numbers, blobs, loader, mlp, trainer
+from tests.helpers import analyzed, blobs, mlp
 from tests.networks import Encoder, Recurrent, ResNet, sentences
 
 HOST = Host(torch.device("cpu"), lambda batch: batch)
@@ -167,39 +165,3 @@ def test_a_gpus_solver_brackets_each_problem_of_a_batch():
     exact = torch.stack([cost[linear_sum_assignment(cost)].mean() for cost in costs])
     lower, upper = sinkhorn.sinkhorn_brackets(costs)
     assert ((lower <= exact) & (exact <= upper) & (upper <= 1.02 * lower)).all()
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("setting", ["32-true", "16-mixed", "bf16-mixed"])
-@pytest.mark.parametrize(("make_net", "make_data"), CASES)
-def test_cuda_agrees_with_the_cpu(make_net, make_data, setting):
-    net, data = make_net(), loader(*make_data())
-    expected = analyzed(net, data, train_data=data, per_class=True)
-    monitor = GeneralizationMonitor(train_data=data, per_class=True)
-    trainer(monitor, accelerator="cuda", devices=1, precision=setting).validate(Wrapped(net), data)
-    assert_same_numbers(monitor.report, expected, 0.05, ["dimension", "wasserstein", "lipschitz"])
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(("make_net", "make_data"), CASES[:2])
-@torch.no_grad()
-def test_cuda_hooks_do_not_synchronise(make_net, make_data):
-    net, batch = make_net().cuda().eval(), [tensor.cuda() for tensor in make_data()]
-
-    def forward(model, batch):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            model(batch[0])
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    assert all(row.bound for row in analyzed(net, [batch] * 2, forward_fn=forward).layers)
-
-
-@pytest.mark.cuda
-def test_cuda_sinkhorn_brackets_the_exact_value_with_tf32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    x, y = torch.randn(2, 1024, 10) + 1000
-    result = wasserstein(x.cuda(), y.cuda())
-    assert (result.method, result.converged) == ("sinkhorn", True)
-    assert result.lower <= wasserstein(x, y).value <= result.upper

@@ -9,6 +9,6 @@ SKETCH_WIDTH = 4096
 WIDEST_EXACT_LABELS = 256
 """The l1 diameter of wider regression targets is bounded from above."""
 MAX_LOGGED_EXAMPLES = 2**20
-"""Of a rank's held-out examples, the first so many can be suspects."""
+"""Of the held-out examples, the first so many can be suspects."""
 MAX_FINGERPRINTS = 2**22
-"""Of a rank's training inputs, the first so many are searched for held-out ones."""
+"""A rank keeps so many, one for each tensor of a training example."""

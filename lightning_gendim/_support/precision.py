@@ -1,9 +1,13 @@
 """Where and how full-precision arithmetic runs."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 
 DEVICES_WITHOUT_FLOAT64 = frozenset({"mps", "xla", "hpu"})
+_DEVICES_THAT_ROUND_PRODUCTS = ("xla", "hpu")
 
 
 def float64_device(tensor: Tensor) -> torch.device:
@@ -16,6 +20,23 @@ def float64_device(tensor: Tensor) -> torch.device:
 def to_float64(tensor: Tensor) -> Tensor:
     """Autocast and TF32 leave float64 alone, so no global setting has to be touched."""
     return tensor.detach().to(float64_device(tensor)).double()
+
+
+def multiplies_in_float32(device: torch.device) -> bool:
+    """False under TF32 or a lower matmul precision. Those settings are the run's, and stay."""
+    if device.type in _DEVICES_THAT_ROUND_PRODUCTS:
+        return False
+    backend = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
+    setting = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    if setting is None:  # before torch 2.9
+        return torch.get_float32_matmul_precision() == "highest"
+    return setting in ("none", "ieee")
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 def widest_float(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_gendim._support.structures import leaves
+from lightning_gendim._support.structures import Path, leaves
 from lightning_gendim.capture.fingerprints import Fingerprinter
 from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.pixels import Points
@@ -28,7 +28,7 @@ class OpenBatch:
     points: Points
     masks: MaskFinder
     reader: ActivationReader
-    fingerprints: Tensor | None
+    fingerprints: dict[Path, Tensor]
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,13 @@ class CapturedBatch:
 class Sampler:
     """Numbers the examples of a pass, and holds the reservoir that they compete for."""
 
-    def __init__(self, capacity: int, seed: int, numbering: Numbering) -> None:
+    def __init__(
+        self, capacity: int, seed: int, numbering: Numbering, *, fingerprints: bool = True
+    ) -> None:
         self.numbering, self.seed = numbering, seed
         self.reservoir = Reservoir(capacity)
         self.sketcher = Sketcher(seed)
-        self._fingerprinter = Fingerprinter()
+        self._fingerprinter = Fingerprinter() if fingerprints else None
         self.real_batches = 0
         """Those that were not just a sampler's padding."""
         self._examples = self._batches = 0
@@ -99,4 +101,5 @@ class Sampler:
         )
         masks = MaskFinder(batch)
         reader = ActivationReader(rows_for, size == 1, self.sketcher, points, masks, graph_of)
-        return OpenBatch(graph_of, points, masks, reader, self._fingerprinter(batch))
+        fingerprints = {} if self._fingerprinter is None else self._fingerprinter(batch)
+        return OpenBatch(graph_of, points, masks, reader, fingerprints)

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError, explain
 from lightning_gendim._support.precision import at_least_float32, rounding_of, widest_float
+from lightning_gendim._support.structures import Path
 from lightning_gendim.capture.batch import CapturedBatch, Keeping, Sampler
 from lightning_gendim.capture.choosing import Contenders, examples_at, labelled_positions
 from lightning_gendim.capture.example_log import LogWriter
+from lightning_gendim.capture.fingerprints import combined, input_paths
 from lightning_gendim.capture.label_store import LabelStore, blocks, counting_positions
 from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.own_labels import why_not_its_own
@@ -48,7 +50,8 @@ class Collector:
         self._has_inputs = plan.parts.compared_input is not None
         # With a mask that picks the held-out examples, a batch holds the training ones too.
         self._has_fingerprints = plan.task.has_positions or not plan.task.masks
-        self._fingerprints = LogWriter()
+        self._fingerprints = LogWriter(sampler.numbering.ranks)
+        self._input_paths: tuple[Path, ...] = ()
 
     @property
     def keeping(self) -> Keeping:
@@ -98,6 +101,7 @@ class Collector:
                         self._loss_clip,
                         self._reservoir,
                         self.sampler.sketcher,
+                        LogWriter(self.sampler.numbering.ranks),
                     )
                 self._labels.add(pairs, padded, kept, slots[: len(kept)])
 
@@ -130,11 +134,13 @@ class Collector:
                 return contenders.only(chosen.nonzero()[0]), examples
         return contenders, examples
 
-    def _add_fingerprints(self, fingerprints: Tensor | None, positions: Indices) -> None:
-        if fingerprints is None or len(fingerprints) != len(positions):
+    def _add_fingerprints(self, taken: dict[Path, Tensor], positions: Indices) -> None:
+        self._input_paths = input_paths(self.plan.parts.fed, taken)
+        columns = [taken[path] for path in self._input_paths]
+        if {len(column) for column in columns} != {len(positions)}:
             self._has_fingerprints = False
         elif self._has_fingerprints:
-            self._fingerprints.add(positions, fingerprints)
+            self._fingerprints.add(positions, torch.stack(columns, dim=1))
 
     def _store_inputs(self, captured: CapturedBatch, places: Places, slots: Picks) -> None:
         try:
@@ -239,8 +245,9 @@ class Collector:
     def samples(self) -> Samples:
         task, totals, clip, checksum = self._task, Totals(), None, None
         fingerprints = decisions = None
-        if self._has_fingerprints:
-            fingerprints = self._fingerprints.log()
+        if self._has_fingerprints and (log := self._fingerprints.log()):
+            columns = dict(zip(self._input_paths, log.values.T, strict=True))
+            fingerprints = replace(log, values=combined(columns, self._input_paths))
         if self._labels is not None:
             with self._reading_labels():
                 self._labels.flush()
@@ -270,6 +277,7 @@ class Collector:
             label_width=self._label_width,
             skipped_batches=self.sampler.real_batches - self._scored_batches,
             fingerprints=fingerprints,
+            input_paths=self._input_paths,
             decisions=decisions,
             has_inputs=self._has_inputs,
         )

@@ -12,7 +12,11 @@ from torch import Tensor
 from lightning_gendim._support.limits import MAX_LOGGED_EXAMPLES
 from lightning_gendim.capture.labels import Labels
 from lightning_gendim.capture.sampling import Indices, Numbering
-from lightning_gendim.losses import class_of
+from lightning_gendim.losses import class_logits, class_of
+
+LABEL, PREDICTED, MARGIN, LEAD = range(4)
+"""The columns of a log of decisions: the label or -1, the predicted class, its logit's lead over
+the next one, and its probability's lead over the label's."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +52,15 @@ class ExampleLog:
 class LogWriter:
     """Keeps the entries on their device until the pass has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: int) -> None:
+        self._limit = MAX_LOGGED_EXAMPLES // ranks  # every rank gets all their logs
         self._positions: list[Indices] = []
         self._values: list[Tensor] = []
         self._count = 0
 
     def add(self, positions: Indices, values: Tensor) -> None:
         """A position of -1 stands for a sampler's padding."""
-        if self._count < MAX_LOGGED_EXAMPLES:
+        if self._count < self._limit:
             self._positions.append(positions)
             self._values.append(values)
             self._count += len(positions)
@@ -68,15 +73,7 @@ class LogWriter:
         return ExampleLog(positions[real], positions[real], values[real])
 
 
-def class_logits(outputs: Tensor) -> Tensor:
-    """A binary classifier's one logit as two."""
-    if outputs.shape[1] == 1:
-        return torch.cat([torch.zeros_like(outputs), outputs], dim=1)
-    return outputs
-
-
-def decisions(outputs: Tensor, labels: Labels) -> Tensor:
-    """(N, 4): the label or -1, the prediction, its margin, and its lead in probability."""
+def decision_table(outputs: Tensor, labels: Labels) -> Tensor:
     logits, values = class_logits(outputs), labels.values
     if values.ndim == 2 and values.shape[1] == 1:
         classes = (values[:, 0] > 0.5).long()

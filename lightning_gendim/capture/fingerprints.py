@@ -1,56 +1,48 @@
-"""One number for each example's input, the same in any batch. Nothing waits for the device."""
+"""Numbers for each example's tensors, the same in any batch. Nothing waits for the device."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_gendim._support.structures import Path, at, leaves
+from lightning_gendim.capture.sampling import Indices, position_keys
 from lightning_gendim.capture.sketch import hashed
 from lightning_gendim.planning.predictor_finding import LABEL_KEYS
 
 _GRAPH_KEYS = ("edge_index", "adj_t", "batch")
+_MOST_TENSORS = 16
+_NEGATIVE_SLOPE = 0.7
 
 
 class Fingerprinter:
-    """Finds the input in the first batch that it is given."""
+    """Takes every tensor that may be an input: which are shows only when a step is followed."""
 
     def __init__(self) -> None:
-        self._is_new = True
-        self._path: Path | None = None
-        self._mask: Path | None = None
-        self._weights: dict[tuple[int, torch.device], Tensor] = {}
+        self._masks: dict[Path, Path | None] | None = None
+        self._weights: dict[torch.device, Tensor] = {}
 
-    def __call__(self, batch: Any) -> Tensor | None:
-        """None if the batch has no tensor with a row for each example."""
-        if self._is_new:
-            self._is_new = False
-            self._find_the_input(batch)
-        if self._path is None:
-            return None
+    def __call__(self, batch: Any) -> dict[Path, Tensor]:
+        """Empty for a batch that has not a row for each example, or not the first one's form."""
+        if self._masks is None:
+            self._masks = _tensors_and_their_masks(batch)
         try:
-            values = at(batch, self._path).detach().flatten(1)
-            if self._mask is not None:
-                return _of_tokens(values, at(batch, self._mask) != 0)
-            return self._of_values(values)
-        except (LookupError, AttributeError, TypeError, RuntimeError):  # a batch of another form
-            return None
+            return {path: self._of(batch, path, mask) for path, mask in self._masks.items()}
+        except (LookupError, AttributeError, TypeError, RuntimeError):
+            return {}
 
-    def _find_the_input(self, batch: Any) -> None:
-        tensors = dict(leaves(batch))
-        if any(path[-1:] == (key,) for path in tensors for key in _GRAPH_KEYS):
-            return
-        paths = [path for path, tensor in tensors.items() if _may_be_the_input(path, tensor)]
-        if isinstance(batch, Mapping):
-            paths.sort(key=lambda path: not tensors[path].is_floating_point())
-        if not paths:
-            return
-        self._path, mask = paths[0], (*paths[0][:-1], "attention_mask")
-        ids = tensors[self._path]
-        if mask in tensors and tensors[mask].shape == ids.shape and not ids.is_floating_point():
-            self._mask = mask
+    def _of(self, batch: Any, path: Path, mask: Path | None) -> Tensor:
+        values = at(batch, path)
+        if mask is not None:
+            return _of_tokens(values, at(batch, mask) != 0)
+        if values.ndim == 1 and not values.is_floating_point():
+            ids: Tensor = values.to(torch.int64, copy=True)
+            return ids
+        return self._of_values(values.detach().reshape(values.shape[0], -1))
 
     def _of_values(self, values: Tensor) -> Tensor:
         """A product with a weight for each place rounds in one way only, and fills all bits.
@@ -59,21 +51,55 @@ class Fingerprinter:
         """
         if values.shape[1] % 2:
             values = F.pad(values, (0, 1))
-        key = values.shape[1], values.device
-        if key not in self._weights:
-            places = torch.arange(values.shape[1], device=values.device)
-            self._weights = {key: 1 + (hashed(places, 0) >> 9).float() / 2**23}
-        return (values * self._weights[key]).contiguous().view(torch.int64).sum(dim=1)
+        width, weights = values.shape[1], self._weights.get(values.device)
+        if weights is None or weights.shape[0] < width:
+            places = torch.arange(width, device=values.device)
+            weights = self._weights[values.device] = 1 + (hashed(places, 0) >> 9).float() / 2**23
+        if weights.shape[0] > width:
+            weights = weights[:width]
+        # Without the slope a sign would be one bit, and a sum would only count those.
+        products = F.leaky_relu_(values * weights, _NEGATIVE_SLOPE)
+        return products.contiguous().view(torch.int64).sum(dim=1)
 
 
-def _may_be_the_input(path: Path, tensor: Tensor) -> bool:
-    if path and (path[-1] in LABEL_KEYS or str(path[-1]).endswith("mask")):
-        return False
+def _tensors_and_their_masks(batch: Any) -> dict[Path, Path | None]:
+    tensors = {path: tensor for path, tensor in leaves(batch) if _is_plain(tensor)}
+    if not tensors or any(path[-1:] == (key,) for path in tensors for key in _GRAPH_KEYS):
+        return {}
+    size, found = len(next(iter(tensors.values()))), dict[Path, Path | None]()
+    for path, tensor in tensors.items():
+        if len(tensor) == size and _may_be_an_input(path) and len(found) < _MOST_TENSORS:
+            mask = (*path[:-1], "attention_mask")
+            is_masked = mask in tensors and tensors[mask].shape == tensor.shape
+            found[path] = mask if is_masked and not tensor.is_floating_point() else None
+    return found
+
+
+def _is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and tensor.ndim >= 2 and not tensor.is_complex()
+    return is_dense and tensor.ndim > 0 and tensor.numel() > 0 and not tensor.is_complex()
+
+
+def _may_be_an_input(path: Path) -> bool:
+    return not path or not (path[-1] in LABEL_KEYS or str(path[-1]).endswith("mask"))
 
 
 def _of_tokens(ids: Tensor, real: Tensor) -> Tensor:
     """Padding on either side changes nothing."""
     places = real.cumsum(dim=1)
     return ((ids + 1) * real * (hashed(places, 0) << 31 ^ hashed(places, 1))).sum(dim=1)
+
+
+def input_paths(fed: Collection[Path], taken: Collection[Path]) -> tuple[Path, ...]:
+    """The tensors that the model is given; none unless all of them have fingerprints."""
+    wanted = [path for path in fed if _may_be_an_input(path)]
+    if not set(wanted) <= set(taken):
+        return ()
+    return tuple(sorted(wanted, key=repr))
+
+
+def combined(columns: Mapping[Path, Indices], paths: Collection[Path]) -> Indices:
+    """One fingerprint for each example, from those of its tensors."""
+    keys = (position_keys(columns[path], zlib.crc32(repr(path).encode())) for path in paths)
+    found: Indices = np.bitwise_xor.reduce(list(keys))
+    return found

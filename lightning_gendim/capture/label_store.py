@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import at_least_float32, widest_float
-from lightning_gendim.capture.example_log import LogWriter, decisions
+from lightning_gendim.capture.example_log import LogWriter, decision_table
 from lightning_gendim.capture.labels import Labels, read_labels, to_logits
 from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES
 from lightning_gendim.capture.sampling import Indices, Picks, Reservoir
@@ -67,14 +67,20 @@ class LabelStore:
     """Adds up the label terms, and writes those of the kept samples to the reservoir."""
 
     def __init__(
-        self, task: Task, width: int, clip: float | None, reservoir: Reservoir, sketcher: Sketcher
+        self,
+        task: Task,
+        width: int,
+        clip: float | None,
+        reservoir: Reservoir,
+        sketcher: Sketcher,
+        decisions: LogWriter,
     ) -> None:
         loss = LOSSES[task.loss]
         self.tally = Tally(loss, clip or loss.default_clip(width))
         self._task, self._reservoir, self._sketch = task, reservoir, sketcher
         self._waiting: list[_Waiting] = []
         self._waiting_values = 0
-        self.decisions = LogWriter()
+        self.decisions = decisions
         is_multi_label = task.loss == "binary_cross_entropy" and width > 1
         self._logs_decisions = task.is_one_class_each and not is_multi_label
 
@@ -145,7 +151,7 @@ class LabelStore:
             labels = labels_of(pairs, task, block, dtype)
             values, table = self.tally.terms(logits, labels)
             if decided is not None:
-                decided[block] = decisions(logits, labels).to(decided.dtype)
+                decided[block] = decision_table(logits, labels).to(decided.dtype)
             losses[block] = values.to(losses.dtype)
             sums.index_add_(1, owners[block], table.to(sums.dtype))
         self.tally.add(sums)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.structures import Path
 from lightning_gendim.capture.example_log import ExampleLog
 from lightning_gendim.capture.sampling import EXAMPLE_BITS, Indices
 from lightning_gendim.capture.totals import Totals
@@ -64,6 +65,8 @@ class Samples:
     other_task: str = ""
     """Why the labels turned out not to be the model's own, so that only the probes use them."""
     fingerprints: ExampleLog | None = None
+    input_paths: tuple[Path, ...] = ()
+    """The batch's tensors that those fingerprints are of."""
     decisions: ExampleLog | None = None
     has_inputs: bool = False
 
@@ -92,8 +95,12 @@ class Samples:
         return len(self.keys)
 
     def __getitem__(self, column: object) -> Tensor:
+        return self.take(column, slice(None))
+
+    def take(self, column: object, members: Tensor | slice) -> Tensor:
+        """A copy of some of the samples, by their places in that order."""
         stored = self.columns[column]
-        return stored.index_select(0, self.order.to(stored.device))
+        return stored.index_select(0, self.order[members].to(stored.device))
 
     @property
     def is_scored(self) -> bool:

@@ -1,6 +1,7 @@
 """CountSketch: narrows wide activations while nearly keeping their distances."""
 
 import functools
+import math
 
 import numpy as np
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import at_least_float32
+from lightning_gendim.capture.sampling import Picks
+
+_GATHERED_AT_ONCE = 2**23
 
 
 class Sketcher:
@@ -19,23 +23,50 @@ class Sketcher:
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._signs: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
+        self._tables: dict[tuple[int, torch.device, torch.dtype], tuple[Tensor, ...]] = {}
 
     def __call__(self, vectors: Tensor) -> Tensor:
-        count, width = vectors.shape
+        width, dtype = vectors.shape[1], at_least_float32(vectors.dtype)
         if width <= SKETCH_WIDTH:
             return vectors
-        dtype = at_least_float32(vectors.dtype)
         key = (width, vectors.device, dtype)
-        if key not in self._signs:
-            self._signs[key] = _signs(width, self._seed, vectors.device).to(dtype)
-        total = vectors.new_zeros(count, 2 * SKETCH_WIDTH, dtype=dtype)
-        runs = zip(
-            vectors.split(SKETCH_WIDTH, 1), self._signs[key].split(SKETCH_WIDTH), strict=True
-        )
-        for (run, signs), shift in zip(runs, _shifts(width, self._seed), strict=False):
-            total[:, shift : shift + len(signs)].addcmul_(run, signs)
-        return total[:, :SKETCH_WIDTH] + total[:, SKETCH_WIDTH:]
+        if key not in self._tables:
+            signs = _signs(width, self._seed, vectors.device).to(dtype)
+            self._tables[key] = (signs,) if vectors.is_cpu else _by_bucket(signs, self._seed)
+        if vectors.is_cpu:
+            return _run_by_run(vectors, self._tables[key][0], self._seed)
+        return _many_runs_at_once(vectors, *self._tables[key])
+
+
+def _run_by_run(vectors: Tensor, signs: Tensor, seed: int) -> Tensor:
+    """One pass over the values, with one operation for each run."""
+    total = vectors.new_zeros(len(vectors), 2 * SKETCH_WIDTH, dtype=signs.dtype)
+    runs = zip(vectors.split(SKETCH_WIDTH, 1), signs.split(SKETCH_WIDTH), strict=True)
+    for (run, its_signs), shift in zip(runs, _shifts(len(signs), seed), strict=False):
+        total[:, shift : shift + len(its_signs)].addcmul_(run, its_signs)
+    return total[:, :SKETCH_WIDTH] + total[:, SKETCH_WIDTH:]
+
+
+def _many_runs_at_once(vectors: Tensor, places: Tensor, signs: Tensor) -> Tensor:
+    """The same sums for a GPU, where starting an operation is the cost."""
+    step = max(1, _GATHERED_AT_ONCE // (max(len(vectors), 1) * SKETCH_WIDTH))
+    total = None
+    for some_places, their_signs in zip(places.split(step), signs.split(step), strict=True):
+        part = vectors[:, some_places].to(signs.dtype).mul_(their_signs).sum(dim=1)
+        total = part if total is None else total.add_(part)
+    assert total is not None
+    return total
+
+
+def _by_bucket(signs: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """(runs, 4096): which coordinate of each run goes into each bucket, and its sign or 0."""
+    width, device = len(signs), signs.device
+    runs = math.ceil(width / SKETCH_WIDTH)
+    shifts = Picks(np.array(_shifts(width, seed)[:runs])).on(device)[:, None]
+    places = (torch.arange(SKETCH_WIDTH, device=device) - shifts) % SKETCH_WIDTH
+    places += SKETCH_WIDTH * torch.arange(runs, device=device)[:, None]
+    inside = places.clamp(max=width - 1)
+    return inside, signs[inside] * (places < width)
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,7 +10,7 @@ from lightning_gendim.display import layout
 from lightning_gendim.display.scalars import Keys
 from lightning_gendim.display.tables import as_markdown
 from lightning_gendim.results.quantities import CLASS_QUANTITIES
-from lightning_gendim.results.records import ReportData
+from lightning_gendim.results.records import ReportData, with_layers
 
 # A drawing waits until it and the run's last one fit into this share of the monitor's time.
 _FIGURE_SHARE = 0.09
@@ -31,6 +31,8 @@ class Board:
     def show(self, report: ReportData, step: int) -> None:
         key = Keys.of(report, self._prefix)
         self._undrawn[key] = step
+        if not report.has_layers:
+            return
         for writer, _ in self._writers:
             writer.add_text(key("report"), as_markdown(report), step)
             for tag, values in _class_histograms(report, key):
@@ -61,7 +63,7 @@ class Board:
 
         for key, step in undrawn.items():
             reports = [report for report in history if Keys.of(report, self._prefix) == key]
-            figures = {"depth": plots.depth_figure(reports[-1])}
+            figures = {"depth": plots.depth_figure(with_layers(reports)[-1])}
             if len(reports) > 1:
                 figures["history"] = plots.history_figure(reports)
             for name, figure in figures.items():

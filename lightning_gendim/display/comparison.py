@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -13,6 +14,7 @@ from lightning_gendim.display.tables import aligned, number
 from lightning_gendim.findings.diagnosis import diagnose
 from lightning_gendim.findings.finding import Finding
 from lightning_gendim.findings.verdict import best_report, series_of, useful_probe_layer
+from lightning_gendim.results.records import bounded_error, with_layers
 from lightning_gendim.storage.loading import Run, run_names
 
 _SHARE_DELTA = (
@@ -42,18 +44,19 @@ class Standing:
     def of(cls, name: str, run: Run, findings: Sequence[Finding]) -> "Standing":
         series = series_of(run.reports)[0]
         best = best_report(series) or series[-1]
+        measured = with_layers([report for report in series if report.step <= best.step])[-1]
         return cls(
             name,
             run.hyperparameters,
             best.epoch,
             best.step,
-            best.error if best.example_error is None else best.example_error,
+            bounded_error(best),
             best.certified_error,
             best.held_out_loss,
-            best.gap,
+            measured.gap,
             series[-1].leaked,
-            best.best_layer,
-            useful_probe_layer(best),
+            measured.best_layer,
+            useful_probe_layer(measured),
             list(dict.fromkeys(finding.kind for finding in findings)),
         )
 
@@ -125,5 +128,5 @@ def comparison_csv(ranked: Sequence[Standing]) -> str:
     for record in comparison_records(ranked):
         record["findings"] = " ".join(record["findings"])
         values = [*map(record.__getitem__, names), *record["hyperparameters"].values()]
-        writer.writerow(map(no_formula, values))
+        writer.writerow(v if re.fullmatch(r"-[\d.e-]+", str(v)) else no_formula(v) for v in values)
     return text.getvalue()

@@ -42,7 +42,9 @@ def tidy_dataframe(runs: Sequence[Run]) -> "pandas.DataFrame":
         settings = {f"hyperparameters.{key}": _parsed(v) for key, v in run.hyperparameters.items()}
         for report in run.reports:
             place = {"run": name} | {field: getattr(report, field) for field in _PLACE}
-            shared = {field: getattr(report, field) for field in of_model} | settings
+            shared = {
+                field: getattr(report, field) for field in (*of_model, "gap_score_formula")
+            } | settings
             for depth, row in enumerate(report.layers):
                 records.append(place | {"depth": depth} | _record(row) | shared)
     return _frame(records, of_model).rename(columns={"name": "layer"})

@@ -18,7 +18,7 @@ from lightning_gendim.findings.finding import moment
 from lightning_gendim.findings.verdict import best_report, useful_probe_layer, verdict
 from lightning_gendim.results import quantities
 from lightning_gendim.results.quantities import BEST_LAYERS, Display, Quantity
-from lightning_gendim.results.records import ReportData
+from lightning_gendim.results.records import ReportData, with_layers
 
 _TERM_COLOURS = {
     "transport": "#0072b2",
@@ -188,6 +188,7 @@ def _draw_profile(axes: Axes, quantity: Quantity, values: Any) -> None:
 
 def history_figure(reports: Sequence[ReportData]) -> Figure:
     """The error, the epoch to keep, and layer-by-epoch heat maps of one loader's reports."""
+    every_report, reports = reports, with_layers(reports)
     names = [row.name for row in reports[-1].layers]
     maps = {}
     for quantity in quantities.in_chart_order(quantities.of_layers(Display.HEAT_MAP)):
@@ -197,14 +198,18 @@ def history_figure(reports: Sequence[ReportData]) -> Figure:
             values = _log10(values)
         if np.isfinite(values).any():
             maps[quantity] = values
-    unit, times = "epoch", [report.epoch for report in reports]
-    if len(set(times)) < len(times):  # several validations in an epoch
-        unit, times = "step", [report.step for report in reports]
+    unit = "epoch"
+    if len({report.epoch for report in every_report}) < len(every_report):
+        unit = "step"
+    times = [getattr(report, unit) for report in reports]
     rows = max(1, math.ceil(len(maps) / 2))
-    best, heading = best_report(reports), [f"By {unit}", verdict(reports)[0].replace("$", r"\$")]
+    best, heading = (
+        best_report(every_report),
+        [f"By {unit}", verdict(every_report)[0].replace("$", r"\$")],
+    )
     figure, panels = _panels(reports[-1], [4.8] * 2, rows, heading, 0 if best is None else 2.3)
     if best is not None:
-        _draw_the_model(figure, panels[0].get_position().x0, reports, times, best)
+        _draw_the_model(figure, panels[0].get_position().x0, every_report, unit, best)
     ticks = np.unique(np.linspace(0, len(reports) - 1, 5).round().astype(int))
     colours = colormaps["viridis"].with_extremes(bad="#dddddd")
     for axes, (quantity, values) in zip(panels, maps.items(), strict=False):
@@ -224,9 +229,10 @@ def history_figure(reports: Sequence[ReportData]) -> Figure:
 
 
 def _draw_the_model(
-    figure: Figure, left: float, reports: Sequence[ReportData], times: list[int], best: ReportData
+    figure: Figure, left: float, reports: Sequence[ReportData], unit: str, best: ReportData
 ) -> None:
     height, fields = figure.get_figheight(), ("held_out_loss", "train_loss")
+    times = [getattr(report, unit) for report in reports]
     axes = figure.add_axes((left, 1 - 2.5 / height, 0.95 - left, 1.6 / height))
     if best.error is not None:
         fields = ("error", "certified_error")

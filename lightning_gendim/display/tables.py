@@ -132,7 +132,8 @@ def _lead(report: ReportData) -> list[_Text]:
         lines.append(_Text(text, tooltip))
 
     if report.example_error is not None:
-        text = f"Error {values['error']} of positions, {values['example_error']} by example; "
+        text = f"Error {values['error']} of positions, {values['example_error']} "
+        text += "in an average example; "
         text += f"the latter certified {certified}{caveat}"
         add(text, "error", "example_error", "certified_error")
     elif report.error is not None and report.certified_error is not None:
@@ -166,6 +167,8 @@ def headline(report: ReportData) -> str:
 
 
 def set_line(result: UnlabeledResult) -> str:
+    if not result.n:
+        return f"Unlabelled set {result.name!r}: {'; '.join(result.notes)}."
     parts = []
     if result.estimated_error is not None:
         parts.append(f"error estimated at {result.estimated_error:.1%}")

@@ -14,6 +14,13 @@ _WITHOUT_A_LOSS = (
 
 def collapse(series: Series) -> Finding | None:
     run, latest = _Run(series), series[-1]
+    if (layer := _diverged_layer(latest)) is not None:
+        epoch = series[onset(series, _diverged_layer)].epoch
+        message = (
+            f"The model has diverged: from {layer} on it holds NaN or inf{_since(latest, epoch)}."
+        )
+        advice = "Lower the learning rate or clip the gradients, and check the data for NaN."
+        return Finding("collapse", layer, epoch, message, advice)
     found = run.collapsed_layer(latest)
     if found is not None:
         layer, sign = found
@@ -34,6 +41,12 @@ def collapse(series: Series) -> Finding | None:
     return Finding("collapse", None, series[first].epoch, message, advice)
 
 
+def _diverged_layer(report: ReportData) -> str | None:
+    if not report.layers[-1].diverged:
+        return None
+    return next(row.name for row in report.layers if row.diverged)
+
+
 def _since(report: ReportData, epoch: int) -> str:
     if report.stage == "fit":
         return f" since epoch {epoch}"
@@ -44,7 +57,7 @@ def _predicts_one_class(report: ReportData) -> bool:
     decisions = report.decisions
     if decisions is None or decisions.guessing_error < 5 * (1 - _ONE_CLASS):
         return False
-    return decisions.top_class_share >= _ONE_CLASS
+    return decisions.top_class_share >= _ONE_CLASS and not decisions.shows_skill()
 
 
 class _Run:
@@ -93,8 +106,8 @@ class _Run:
     def _does_harm(self, report: ReportData, row: LayerResult) -> bool:
         """A predictor's last layers are rightly of low rank, and discrete inputs are few."""
         if report.error is not None and report.decisions is not None:
-            is_useless = report.error > 0.9 * report.decisions.guessing_error
-            return self.has_got_worse(report) or (is_useless and _is_dead(report, row))
+            is_failing = self.has_got_worse(report) or not report.decisions.shows_skill()
+            return is_failing and (row.collapsed or self._has_lost_the_classes(report, row))
         if report.error is not None or report.held_out_loss is not None:
             return self.has_got_worse(report)
         others = [self._peaks.get(row.name, row), *report.layers]
@@ -103,8 +116,10 @@ class _Run:
             return True
         return row.probe_error > min(errors) + probe_stderr(report, row)
 
-
-def _is_dead(report: ReportData, row: LayerResult) -> bool:
-    """A model that has not learned yet is useless too, but its layers still hold the classes."""
-    assert report.decisions is not None
-    return row.probe_error is None or row.probe_error > 0.75 * report.decisions.guessing_error
+    def _has_lost_the_classes(self, report: ReportData, row: LayerResult) -> bool:
+        """A model that has not learned yet, or has had a bad epoch, still holds them."""
+        assert report.decisions is not None
+        if row.probe_error is None or row.probe_error > 0.75 * report.decisions.guessing_error:
+            return True
+        before = self._peaks.get(row.name, row).probe_error or 0.0
+        return row.probe_error > 2 * before + 3 * probe_stderr(report, row)

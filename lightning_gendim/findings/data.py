@@ -7,7 +7,7 @@ from lightning_gendim.results.examples import UnlabeledResult
 from lightning_gendim.results.records import LayerResult, ReportData
 
 _FEWEST_WRONG_LABELS = 0.005
-_LEVEL = 0.6
+_LEVEL, _FEWEST_EXAMPLES = 0.6, 400
 _SMALLEST_SHIFT, _BY_AUGMENTATION = 0.08, 0.75
 
 
@@ -53,21 +53,23 @@ def mislabeled(series: Series) -> Finding | None:
 def _wrong_share(report: ReportData) -> float:
     """A model's own mistakes thin out as its confidence grows. Wrong labels do not."""
     decisions = report.decisions
-    if decisions is None or len(decisions.mistakes_by_confidence) != 4 or not decisions.n:
+    if decisions is None or len(decisions.mistakes_by_confidence) != 4:
+        return 0.0
+    if decisions.n < _FEWEST_EXAMPLES:
         return 0.0
     quarter = decisions.n / 4
-    surest, second, _, last = (count / quarter for count in decisions.mistakes_by_confidence)
+    surest, second, third, last = (count / quarter for count in decisions.mistakes_by_confidence)
     share = (surest + second) / 2
-    noise = share_stderr(share, 2 * quarter)
-    is_level = surest >= _LEVEL * second and second - surest < 0.15 * (last - second) + 2 * noise
-    is_clear = share - 2.5 * noise > _FEWEST_WRONG_LABELS
-    if is_level and is_clear and share < 0.5 * decisions.guessing_error:
+    # Flat, and then a step to the model's own mistakes; not a slope.
+    is_level = surest >= _LEVEL * second and third - surest < (last - third) / 2
+    is_clear = share - 2.5 * share_stderr(share, 2 * quarter) > _FEWEST_WRONG_LABELS
+    if is_level and is_clear and share < decisions.guessing_error / 2:
         return share
     return 0.0
 
 
 def _limit_of_shift(report: ReportData, row: LayerResult) -> float:
-    """W1 is the noisier the fewer samples and dimensions it has."""
+    """About three standard deviations of the ratio, which grow as samples and dimensions fall."""
     dimension, size = max(row.dimension or 1, 1), min(report.transport_size, report.n / 2)
     return 1 + max(_SMALLEST_SHIFT, 15 / (dimension * math.sqrt(size)) + 4 / dimension**2)
 
@@ -77,7 +79,7 @@ def training_shift(series: Series) -> Finding | None:
 
     def holds(report: ReportData) -> bool:
         row, limit = report.layers[0], _limit_of_shift(report, report.layers[0])
-        if report.overlap is not None and report.overlap.is_augmented:
+        if report.overlap is None or report.overlap.is_augmented is not False:
             limit += _BY_AUGMENTATION
         return (row.train_shift or 0) > limit
 
@@ -122,7 +124,8 @@ def _unlabeled_shift(series: Series, result: UnlabeledResult) -> Finding | None:
         advice = "The certificate is for the held-out shares; look at the error of each class."
     message += " than the held-out data"
     if layer is not None:
-        message += f", and lies {result.shift[layer]:.2f} times as far from it in {layer}"
+        times = f"{result.shift[layer]:.2f} times as far from it"
+        message += f", and in {layer} lies {times} as other held-out data does"
     message += "."
     if result.estimated_error is not None and latest.error is not None:
         message += (

@@ -8,7 +8,7 @@ from lightning_gendim.findings.collapse import collapse
 from lightning_gendim.findings.finding import Finding, Series
 from lightning_gendim.findings.overfitting import better_layer, overfitting
 from lightning_gendim.findings.verdict import series_of
-from lightning_gendim.results.records import ReportData
+from lightning_gendim.results.records import ReportData, with_layers
 
 _ABOUT_THE_MODEL = ("collapse", "overfitting", "better_layer")
 
@@ -41,13 +41,14 @@ def diagnose(reports: Iterable[ReportData] | ReportData) -> list[Finding]:
 def findings_of(series: Series) -> list[Finding]:
     if series[-1].stage != "fit":  # these need not be of one model
         series = series[-1:]
+    every_validation, series = series, with_layers(series)
     collapsed, differences = (
         collapse(series),
         [data.mislabeled(series), data.training_shift(series)],
     )
     found = [data.leak(series), collapsed]
     if collapsed is None:  # which explains a rising loss, and any lead of an earlier layer
-        found.append(overfitting(series, sets_differ=any(differences)))
+        found.append(overfitting(every_validation, sets_differ=any(differences)))
     found += [*differences, *data.unlabeled_shifts(series)]
     if collapsed is None:
         found.append(better_layer(series))
@@ -56,6 +57,7 @@ def findings_of(series: Series) -> list[Finding]:
 
 def urgent_findings(series: Series) -> list[Finding]:
     """Those for which a fit is worth stopping."""
+    series = with_layers(series)
     return list(filter(None, [data.leak(series), collapse(series)]))
 
 

@@ -10,8 +10,8 @@ from lightning_gendim.findings.finding import (
     probe_stderr,
     share_stderr,
 )
-from lightning_gendim.findings.verdict import best_report
-from lightning_gendim.results.records import ReportData
+from lightning_gendim.findings.verdict import best_report, leak_caveat
+from lightning_gendim.results.records import ReportData, bounded_error, with_layers
 
 _RISE, _DEVIATIONS = 0.1, 2.0
 _LARGE_SHARE, _LARGE_NATS = 0.5, 0.3
@@ -26,24 +26,25 @@ def overfitting(series: Series, *, sets_differ: bool) -> Finding | None:
         return None
     found = _risen_loss(scored)
     if found is None and not sets_differ:
-        found = _growing_gap(scored)
+        found = _growing_gap(with_layers(scored))
     if found is None:
         return None
     began, message = found
-    layer, latest = _first_memorising_layer(scored[-1]), scored[-1]
+    latest = with_layers(scored)[-1]
+    layer = _first_memorising_layer(latest)
     if layer is not None:
-        first = latest.layers[0]
+        points = 100 * ((latest[layer].probe_gap or 0) - _level(latest))
         message += (
-            f" Memorisation begins in {layer}: its probe gap is {latest[layer].probe_gap:+.0%}"
+            f" Memorisation begins in {layer}, which serves training data {points:.0f} points "
+            "better than held-out data."
         )
-        if first.name != layer and first.probe_gap is not None:
-            message += f", and that of {first.name} {first.probe_gap:+.0%}"
-        message += "."
     best, advice = best_report(scored), f"Train for less long, or with {_REMEDY}"
     if best is not None and latest.stage == "fit":
         advice = f"Keep {moment(best, series)}. To do better than that, use {_REMEDY}"
     if latest.train_loss is None:
-        advice += ' train_data="trainer" shows the layer, and that the training loss still falls.'
+        advice += (
+            " Without `train_data` the layer is unknown, and an unstable optimizer looks alike."
+        )
     return Finding("overfitting", layer, began.epoch, message, advice)
 
 
@@ -68,11 +69,12 @@ def _risen_loss(series: Series) -> tuple[ReportData, str] | None:
         f"The held-out loss has risen from {_loss(least):.3g} in {moment(least, series)} "
         f"to {_loss(latest):.3g}"
     )
-    if least.train_loss is None or latest.train_loss is None:
+    before, after = (with_layers(part)[-1].train_loss for part in (series[: place + 1], later))
+    if before is None or after is None:
         return later[0], f"{message}."
-    if latest.train_loss > least.train_loss:  # the optimizer's trouble, not the data's
+    if after > before:  # the optimizer's trouble, not the data's
         return None
-    fall = f"from {least.train_loss:.3g} to {latest.train_loss:.3g}"
+    fall = f"from {before:.3g} to {after:.3g}"
     return later[0], f"{message}, while the training loss fell {fall}."
 
 
@@ -88,6 +90,8 @@ def _growing_gap(series: Series) -> tuple[ReportData, str] | None:
     earlier = series[(len(series) - 1) // 2]
     if not is_large(latest) or latest.gap is None or latest.gap < (earlier.gap or 0):
         return None
+    if (latest.train_loss or 0) > (earlier.train_loss or math.inf):  # the optimizer's trouble
+        return None
     message = (
         f"The held-out loss is {_loss(latest):.3g} and the training loss {latest.train_loss:.3g}"
     )
@@ -96,12 +100,15 @@ def _growing_gap(series: Series) -> tuple[ReportData, str] | None:
     return series[onset(series, is_large)], f"{message}."
 
 
+def _level(report: ReportData) -> float:
+    """Wrong training labels put every layer's probe gap under 0, the first one's too."""
+    return min(report.layers[0].probe_gap or 0, 0)
+
+
 def _first_memorising_layer(report: ReportData) -> str | None:
-    """Wrong training labels put every layer's gap under 0, so the first one's is the level."""
-    level = min(report.layers[0].probe_gap or 0, 0)
     for row in report.layers[report.includes_input :]:
         limit = max(_CLEAR_PROBE_GAP, 3.5 * probe_stderr(report, row))
-        if row.probe_gap is not None and row.probe_gap - level > limit:
+        if row.probe_gap is not None and row.probe_gap - _level(report) > limit:
             return row.name
     return None
 
@@ -113,7 +120,7 @@ def better_layer(series: Series) -> Finding | None:
         return None
     message = (
         f"A linear head on {name} errs at most {latest[name].certified_probe_error:.1%}, and the "
-        f"model itself {_own_error(latest):.1%}."
+        f"model itself {bounded_error(latest):.1%}.{leak_caveat(latest)}"
     )
     advice = (
         "The later layers lose what this one knows, as when they memorise wrong labels. "
@@ -123,12 +130,8 @@ def better_layer(series: Series) -> Finding | None:
     return Finding("better_layer", name, epoch, message, advice)
 
 
-def _own_error(report: ReportData) -> float | None:
-    return report.error if report.example_error is None else report.example_error
-
-
 def _layer_that_beats_the_model(report: ReportData) -> str | None:
-    error = _own_error(report)
+    error = bounded_error(report)
     inner = [row for row in report.layers[:-1] if not (row.aliases_output or row.collapsed)]
     certified = [(row.certified_probe_error or 1.0, row.name) for row in inner]
     if error is None or not certified:

@@ -23,7 +23,7 @@ class Cloud:
     distinct: Tensor
     """Indices of the points that repeat no earlier one."""
     neighbor_distances: Tensor
-    """(distinct, K), sorted; K is less than asked for if there are too few points."""
+    """(distinct, K), sorted, in float64; K is less than asked for if there are too few points."""
     neighbor_indices: Tensor
     scale: float
     """The median distance to the K-th neighbour."""
@@ -57,10 +57,10 @@ def make_cloud(
     in, or than a thousandth of the median K-th neighbour distance.
     """
     if distances is None:
-        distances = self_distances(points)
+        distances = self_distances(points, fast=True)
     if rounding is None:
         rounding = rounding_of(points.dtype)
-    resolution = rounding * to_float64(_norms(points))
+    resolution = rounding * _norms(points).to(distances.device)
     n = len(points)
     distinct = torch.arange(n, device=distances.device)
     # Repeats shrink the median that defines them, so search again until none is left.
@@ -77,7 +77,7 @@ def make_cloud(
                 points, distances, distinct, neighbors, examples.to(distinct.device)
             )
         if repeated is None:
-            return Cloud(points, distances, distinct, radii, indices, scale)
+            return Cloud(points, distances, distinct, to_float64(radii), indices, scale)
         distinct = distinct[~repeated]
     return Cloud(
         points, distances, distinct, distances[:1, :0], distinct[:, None][:, :0], 0.0, examples
@@ -93,7 +93,7 @@ def _across_examples(
         raise UnmeasurableError("its distinct samples come from too few examples")
     radii, indices = nearest(distances, min(neighbors, others), distinct, examples)
     scale = float(radii[:, -1].median())
-    return Cloud(points, distances, distinct, radii, indices, scale, examples)
+    return Cloud(points, distances, distinct, to_float64(radii), indices, scale, examples)
 
 
 def _norms(points: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def _tle(cloud: Cloud, k: int) -> Tensor:
         indices = cloud.neighbor_indices[part, :k]
         outermost = cloud.neighbor_distances[part, k - 1 : k]
         radii = cloud.neighbor_distances[part, :k] / outermost
-        between = cloud.distances[indices[:, :, None], indices[:, None, :]]
+        between = to_float64(cloud.distances[indices[:, :, None], indices[:, None, :]])
         estimates.append(_tle_in_unit_ball(radii, between.div_(outermost[:, :, None]).square_()))
     return torch.cat(estimates).mean()
 

@@ -1,19 +1,40 @@
-"""Euclidean distances in float64."""
+"""Euclidean distances: in float64, or on request in float32 wherever its error is proven small."""
 
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.precision import float64_device, to_float64
+from lightning_gendim._support.precision import (
+    float64_device,
+    multiplies_in_float32,
+    rounding_of,
+    to_float64,
+    without_autocast,
+)
 
-# The Gram formula errs by about 1e-16 of the squared norms, so below this share of them a
-# squared distance has lost too many digits and is computed again from differences.
+FLOAT32_ERROR = 1e-3
+"""The most that a float32 distance can be off, if every rounding errs in the same direction.
+
+They do not, and the worst of a matrix is typically off by 1e-6 to 5e-5.
+"""
+# In float64 the Gram formula errs by about 1e-16 of the squared norms, so below this share of
+# them a squared distance has lost too many digits and is computed again from differences.
 _CANCELLATION = 1e-9
 # Beyond these norms, squares overflow or lose their digits.
 _SHORTEST, _LONGEST = 1e-140, 1e140
+_FLOAT32_NORMS = 1e-12, 1e12
+_FEWEST_FLOAT32_PAIRS, _LONGEST_RUN = 512**2, 512
+_MOST_DOUBTFUL_PAIRS = 4
+"""For each point. Computing more from their differences would cost more than float64."""
 _BLOCK_ELEMENTS = 2**20
 _GRAM_BLOCK_ROWS = 256
+
+
+class _Float32IsNotEnoughError(Exception):
+    pass
 
 
 def row_blocks(rows: int, columns: int) -> Iterator[slice]:
@@ -22,76 +43,142 @@ def row_blocks(rows: int, columns: int) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def self_distances(points: Tensor, out: Tensor | None = None) -> Tensor:
-    """The (n, n) distances between the rows of `points`, from half of the Gram matrix."""
-    (x,) = _lifted(points)
-    n = len(x)
-    distances = out
-    if distances is None or distances.device != x.device:
-        stride = n
-        if n % 128 == 0:  # with rows a large power of two apart, a column shares one cache set
-            stride += 16
-        distances = x.new_empty(n, stride)[:, :n]
-    step = _GRAM_BLOCK_ROWS
-    if x.device.type != "cpu":
-        step *= 8
-    for start in range(0, n, step):
-        stop = min(start + step, n)
-        squared = _squared_distances(x[start:stop], x[start:], distances[start:stop, start:])
-        squared.fill_diagonal_(torch.inf)
-        block = _roots(squared, x[start:stop, -1], points[start:stop], points[start:])
-        block.fill_diagonal_(0)
-        distances[stop:, start:stop] = block[:, stop - start :].T
-    return distances
+def self_distances(points: Tensor, out: Tensor | None = None, *, fast: bool = False) -> Tensor:
+    """The (n, n) distances between the rows of `points`. With `fast`, they may be float32."""
+    if fast and _may_use_float32(points, points):
+        with suppress(_Float32IsNotEnoughError), without_autocast(points.device):
+            return _within(points, torch.float32, out)
+    return _within(points, torch.float64, out)
 
 
-def cross_distances(first: Tensor, second: Tensor) -> Tensor:
-    """The (n, m) distances from the rows of `first` to the rows of `second`."""
-    x, y = _lifted(first, second)
-    squared = _squared_distances(x, y, x.new_empty(len(x), len(y)))
-    return _roots(squared, x[:, -1], first, second)
+def cross_distances(first: Tensor, second: Tensor, *, fast: bool = False) -> Tensor:
+    """The (n, m) distances from the rows of `first` to those of `second`, likewise."""
+    if fast and _may_use_float32(first, second):
+        with suppress(_Float32IsNotEnoughError), without_autocast(first.device):
+            return _between(first, second, torch.float32)
+    return _between(first, second, torch.float64)
 
 
-def _lifted(*clouds: Tensor) -> list[Tensor]:
-    """Rows (z, 1, ‖z‖²), with z centred on the first cloud: one product then gives distances."""
-    lifted, centre = [], None
-    for points in clouds:
-        device = float64_device(points)
-        rows = torch.empty(len(points), points.shape[1] + 2, dtype=torch.float64, device=device)
-        z = rows[:, :-2].copy_(points.detach().to(device))
-        if centre is None:
-            centre = z.mean(dim=0)
-        rows[:, -2] = 1
-        norms = torch.linalg.vector_norm(z.sub_(centre), dim=1)
-        if points.dtype == torch.float64:  # NaN sends all of a row's pairs to their differences
-            out_of_range = (norms > _LONGEST) | ((norms < _SHORTEST) & z.any(dim=1))
-            norms = norms.masked_fill(out_of_range, torch.nan)
-        rows[:, -1] = norms.square()
-        lifted.append(rows)
-    return lifted
-
-
-def _squared_distances(x: Tensor, y: Tensor, out: Tensor) -> Tensor:
-    """Rounding can leave close pairs negative."""
-    partner = -2 * x
-    partner[:, -2], partner[:, -1] = x[:, -1], 1
-    return torch.mm(partner, y.T, out=out)
-
-
-def _roots(squared: Tensor, squared_norms: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """In place. Doubtful pairs come from the points as given: centring loses digits too."""
-    limit = _CANCELLATION * squared_norms
-    suspects = torch.nonzero(~(squared.amin(dim=1) >= limit))[:, 0]
-    if len(suspects) == 0:
-        return squared.sqrt_()
-    rows, columns = torch.nonzero(~(squared[suspects] >= limit[suspects, None]), as_tuple=True)
-    rows, distances = suspects[rows], squared.sqrt_()
-    for part in row_blocks(len(rows), first.shape[1]):
-        i, j = rows[part], columns[part]
-        differences = to_float64(first[i]).sub_(to_float64(second[j]))
-        unit = differences.new_ones(len(i))
+def paired_distances(first: Tensor, i: Tensor, second: Tensor, j: Tensor) -> Tensor:
+    """From each `first[i]` to its `second[j]`, by their differences in float64."""
+    parts = []
+    for part in row_blocks(len(i), 2 * first.shape[1]):
+        differences = to_float64(first[i[part]]).sub_(to_float64(second[j[part]]))
+        unit = differences.new_ones(len(differences))
         if torch.float64 in (first.dtype, second.dtype):
             unit = differences.abs().amax(dim=1).clamp_(1e-300, 1e300)
             differences /= unit[:, None]
-        distances[i, j] = unit * torch.linalg.vector_norm(differences, dim=1)
+        parts.append(unit * torch.linalg.vector_norm(differences, dim=1))
+    return torch.cat(parts)
+
+
+def _may_use_float32(first: Tensor, second: Tensor) -> bool:
+    is_large = len(first) * len(second) >= _FEWEST_FLOAT32_PAIRS
+    is_float32 = first.dtype == second.dtype == torch.float32
+    return is_large and is_float32 and multiplies_in_float32(first.device)
+
+
+def _within(points: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    """From half of the Gram matrix."""
+    n, device, distances = len(points), _device_for(points, dtype), out
+    if distances is None or (distances.device, distances.dtype) != (device, dtype):
+        stride = n
+        if n % 128 == 0:  # with rows a large power of two apart, a column shares one cache set
+            stride += 16
+        distances = torch.empty(n, stride, dtype=dtype, device=device)[:, :n]
+    step = _GRAM_BLOCK_ROWS
+    if device.type != "cpu":  # which is waited for after each block
+        step = max(step, n // 8)
+    blocks = [(slice(start, start + step), slice(start, None)) for start in range(0, n, step)]
+    limits = _add_up_squares(distances, blocks, points, points)
+    for rows, columns in blocks:
+        block = distances[rows, columns].fill_diagonal_(torch.inf)
+        _take_roots(block, limits[rows], points[rows], points[columns])
+        distances[rows.stop :, rows] = block.fill_diagonal_(0)[:, step:].T
     return distances
+
+
+def _between(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
+    distances = torch.empty(len(first), len(second), dtype=dtype, device=_device_for(first, dtype))
+    blocks = [(rows, slice(None)) for rows in row_blocks(*distances.shape)]
+    _take_roots(distances, _add_up_squares(distances, blocks, first, second), first, second)
+    return distances
+
+
+def _device_for(points: Tensor, dtype: torch.dtype) -> torch.device:
+    if dtype == torch.float64:
+        return float64_device(points)
+    return points.device
+
+
+def _add_up_squares(
+    squares: Tensor, blocks: list[tuple[slice, slice]], first: Tensor, second: Tensor
+) -> Tensor:
+    """Fills the blocks, and returns for each row the least square that can be trusted.
+
+    It takes a run of coordinates at a time: a sum's worst error grows with its length, and wide
+    points are never copied whole. Rounding can leave close pairs negative.
+    """
+    runs, norms = math.ceil(first.shape[1] / _LONGEST_RUN), squares.new_zeros(len(first))
+    parts = zip(first.tensor_split(runs, dim=1), second.tensor_split(runs, dim=1), strict=True)
+    for number, (a, b) in enumerate(parts):
+        x, centre = _lifted(a, squares)
+        y = x if second is first else _lifted(b, squares, centre)[0]
+        partner = -2 * x
+        partner[:, -2], partner[:, -1] = x[:, -1], 1
+        for rows, columns in blocks:
+            if number == 0:
+                torch.mm(partner[rows], y[columns].T, out=squares[rows, columns])
+            else:
+                squares[rows, columns] += partner[rows] @ y[columns].T
+        norms += x[:, -1]
+    return _least_trusted(norms, math.ceil(first.shape[1] / runs) + runs)
+
+
+def _lifted(points: Tensor, like: Tensor, centre: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Rows (z, 1, ‖z‖²) with z centred, from which one product gives squares; and the centre."""
+    rows = like.new_empty(len(points), points.shape[1] + 2)
+    z = rows[:, :-2].copy_(points.detach().to(like.device))
+    if centre is None:
+        centre = z.mean(dim=0)
+    rows[:, -2] = 1
+    norms = torch.linalg.vector_norm(z.sub_(centre), dim=1)
+    # NaN sends all of a row's pairs to their differences.
+    if like.dtype == torch.float32:
+        norms = norms.masked_fill(norms > _FLOAT32_NORMS[1], torch.nan)
+    elif points.dtype == torch.float64:
+        out_of_range = (norms > _LONGEST) | ((norms < _SHORTEST) & z.any(dim=1))
+        norms = norms.masked_fill(out_of_range, torch.nan)
+    rows[:, -1] = norms.square()
+    return rows, centre
+
+
+def _least_trusted(squared_norms: Tensor, additions: int) -> Tensor:
+    """For each point, the least squared distance that the Gram formula gets right.
+
+    With k roundings on the way to a sum, in any order, the float32 formula errs by at most
+    3 k u (‖a‖² + ‖b‖²), and a root halves the relative error. Since ‖b‖ <= ‖a‖ + d, that is within
+    `FLOAT32_ERROR` wherever d / ‖a‖ is at least the ratio below.
+    """
+    if squared_norms.dtype == torch.float64:
+        return _CANCELLATION * squared_norms
+    share = 1.5 * (max(additions, 32) + 8) * rounding_of(torch.float32) / FLOAT32_ERROR
+    if share >= 1 / 2:
+        raise _Float32IsNotEnoughError
+    ratio = (share + math.sqrt(2 * share - share**2)) / (1 - share)
+    return (ratio**2 * squared_norms).clamp_(min=_FLOAT32_NORMS[0] ** 2)
+
+
+def _take_roots(squares: Tensor, limits: Tensor, first: Tensor, second: Tensor) -> None:
+    """In place. Doubtful pairs come from the points as given: centring loses digits too."""
+    suspects = torch.nonzero(~(squares.amin(dim=1) >= limits))[:, 0]
+    if len(suspects) == 0:
+        squares.sqrt_()
+        return
+    is_doubtful = ~(squares[suspects] >= limits[suspects, None])
+    most = _MOST_DOUBTFUL_PAIRS * len(squares)
+    if squares.dtype == torch.float32 and is_doubtful.count_nonzero() > most:
+        raise _Float32IsNotEnoughError
+    rows, columns = torch.nonzero(is_doubtful, as_tuple=True)
+    rows = suspects[rows]
+    squares.sqrt_()[rows, columns] = paired_distances(first, rows, second, columns).to(squares)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -12,14 +13,21 @@ from torch import Tensor
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim.geometry.prices import column_prices
 
-_Array = npt.NDArray[np.float64]
+_Array = npt.NDArray[Any]
 _WARM_START_SIDE = 256
 # Of the optimum. Subtracting larger prices rounds away the costs that decide it.
 _LARGEST_PRICE = 1e5
 
 
-def exact_costs(costs: Sequence[Tensor]) -> list[float]:
-    """The optimal cost of each matrix, with uniform weights."""
+class Solution(NamedTuple):
+    """The optimal cost, and for a square matrix each row's column."""
+
+    cost: float
+    columns: npt.NDArray[np.int64] | None
+
+
+def exact_solutions(costs: Sequence[Tensor]) -> list[Solution]:
+    """For each matrix, with uniform weights."""
     problems = [cost.cpu().numpy() for cost in costs]
     large = [cost for cost in costs if min(cost.shape) >= _WARM_START_SIDE]
     workers = min(torch.get_num_threads(), len(large))
@@ -29,14 +37,11 @@ def exact_costs(costs: Sequence[Tensor]) -> list[float]:
         return list(pool.map(_solve, problems))
 
 
-def _solve(cost: _Array) -> float:
-    if cost.shape[0] == cost.shape[1]:
-        return _assignment(cost)
-    return _simplex(cost)
-
-
-def _assignment(cost: _Array) -> float:
-    return float(cost[np.arange(len(cost)), partners(cost)].mean())
+def _solve(cost: _Array) -> Solution:
+    if cost.shape[0] != cost.shape[1]:
+        return Solution(_simplex(cost.astype(np.float64, copy=False)), None)
+    columns = partners(cost)
+    return Solution(float(cost[np.arange(len(cost)), columns].mean(dtype=np.float64)), columns)
 
 
 def partners(cost: _Array) -> npt.NDArray[np.int64]:

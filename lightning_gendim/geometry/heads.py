@@ -1,15 +1,25 @@
 """A linear head on a layer's vectors: ridge regression onto one-hot classes."""
 
+import functools
+import math
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_gendim._support.precision import at_least_float32, to_float64
+from lightning_gendim._support.precision import (
+    at_least_float32,
+    float64_device,
+    multiplies_in_float32,
+    to_float64,
+    without_autocast,
+)
+from lightning_gendim.geometry.distances import row_blocks
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0)
 """As multiples of the vectors' total variance, so that their scale changes nothing."""
+_MOST_LEFT_OUT = 384
 
 
 @dataclass(frozen=True)
@@ -23,8 +33,11 @@ class Head:
     classes: Tensor
 
     def scores(self, vectors: Tensor) -> Tensor:
-        x, centre, weight, bias = map(to_float64, (vectors, self.centre, self.weight, self.bias))
-        scores = F.linear(x - centre, weight, bias)
+        centre, weight, bias = map(to_float64, (self.centre, self.weight, self.bias))
+        rows = vectors.flatten(0, -2)
+        blocks = row_blocks(*rows.shape)
+        scores = torch.cat([F.linear(to_float64(rows[b]) - centre, weight, bias) for b in blocks])
+        scores = scores.view(*vectors.shape[:-1], -1)
         return scores.to(at_least_float32(vectors.dtype)).to(vectors.device)
 
     def predict(self, vectors: Tensor) -> Tensor:
@@ -33,47 +46,69 @@ class Head:
 
 def fit_head(vectors: Tensor, labels: Tensor) -> Head:
     """With the penalty that has the least leave-one-out squared error on these samples."""
-    x = to_float64(vectors)
-    classes, indices = labels.unique(return_inverse=True)
-    y = F.one_hot(indices.to(x.device), len(classes)).double()
-    centre, shares = x.mean(dim=0), y.mean(dim=0)
-    weight = _ridge(x - centre, y - shares)
-    # Rounded now, so that a stored head makes the very predictions that are judged.
     dtype, device = at_least_float32(vectors.dtype), vectors.device
-    centre, weight, shares = (part.to(dtype).to(device) for part in (centre, weight, shares))
+    classes, indices = labels.unique(return_inverse=True)
+    centre = vectors.mean(dim=0, dtype=dtype)
+    x = vectors - centre
+    unit = float(torch.stack(x.aminmax()).abs().max()) or 1.0
+    y = F.one_hot(indices, len(classes)).to(float64_device(x), torch.float64)
+    shares = y.mean(dim=0)
+    with without_autocast(device):
+        weight = _ridge(x.div_(unit), y - shares) / unit
+    # Rounded now, so that a stored head makes the very predictions that are judged.
+    weight, shares = (part.to(dtype).to(device) for part in (weight, shares))
     return Head(centre, weight, shares, classes.to(device))
 
 
 def _ridge(x: Tensor, y: Tensor) -> Tensor:
     """Both are centred."""
-    variance = float(x.square().sum()) / len(x)
+    variance = float(torch.linalg.vector_norm(x)) ** 2 / len(x)
     if variance == 0:
-        return y.T @ x
-    values, directions = _spectrum(x)
-    projected, squares = directions.T @ y, directions.square()
-
-    def left_out_error(penalty: float) -> Tensor:
-        kept = values / (values + penalty)
-        residuals = y - directions @ (kept[:, None] * projected)
-        leverages = 1 / len(x) + squares @ kept
-        return (residuals / (1 - leverages)[:, None]).square().sum()
-
+        return torch.zeros(y.shape[1], x.shape[1], device=x.device)
     penalties = [variance * penalty for penalty in PENALTIES]
-    best = penalties[int(torch.stack(list(map(left_out_error, penalties))).argmin())]
-    dual = directions @ (projected / (values + best)[:, None])
-    weight: Tensor = dual.T @ x
+    if 2 * x.shape[1] <= len(x):
+        return _narrow_ridge(to_float64(x), y, penalties)
+    if not multiplies_in_float32(x.device):
+        x = to_float64(x)
+    dual = _dual_ridge(to_float64(x @ x.T), y, penalties)
+    weight: Tensor = dual.to(x.dtype).to(x.device).T @ x
     return weight
 
 
-def _spectrum(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The squared singular values above rounding and their left vectors, by the shorter side."""
-    is_narrow = x.shape[1] < len(x)
-    if is_narrow:
-        values, directions = torch.linalg.eigh(x.T @ x)
-    else:
-        values, directions = torch.linalg.eigh(x @ x.T)
-    usable = values > 1e-13 * values[-1]
-    values, directions = values[usable], directions[:, usable]
-    if is_narrow:
-        directions = x @ (directions / values.sqrt())
-    return values, directions
+def _narrow_ridge(x: Tensor, y: Tensor, penalties: list[float]) -> Tensor:
+    values, directions = torch.linalg.eigh(x.T @ x)
+    rotated = x @ directions
+    projected, squares = rotated.T @ y, rotated.square()
+
+    def left_out_error(penalty: float) -> Tensor:
+        residuals = y - rotated @ (projected / (values + penalty)[:, None])
+        leverages = 1 / len(x) + squares @ (1 / (values + penalty))
+        return (residuals / (1 - leverages)[:, None]).square().sum()
+
+    best = penalties[int(torch.stack(list(map(left_out_error, penalties))).argmin())]
+    weight: Tensor = (directions @ (projected / (values + best)[:, None])).T
+    return weight
+
+
+def _dual_ridge(gram: Tensor, y: Tensor, penalties: list[float]) -> Tensor:
+    """Walks downhill from the middle penalty: a few factorizations cost less than `eigh`."""
+
+    @functools.cache
+    def fitted(index: int) -> tuple[float, Tensor]:
+        shifted = gram.clone()
+        shifted.diagonal().add_(penalties[index])
+        factor, failure = torch.linalg.cholesky_ex(shifted)
+        dual = torch.cholesky_solve(y, factor)
+        if failure:  # the penalty is under the rounding of the Gram matrix
+            return math.inf, dual
+        # Leaving a sample out takes the inverse's diagonal, whose end follows from the factor's.
+        last = slice(-_MOST_LEFT_OUT, None)
+        diagonal = torch.cholesky_inverse(factor[last, last]).diagonal()
+        residuals = dual[last] / (diagonal - 1 / (len(y) * penalties[index]))[:, None]
+        return float(residuals.square().sum()), dual
+
+    best = len(penalties) // 2
+    for step in (-1, 1):
+        while 0 <= best + step < len(penalties) and fitted(best + step)[0] < fitted(best)[0]:
+            best += step
+    return fitted(best)[1]

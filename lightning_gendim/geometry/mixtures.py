@@ -27,14 +27,14 @@ class MixtureTest:
     """
 
     def __init__(self, held: Tensor, new: Tensor, between: Tensor, classes: Tensor) -> None:
-        members = F.one_hot(classes.to(held.device)).to(held.dtype)
-        self._counts = counts = to_float64(members.sum(dim=0)).cpu()
-        sums = to_float64(members.T @ held @ members).cpu()
+        held, self._counts = to_float64(held), classes.bincount().double()
+        members, counts = F.one_hot(classes).to(held), self._counts
+        sums = (members.T @ held @ members).cpu()
         self._means = sums / torch.outer(counts, counts)
         # A point's distance to itself is no draw. A class of one borrows the others' spread.
         spreads = sums.diagonal() / (counts * (counts - 1))
         self._spreads = spreads.nan_to_num(float(spreads.nanmean().nan_to_num(held.mean().item())))
-        self._to_new = to_float64(between.mean(dim=1) @ members).cpu() / counts
+        self._to_new = (to_float64(between.mean(dim=1)) @ members).cpu() / counts
         self._new = len(new)
         self._within_new = float(new.mean()) * len(new) / (len(new) - 1)
         self._noise = _double_centred_deviation(held)

@@ -7,10 +7,14 @@ upper end the cost of a feasible plan, both evaluated in float64.
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.precision import without_autocast
+from lightning_gendim.geometry.distances import row_blocks
+
 TOLERANCE = 0.02
 MAX_STEPS = 4000
 STEPS_PER_CHECK = 100
 _ANNEALING_STEPS = 10
+_EVEN_COSTS, _COLDER = 0.25, 0.1
 # Stronger once a problem has proved slow, as those on a line do.
 _OVER_RELAXATION, _LATE_OVER_RELAXATION, _LATE_STEP = 1.8, 1.96, 400
 # Keeps float32 kernels, scalings and their products clear of overflow and of slow denormals.
@@ -21,64 +25,69 @@ _ROUNDING_MARGIN, _POTENTIAL_ROUNDING = 1e-11, 1e-14
 _NEGLIGIBLE = 1e-6
 
 
-def sinkhorn_brackets(costs: Tensor, max_steps: int = MAX_STEPS) -> tuple[Tensor, Tensor]:
-    """Lower and upper bounds for each (n, m) float64 matrix of `costs`, with uniform weights.
+def sinkhorn_brackets(
+    costs: Tensor, max_steps: int = MAX_STEPS, tolerance: float = TOLERANCE
+) -> tuple[Tensor, Tensor]:
+    """Lower and upper bounds for each (n, m) matrix of `costs`, with uniform weights.
 
-    Each problem has its own regularization and stops on its own, whatever else is in the batch.
+    Each problem has its own regularization and its own end, whatever else is in the batch.
     """
-    lower, upper = costs.new_zeros(len(costs)), costs.mean(dim=(1, 2))
-    negligible = _NEGLIGIBLE * upper
-    active = torch.nonzero(upper > 0)[:, 0]
-    if len(active) == 0:
-        return lower, upper
-    if len(active) < len(costs):
-        costs = costs[active]
-    nearest_cost = (costs.amin(dim=2).mean(dim=1) + costs.amin(dim=1).mean(dim=1)) / 2
-    # Repeated points and tight clusters have no nearest-neighbour cost to speak of.
-    temperature = torch.maximum(nearest_cost / 2, 0.02 * upper[active])[:, None, None]
+    count, n, m = costs.shape
+    parts = list(row_blocks(count, n * m))  # for the work in float64
+    upper = torch.cat([costs[part].double().mean(dim=(1, 2)) for part in parts])
+    lower, negligible, is_open = torch.zeros_like(upper), _NEGLIGIBLE * upper, upper > 0
+    temperature = _first_temperature(costs, upper)
     f, g = _annealed_potentials(costs, temperature)
+    kernel = torch.empty_like(costs, dtype=torch.float32)
     for step in range(0, max_steps, STEPS_PER_CHECK):
-        kernel = _gibbs_kernel(costs, f, g, temperature)
+        for part in parts:
+            kernel[part] = (f[part] - costs[part]).add_(g[part]).div_(temperature[part])
         relaxation = _OVER_RELAXATION
         if step >= _LATE_STEP:
             relaxation = _LATE_OVER_RELAXATION
-        u, v = _balance(kernel, STEPS_PER_CHECK, relaxation)
+        u, v = _balance(kernel.clamp_(_SMALLEST_EXPONENT, 30).exp_(), STEPS_PER_CHECK, relaxation)
         f, g = f + temperature * u.double().log(), g + temperature * v.double().log()
-        plan_cost, repair_cost = _feasible_plan_cost(kernel.double().mul_(u).mul_(v), costs)
-        dual = _feasible_dual_value(costs, g)
-        lower[active] = torch.fmax(lower[active], dual)
-        upper[active] = torch.fmin(upper[active], plan_cost + repair_cost)
+        checks = [_check(costs[p].double(), kernel[p], u[p], v[p], g[p]) for p in parts]
+        plan_cost, repair_cost, dual = torch.cat(checks, dim=1)
+        lower = torch.where(is_open, torch.fmax(lower, dual), lower)
+        upper = torch.where(is_open, torch.fmin(upper, plan_cost + repair_cost), upper)
         # Cool down only when the blur, not the marginal error, is what keeps the bracket wide.
         repair_share = repair_cost / (plan_cost + repair_cost - dual)
         cooling = torch.where(repair_share < 0.5, torch.where(repair_share < 0.01, 0.3, 0.6), 1.0)
-        temperature = temperature * cooling[:, None, None]
-        enough = torch.maximum((1 + TOLERANCE) * lower, negligible)
-        still_open = torch.nonzero((upper > enough)[active])[:, 0]
-        if len(still_open) == 0:
+        is_open &= upper > torch.maximum((1 + tolerance) * lower, negligible)
+        temperature = temperature * torch.where(is_open, cooling, 1.0)[:, None, None]
+        if not is_open.any():
             break
-        if len(still_open) < len(active):
-            active, costs, f, g, temperature = (
-                tensor[still_open] for tensor in (active, costs, f, g, temperature)
-            )
     return lower * (1 - _ROUNDING_MARGIN), upper * (1 + _ROUNDING_MARGIN)
+
+
+def _first_temperature(costs: Tensor, mean_cost: Tensor) -> Tensor:
+    nearest = torch.cat([costs.amin(dim=2), costs.amin(dim=1)], dim=1).double()
+    # Repeated points and tight clusters have no nearest-neighbour cost to speak of.
+    temperature = torch.maximum(nearest.mean(dim=1) / 2, 0.02 * mean_cost)
+    # In many dimensions all pairs cost about the same, and annealing can go much further.
+    is_even = (nearest > _EVEN_COSTS * mean_cost[:, None]).double().mean(dim=1) > 0.5
+    temperature = torch.where(is_even, _COLDER * temperature, temperature)
+    return torch.where(temperature > 0, temperature, 1.0)[:, None, None]
 
 
 def _annealed_potentials(costs: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
     from geomloss import ot
 
-    # One call a problem: geomloss's batched solver shares a schedule between problems.
-    solutions = [
-        ot.solve((cost / unit).float(), reg=1.0, max_iter=_ANNEALING_STEPS)
-        for cost, unit in zip(costs, temperature, strict=True)
-    ]
-    f = torch.stack([solution.potential_a for solution in solutions])[:, :, None]
-    g = torch.stack([solution.potential_b for solution in solutions])[:, None, :]
-    return f * temperature, g * temperature
+    potentials = []
+    # One call a problem: geomloss's batched solver shares a schedule, and copies the batch.
+    for cost, unit in zip(costs, temperature, strict=True):
+        with without_autocast(costs.device):
+            solution = ot.solve((cost / unit).float(), reg=1.0, max_iter=_ANNEALING_STEPS)
+        potentials.append((solution.potential_a, solution.potential_b))
+    f, g = (torch.stack(side) for side in zip(*potentials, strict=True))
+    return f[:, :, None] * temperature, g[:, None, :] * temperature
 
 
-def _gibbs_kernel(costs: Tensor, f: Tensor, g: Tensor, temperature: Tensor) -> Tensor:
-    exponent = (f - costs).add_(g).div_(temperature).float()
-    return exponent.clamp_(_SMALLEST_EXPONENT, 30).exp_()
+def _check(costs: Tensor, kernel: Tensor, u: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    """(3, problems): the cost of the plan, that of making it feasible, and the dual value."""
+    plan_cost, repair_cost = _feasible_plan_cost(kernel.double().mul_(u).mul_(v), costs)
+    return torch.stack([plan_cost, repair_cost, _feasible_dual_value(costs, g)])
 
 
 def _balance(kernel: Tensor, steps: int, relaxation: float) -> tuple[Tensor, Tensor]:
@@ -90,7 +99,7 @@ def _balance(kernel: Tensor, steps: int, relaxation: float) -> tuple[Tensor, Ten
         step = (target / scaling).pow_(power)
         return step.mul_(scaling).clamp_(1 / _LARGEST_SCALING, _LARGEST_SCALING)
 
-    with torch.autocast(kernel.device.type, enabled=False):
+    with without_autocast(kernel.device):
         for step in range(steps):
             # Plain steps first, while far from balance, and last, to land on the marginals.
             power = 1.0

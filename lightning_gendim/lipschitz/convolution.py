@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.precision import to_float64
-from lightning_gendim.lipschitz.norms import matrix_norm
+from lightning_gendim.lipschitz.norms import largest_eigenvalue, matrix_norm
 
 FFT_BUDGET = 4e10
 """Floating-point operations that one convolution may cost."""
 # What fits a CPU's cache; a GPU is waited for after each chunk, so it gets few.
-_CPU_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 2**19, 2**22
+_CPU_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 2**19, 2**20
 _SMALL_SIDE = 8
 _SMALLEST_SPLIT_SIDE = 128
 # Room above the largest eigenvalue found: covers rounding, and lets its equals pass the test.
@@ -134,7 +134,7 @@ def _raise_above_eigenvalues(level: float, grams: Tensor) -> float:
     if side == 1:
         return max(level, _HEADROOM * float(grams.real.max()))
     if side <= _SMALL_SIDE:
-        return max(level, _HEADROOM * float(torch.linalg.eigvalsh(grams).max()))
+        return max(level, _HEADROOM * largest_eigenvalue(grams))
     while len(grams):
         # Tested under the level, so that the factorization's own rounding cannot matter.
         shifted = -grams
@@ -144,6 +144,6 @@ def _raise_above_eigenvalues(level: float, grams: Tensor) -> float:
         if len(failures) == 0:
             break
         failures = failures[failed_at[failures].argsort(stable=True)]  # earliest: likely largest
-        level = max(level, _HEADROOM * float(torch.linalg.eigvalsh(grams[failures[0]])[-1]))
+        level = max(level, _HEADROOM * largest_eigenvalue(grams[failures[0]]))
         grams = grams[failures[1:]]
     return level

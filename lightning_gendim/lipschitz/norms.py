@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_gendim._support.precision import to_float64
 
 _LARGEST_EXACT_SIDE = 4096
+_LARGEST_SIDE_FOR_A_CPU = 128
 _BLOCK_ROWS = 256  # a larger matrix costs twice this many operations an entry
 _WORDS_A_SUM, _WORDS_AT_ONCE = 2**12, 2**19
 _MULTIPLIERS = np.random.default_rng(0).integers(-(2**63), 2**63, _WORDS_A_SUM)
@@ -35,8 +36,15 @@ def matrix_norm(matrices: Tensor) -> float:
         gram = functools.reduce(torch.add, (part @ part.mT for part in parts))
         if not gram.isfinite().all():
             return math.inf
-        total += max(float(torch.linalg.eigvalsh(gram)[..., -1].max()), 0.0)
+        total += max(largest_eigenvalue(gram), 0.0)
     return math.sqrt(total)
+
+
+def largest_eigenvalue(matrices: Tensor) -> float:
+    """cuSOLVER takes a workspace for each matrix of a stack, and is slow on small ones."""
+    if matrices.shape[:-2].numel() > 1 or matrices.shape[-1] <= _LARGEST_SIDE_FOR_A_CPU:
+        matrices = matrices.cpu()
+    return float(torch.linalg.eigvalsh(matrices)[..., -1].max())
 
 
 class NormCache:

@@ -41,9 +41,9 @@ def estimate_error(held: Classified, labels: Tensor, error: float, new: Classifi
     """`labels` and `error` are the held-out ones."""
     classes = labels.unique(return_inverse=True)[1]
     test = MixtureTest(
-        self_distances(held.vectors),
-        self_distances(new.vectors),
-        cross_distances(held.vectors, new.vectors),
+        self_distances(held.vectors, fast=True),
+        self_distances(new.vectors, fast=True),
+        cross_distances(held.vectors, new.vectors, fast=True),
         classes,
     )
     fitted, unchanged = test.best_fit(), test.as_held_out()
@@ -71,7 +71,7 @@ def _by_matching(held: Classified, labels: Tensor, error: float, new: Classified
     first, last = slice(None, m), slice(-m, None)
 
     def matched(a: Tensor, b: Tensor) -> Tensor:
-        return torch.from_numpy(partners(cross_distances(a, b).cpu().numpy()))
+        return torch.from_numpy(partners(cross_distances(a, b, fast=True).cpu().numpy()))
 
     def differing(predicted: Tensor, their_labels: Tensor) -> float:
         return float((predicted != their_labels).double().mean())

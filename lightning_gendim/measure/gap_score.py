@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.precision import to_float64
-from lightning_gendim.capture.example_log import class_logits
+from lightning_gendim.losses import class_logits
 
 WITH_TRAINING_DATA = "loss under guessed labels - training loss"
 WITHOUT_TRAINING_DATA = "neighbor_divergence / sqrt(training size)"
@@ -29,19 +29,20 @@ def guessed_labels(among_train: Tensor, to_train: Tensor, labels: Tensor, classe
 
     It is ridge regression with a Laplace kernel, which knows nothing of the model.
     """
-    scale = float(among_train.median())
+    scale = float(among_train[:_MOST_LEFT_OUT].median())
     if scale == 0:
         raise UnmeasurableError("most training inputs are the same")
-    kernel = to_float64(among_train).div(-scale).exp()
+    kernel = to_float64(among_train.div(-scale).exp_())
     kernel.diagonal().add_(_PENALTY)
     factor = torch.linalg.cholesky(kernel)
-    targets = F.one_hot(labels, classes).to(kernel) - 1 / classes
+    del kernel
+    targets = F.one_hot(labels, classes).to(factor) - 1 / classes
     weights = torch.cholesky_solve(targets, factor)
     # Leaving a sample out takes the inverse's diagonal, whose end follows from the factor's.
     last = slice(-_MOST_LEFT_OUT, None)
     diagonal = torch.cholesky_inverse(factor[last, last]).diagonal()
     sharpness, noise = _calibration(targets[last] - weights[last] / diagonal[:, None], labels[last])
-    scores = to_float64(to_train).div(-scale).exp() @ weights
+    scores = to_float64(to_train.div(-scale).exp_()) @ weights
     return (1 - noise) * (sharpness * scores).softmax(dim=1) + noise / classes
 
 

@@ -15,6 +15,10 @@ from lightning_gendim.options import Options
 from lightning_gendim.results.records import INPUT
 
 
+class NotFiniteError(UnmeasurableError):
+    """A row's vectors hold NaN or inf."""
+
+
 @dataclass(frozen=True)
 class ReportHeader:
     """Which pass a report is about."""
@@ -25,6 +29,7 @@ class ReportHeader:
     step: int = 0
     validation: int | None = None
     """t, if this is a fit's t-th validation."""
+    measures_layers: bool = True
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Inputs:
     certificate_delta: float
     unlabeled: dict[str, Samples | Failure] = field(default_factory=dict)
     knows_indices: bool = False
+    is_augmented: bool | None = None
 
     @property
     def transport_size(self) -> int:
@@ -53,7 +59,6 @@ class Inputs:
             )
         return min(len(self.held), len(self.reference))
 
-    @cached_property
     def input_vectors(self) -> tuple[Tensor, Tensor]:
         """The kept held-out and training inputs."""
         column, train = self.held.input_column, self.train
@@ -62,14 +67,14 @@ class Inputs:
         held, theirs = self.held[column], train[column]
         if held.shape[1] != theirs.shape[1]:
             raise UnmeasurableError("the held-out and training inputs differ in size")
-        if not (held.isfinite().all() and theirs.isfinite().all()):
+        if not (_is_finite(held) and _is_finite(theirs)):
             raise UnmeasurableError("the inputs hold NaN or inf")
         return held, theirs
 
     @cached_property
     def input_distances(self) -> Tensor:
         """(held-out, training)."""
-        return cross_distances(*self.input_vectors)
+        return cross_distances(*self.input_vectors(), fast=True)
 
     @property
     def hidden_rows(self) -> list[str]:
@@ -86,11 +91,18 @@ class Inputs:
 
 def vectors_of(samples: Samples, name: str, where: str = "") -> Tensor:
     """A row's kept vectors. `where` names the data in the error."""
+    check_row(samples, name, where)
+    return samples[name]
+
+
+def check_row(samples: Samples, name: str, where: str = "") -> None:
     if samples.rows[name].problem:
         raise UnmeasurableError(samples.rows[name].problem)
     if name not in samples.columns:
         raise UnmeasurableError("its samples did not arrive")
-    vectors = samples[name]
-    if not torch.stack(torch.aminmax(vectors)).isfinite().all():
-        raise UnmeasurableError(f"it holds NaN or inf{where}; check the model for overflow")
-    return vectors
+    if not _is_finite(samples.columns[name][: len(samples)]):
+        raise NotFiniteError(f"it holds NaN or inf{where}; check the model, and the data")
+
+
+def _is_finite(vectors: Tensor) -> bool:
+    return bool(torch.stack(torch.aminmax(vectors)).isfinite().all())

@@ -20,7 +20,8 @@ from lightning_gendim.results.examples import Search
 Flags = npt.NDArray[np.bool_]
 _NEAR = 0.5
 """A near-copy is at most this share of the way to the second nearest training input."""
-_READ_ALIKE = 0.8
+_UNSEEN_PAIRS = 3
+"""Where no pair of equal inputs is seen, up to so many may be expected."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,6 @@ class Sighting:
     searched: int
     held: Flags
     by_chance: float
-    subset: Flags | None
-    """Which inputs of `train_data` it has found."""
 
 
 @dataclass(frozen=True)
@@ -54,14 +53,12 @@ class KnownInputs:
         found: Flags = self.fingerprints.take(places, mode="clip") == fingerprints
         return found
 
-    def look_for(self, held: Samples, train: Samples | None) -> Sighting | None:
+    def look_for(self, held: Samples) -> Sighting | None:
         if held.fingerprints is None or len(self.fingerprints) < 2:
             return None
-        wanted, subset = held.fingerprints.values, None
-        if train is not None and train.fingerprints is not None:
-            subset = self._holds(train.fingerprints.values)
+        wanted = held.fingerprints.values
         chance = len(wanted) * self._chance(KnownInputs.of(wanted))
-        return Sighting(len(self.fingerprints), self._holds(wanted), chance, subset)
+        return Sighting(len(self.fingerprints), self._holds(wanted), chance)
 
     def _chance(self, held: "KnownInputs") -> float:
         """A new input has an equal here as often as one of these has among the others.
@@ -70,30 +67,26 @@ class KnownInputs:
         """
         size, held_size = len(self.fingerprints), len(held.fingerprints)
         expected = self.pairs * held_size * (held_size - 1) / (size * (size - 1))
-        return self.repeating / size * min(1, (held.pairs + 3) / max(expected, 1))
+        return self.repeating / size * min(1, (held.pairs + _UNSEEN_PAIRS) / max(expected, 1))
+
+
+def _in_all_shares(sightings: Sequence[Sighting]) -> Sighting:
+    found = np.logical_or.reduce([seen.held for seen in sightings])
+    chance = min(float(len(found)), sum(seen.by_chance for seen in sightings))
+    return Sighting(sum(seen.searched for seen in sightings), found, chance)
 
 
 def copies(inputs: Inputs, sightings: Sequence[Sighting]) -> tuple[Search, Flags] | None:
-    """In the first epoch's inputs, or outside a fit, in the subset of `train_data`."""
-    train = inputs.train
-    if not sightings and train is not None and train.fingerprints is not None:
-        seen = KnownInputs.of(train.fingerprints.values).look_for(inputs.held, None)
-        sightings = list(filter(None, [seen]))
-    if not sightings:
+    """In the first epoch's inputs, or in the subset of `train_data` if that shows more."""
+    train, seen = inputs.train, []
+    if sightings:
+        seen.append(_in_all_shares(sightings))
+    if train is not None and train.fingerprints is not None:
+        seen += filter(None, [KnownInputs.of(train.fingerprints.values).look_for(inputs.held)])
+    if not seen:
         return None
-    found = np.logical_or.reduce([seen.held for seen in sightings])
-    chance = min(float(len(found)), sum(seen.by_chance for seen in sightings))
-    searched = sum(seen.searched for seen in sightings)
-    return Search(len(found), searched, int(found.sum()), chance), found
-
-
-def is_augmented(sightings: Sequence[Sighting], training_size: int | None) -> bool | None:
-    """Whether a second reading of the training data gave other inputs than the first epoch."""
-    subsets = [seen.subset for seen in sightings if seen.subset is not None]
-    if not subsets or not training_size:
-        return None
-    covered = min(1, sum(seen.searched for seen in sightings) / training_size)
-    return bool(np.logical_or.reduce(subsets).mean() < _READ_ALIKE * covered)
+    most = max(seen, key=lambda sighting: sighting.held.sum())
+    return Search(len(most.held), most.searched, int(most.held.sum()), most.by_chance), most.held
 
 
 def near_copies(inputs: Inputs) -> tuple[Search, Tensor]:
@@ -102,7 +95,7 @@ def near_copies(inputs: Inputs) -> tuple[Search, Tensor]:
     By chance, a nearest point is much nearer than the second as often in any sample of the same
     data, whatever its size. So the held-out samples among themselves tell what to expect.
     """
-    held, train = inputs.input_vectors
+    held, train = inputs.input_vectors()
     if min(len(held), len(train)) < MIN_SAMPLES:
         raise UnmeasurableError("there are too few samples")
     # Equal inputs are left to the fingerprints, if there are any.
@@ -113,6 +106,6 @@ def near_copies(inputs: Inputs) -> tuple[Search, Tensor]:
         return torch.where((same < ratios) & (ratios < _NEAR), 1 - ratios, 0).cpu()
 
     found = scores(inputs.input_distances.topk(2, largest=False).values)
-    by_chance = float(scores(nearest(self_distances(held), 2)[0]).count_nonzero())
+    by_chance = float(scores(nearest(self_distances(held, fast=True), 2)[0]).count_nonzero())
     # One more, since a count of 0 does not show that there is no chance.
     return Search(len(held), len(train), int(found.count_nonzero()), by_chance + 1), found

@@ -15,7 +15,7 @@ from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson
 from lightning_gendim.capture.samples import BATCH_CLASSES, Samples, coarse
 from lightning_gendim.geometry.heads import Head, fit_head
 from lightning_gendim.measure.classes import class_indices
-from lightning_gendim.measure.inputs import vectors_of
+from lightning_gendim.measure.inputs import check_row
 
 _ENOUGH_FOR_A_CLASS, _MANY_CLASSES = 20, 10
 
@@ -30,11 +30,11 @@ def probe_labels(samples: Samples) -> Tensor | None:
         return samples[BATCH_CLASSES].cpu()
 
 
-def probe_vectors(samples: Samples, name: str, where: str = "") -> Tensor:
-    vectors = vectors_of(samples, name, where)
+def probe_column(samples: Samples, name: str, where: str = "") -> object:
+    check_row(samples, name, where)
     if coarse(name) in samples.columns:
-        return samples[coarse(name)]
-    return vectors
+        return coarse(name)
+    return name
 
 
 @dataclass(frozen=True)
@@ -87,15 +87,15 @@ class ProbeSplit:
             f"errs more than a head with more data would; {remedy}"
         )
 
-    def probe(self, name: str, delta: float) -> ProbeResult:
-        """`delta` is shared among the rows, so that the certificate holds for whichever is best."""
+    def probe(self, name: str, delta: float, rows: int) -> ProbeResult:
+        """`delta` is shared among `rows`, so that the certificate holds for whichever is best."""
         if self.samples.rows[name].sees_labels:
             raise UnmeasurableError("the labels go into this layer")
-        vectors, share = probe_vectors(self.samples, name), delta / len(self.samples.rows)
-        head = fit_head(vectors[self.fitted], self.labels[self.fitted])
-        wrong = head.predict(vectors[self.judged]).cpu() != self.labels[self.judged]
+        samples, column = self.samples, probe_column(self.samples, name)
+        head = fit_head(samples.take(column, self.fitted), self.labels[self.fitted])
+        wrong = head.predict(samples.take(column, self.judged)).cpu() != self.labels[self.judged]
         rates = _rates_by_example(wrong, _examples(self.samples, self.judged))
-        error, count = float(rates.mean()), len(rates)
+        error, count, share = float(rates.mean()), len(rates), delta / rows
         if count == len(wrong):
             return ProbeResult(head, error, clopper_pearson(int(wrong.sum()), count, share))
         return ProbeResult(head, error, bounded_mean(error, float(rates.var()), count, share))
@@ -107,7 +107,7 @@ def probe_gap(probe: ProbeResult, train: Samples, name: str) -> float:
     if labels is None or not (labels >= 0).any():
         raise UnmeasurableError("the training subset has no class labels")
     members = torch.nonzero(labels >= 0)[:, 0]
-    vectors = probe_vectors(train, name, " on the training subset")[members]
+    vectors = train.take(probe_column(train, name, " on the training subset"), members)
     if vectors.shape[1] != len(probe.head.centre):
         raise UnmeasurableError("the layer has another size on the training subset")
     wrong = probe.head.predict(vectors).cpu() != labels[members]

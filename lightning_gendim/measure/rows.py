@@ -12,7 +12,7 @@ from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim.capture.samples import LABELLED, LABELS, Samples
 from lightning_gendim.geometry.cloud import Cloud, make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
-from lightning_gendim.geometry.distances import cross_distances, self_distances
+from lightning_gendim.geometry.distances import self_distances
 from lightning_gendim.geometry.noise import label_noise
 from lightning_gendim.geometry.rank import effective_rank
 from lightning_gendim.geometry.transport import Transport, TransportQueue
@@ -21,9 +21,9 @@ from lightning_gendim.lipschitz.witness import Witnesses
 from lightning_gendim.measure.attempts import Attempts, finite
 from lightning_gendim.measure.classes import ClassedVectors, Classes, classes_of, measure_classes
 from lightning_gendim.measure.constants import REFUTED, WITHDRAWAL, row_constant
-from lightning_gendim.measure.inputs import Inputs, vectors_of
+from lightning_gendim.measure.gap_scorer import GapScore, Scorer
+from lightning_gendim.measure.inputs import Inputs, NotFiniteError, check_row, vectors_of
 from lightning_gendim.measure.probes import ProbeSplit, probe_gap
-from lightning_gendim.measure.scoring import GapScore, Scorer
 from lightning_gendim.measure.training_gap import TrainingComparison
 from lightning_gendim.measure.unlabeled import SetInRow, queue_sets
 from lightning_gendim.measure.wasserstein import queue_wasserstein
@@ -41,9 +41,9 @@ class MeasuredRow:
     unlabeled: dict[str, SetInRow] = field(default_factory=dict)
 
 
-def unmeasured_row(name: str, reason: str) -> MeasuredRow:
+def unmeasured_row(name: str, reason: str, diverged: bool = False) -> MeasuredRow:
     note = Note(Code.NOT_MEASURED, f"not measured: {reason}", name, warns=True)
-    return MeasuredRow(LayerResult(name), (note,))
+    return MeasuredRow(LayerResult(name, diverged=diverged), (note,))
 
 
 def measure_rows(inputs: Inputs, names: Sequence[str]) -> dict[str, MeasuredRow]:
@@ -51,6 +51,7 @@ def measure_rows(inputs: Inputs, names: Sequence[str]) -> dict[str, MeasuredRow]
     measurer = _RowMeasurer(inputs)
     with torch.no_grad():
         finishers = {name: measurer.start(name) for name in names}
+        del measurer  # and its distances, before the transport takes its memory
         return {name: finish() for name, finish in finishers.items()}
 
 
@@ -114,22 +115,29 @@ class _RowMeasurer:
             "gap_score", lambda: Scorer.choose(inputs)
         )  # the summary says why not
         self._split = Attempts().value("probes", lambda: ProbeSplit.of(inputs.held))  # here too
-        self._distances: Tensor | None = None  # each row overwrites the last: fresh pages are slow
+        self._distances: Tensor | None = None  # on a CPU rows share one: fresh pages are slow
 
     def start(self, name: str) -> Callable[[], MeasuredRow]:
         info = self._held.rows[name]
+        self._queue.make_room()
+        attempts = Attempts(name)
         try:
-            vectors = vectors_of(self._held, name)
-            self._distances = self_distances(vectors, out=self._distances)
+            check_row(self._held, name)
+            probed = self._with_probe(LayerResult(name), attempts)  # while no cloud takes memory
+            vectors = self._held[name]
+            distances = self_distances(vectors, out=self._distances, fast=True)
+            if distances.is_cpu:
+                self._distances = distances
             cloud = make_cloud(
-                vectors, self._options.neighbors, info.rounding, self._distances, self._held.groups
+                vectors, self._options.neighbors, info.rounding, distances, self._held.groups
             )
         except Exception as error:
-            return functools.partial(unmeasured_row, name, explain(error))
-        return self._measure(name, cloud).finish
+            diverged = isinstance(error, NotFiniteError)
+            return functools.partial(unmeasured_row, name, explain(error), diverged)
+        return self._measure(probed, cloud, attempts).finish
 
-    def _measure(self, name: str, cloud: Cloud) -> _QueuedRow:
-        attempts, method = Attempts(name), self._options.dimension
+    def _measure(self, probed: LayerResult, cloud: Cloud, attempts: Attempts) -> _QueuedRow:
+        name, method = probed.name, self._options.dimension
         self._describe(name, cloud, attempts)
         dimension = attempts.number("dimension", lambda: estimate_dimension(cloud, method))
         diameter = attempts.number("diameter", lambda: _diameter(cloud))
@@ -142,8 +150,8 @@ class _RowMeasurer:
             tail = replace(tail, spectral=Spectral(None, REFUTED))
         lipschitz, lipschitz_method = self._lipschitz(name, tail, cloud, attempts)
         noise, noise_stderr = self._label_noise(cloud, attempts)
-        result = LayerResult(
-            name,
+        result = replace(
+            probed,
             dimension=dimension,
             diameter=diameter,
             lipschitz=lipschitz,
@@ -155,7 +163,6 @@ class _RowMeasurer:
             collapsed=cloud.has_few_points,
             effective_rank=attempts.number("effective_rank", lambda: effective_rank(cloud.points)),
         )
-        result = self._with_probe(result, attempts)
         classes = None
         if self._options.per_class:
             classes = attempts.value("classes", lambda: self._queue_classes(name, cloud))
@@ -171,7 +178,7 @@ class _RowMeasurer:
     @functools.cached_property
     def _output_distances(self) -> Tensor:
         try:
-            return self_distances(vectors_of(self._held, OUTPUT)).float()
+            return self_distances(vectors_of(self._held, OUTPUT), fast=True).float()
         except UnmeasurableError as error:
             raise UnmeasurableError("the output was not measured") from error
 
@@ -217,7 +224,7 @@ class _RowMeasurer:
         split, train, delta = self._split, self._inputs.train, self._inputs.certificate_delta
         if split is None:
             return row
-        probe = attempts.value("probe", lambda: split.probe(row.name, delta))
+        probe = attempts.value("probe", lambda: split.probe(row.name, delta, len(self._held.rows)))
         if probe is None:
             return row
         gap = None
@@ -276,9 +283,9 @@ class _RowMeasurer:
 
         def compare() -> tuple[TrainingComparison, Callable[[], float]]:
             theirs = vectors_of(train, row.name, " on the training subset")
-            found = TrainingComparison(
-                cloud, cross_distances(cloud.points, theirs), self._queue, self._held.groups
-            )
+            if theirs.shape[1] != cloud.points.shape[1]:
+                raise UnmeasurableError("the layer has another size on the training subset")
+            found = TrainingComparison(cloud, theirs, self._queue, self._held.groups)
             return found, found.shift()
 
         compared = attempts.value("train_shift", compare)

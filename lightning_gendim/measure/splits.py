@@ -31,13 +31,17 @@ def half_members(
         yield first[:m], second[:m]
 
 
+def block(distances: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Without a copy if both are runs of indices, as in the first split."""
+    if all(bool((indices.diff() == 1).all()) for indices in (rows, columns)):
+        return distances.narrow(0, int(rows[0]), len(rows)).narrow(1, int(columns[0]), len(columns))
+    return distances[rows.to(distances.device)[:, None], columns.to(distances.device)]
+
+
 def halves(distances: Tensor, examples: Tensor | None, splits: int, seed: int) -> Iterator[Tensor]:
     """The costs between those halves."""
-    for split, (first, second) in enumerate(half_members(len(distances), examples, splits, seed)):
-        if split == 0 and examples is None:
-            yield distances[: len(first), len(first) : 2 * len(first)]
-        else:
-            yield distances[first.to(distances.device)[:, None], second.to(distances.device)]
+    for first, second in half_members(len(distances), examples, splits, seed):
+        yield block(distances, first, second)
 
 
 def first_split(members: Tensor, examples: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -17,11 +17,11 @@ from lightning_gendim.geometry.samples_loss import standing_of
 from lightning_gendim.losses import LOSSES
 from lightning_gendim.measure.attempts import Attempts, finite
 from lightning_gendim.measure.classes import classes_of
+from lightning_gendim.measure.gap_scorer import Scorer
 from lightning_gendim.measure.inputs import Inputs, ReportHeader
 from lightning_gendim.measure.leaks import Sighting
 from lightning_gendim.measure.probes import ProbeSplit
 from lightning_gendim.measure.rows import MeasuredRow
-from lightning_gendim.measure.scoring import Scorer
 from lightning_gendim.measure.suspects import with_suspects
 from lightning_gendim.measure.unlabeled import unlabeled_result, usable_sets
 from lightning_gendim.results.notes import Code, Note, texts
@@ -44,25 +44,9 @@ def summarize(
     sightings: Sequence[Sighting] = (),
 ) -> tuple[ReportData, list[Note]]:
     """The report, and every note in it. `notes` are those from before the measuring."""
-    held, options, attempts = inputs.held, inputs.options, Attempts()
+    held, attempts = inputs.held, Attempts()
     ordered = [rows[name] for name in held.rows]
-    report = ReportData(
-        stage=header.stage,
-        dataloader_idx=header.dataloader_idx,
-        epoch=header.epoch,
-        step=header.step,
-        n=held.n,
-        n_kept=len(held),
-        transport_size=inputs.transport_size,
-        layers=tuple(row.result for row in ordered),
-        output_module=inputs.output_module,
-        unit=_unit(inputs),
-        delta=options.delta,
-        certificate_delta=inputs.certificate_delta,
-        includes_input=options.include_input,
-        rate_epsilon=options.rate_epsilon,
-        bayes_lipschitz_ratio=options.bayes_lipschitz_ratio,
-    )
+    report = _bare_report(inputs, header, tuple(row.result for row in ordered))
     report = _with_gap_score(report, inputs, ordered, attempts)
     report = with_bounds(_with_label_terms(report, inputs, attempts))
     searched = attempts.value(
@@ -80,6 +64,42 @@ def summarize(
         *row_notes,
         *_warnings_on_sets(inputs),
     ]
+
+
+def summarize_without_layers(
+    inputs: Inputs, header: ReportHeader, notes: Sequence[Note]
+) -> tuple[ReportData, list[Note]]:
+    """The error, the loss and their certificates."""
+    attempts = Attempts()
+    report = _with_label_terms(
+        _bare_report(inputs, header, (LayerResult(OUTPUT),)), inputs, attempts
+    )
+    shown = [note for note in (*attempts.notes, *notes) if note.warns]
+    text = "the layers were not measured, to stay within `time_budget`"
+    return replace(report, has_layers=False, notes=(text, *texts(shown))), shown
+
+
+def _bare_report(
+    inputs: Inputs, header: ReportHeader, layers: tuple[LayerResult, ...]
+) -> ReportData:
+    held, options = inputs.held, inputs.options
+    return ReportData(
+        stage=header.stage,
+        dataloader_idx=header.dataloader_idx,
+        epoch=header.epoch,
+        step=header.step,
+        n=held.n,
+        n_kept=len(held),
+        transport_size=inputs.transport_size,
+        layers=layers,
+        output_module=inputs.output_module,
+        unit=_unit(inputs),
+        delta=options.delta,
+        certificate_delta=inputs.certificate_delta,
+        includes_input=options.include_input,
+        rate_epsilon=options.rate_epsilon,
+        bayes_lipschitz_ratio=options.bayes_lipschitz_ratio,
+    )
 
 
 def _with_unlabeled(

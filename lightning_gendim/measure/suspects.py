@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from lightning_gendim._support.limits import MIN_SAMPLES
-from lightning_gendim.capture.example_log import ExampleLog
+from lightning_gendim.capture.example_log import LABEL, MARGIN, PREDICTED, ExampleLog
 from lightning_gendim.capture.sampling import Indices, position_keys
 from lightning_gendim.measure import leaks
 from lightning_gendim.measure.attempts import Attempts
@@ -38,7 +38,7 @@ def with_suspects(
 def _labelled(log: ExampleLog | None) -> ExampleLog | None:
     if log is None:
         return None
-    usable = (log.values[:, 0] >= 0) & np.isfinite(log.values).all(axis=1)
+    usable = (log.values[:, LABEL] >= 0) & np.isfinite(log.values).all(axis=1)
     if usable.sum() < MIN_SAMPLES:
         return None
     return ExampleLog(log.positions[usable], log.indices[usable], log.values[usable])
@@ -56,7 +56,7 @@ def _decisions(log: ExampleLog) -> Decisions:
 
 def _mislabeled(log: ExampleLog) -> list[Suspect]:
     """Mistakes that are made with a confidence at which the model is mostly right."""
-    order = np.argsort(-log.values[:, 2], kind="stable")
+    order = np.argsort(-log.values[:, MARGIN], kind="stable")
     labels, predicted, _, leads = log.values[order].T
     right_before = np.concatenate([[0], np.cumsum(labels == predicted)])
     wrong = np.flatnonzero(labels != predicted)
@@ -78,6 +78,8 @@ def _overlap(
     exact: Search | None = None
     near: Search | None = None
     is_comparable = inputs.train is not None and held.input_column and not held.by_position
+    if held.has_inputs and len(held.input_paths) > 1:  # one of them may rightly be a training one
+        is_comparable = False
     if is_comparable and (
         nearly := attempts.value("near-copies", lambda: leaks.near_copies(inputs))
     ):
@@ -92,8 +94,7 @@ def _overlap(
             )
     if exact is None and near is None:
         return None, {}
-    size = inputs.training_size
-    return Overlap(exact, near, size, leaks.is_augmented(sightings, size)), scores
+    return Overlap(exact, near, inputs.training_size, inputs.is_augmented), scores
 
 
 def _any_log(inputs: Inputs) -> ExampleLog | None:
@@ -117,6 +118,6 @@ def _leaked(inputs: Inputs, scores: dict[int, float], decided: ExampleLog | None
         assert log is not None
         index, label, predicted = int(log.indices[log.positions == position][0]), None, None
         if decided is not None and len(row := decided.values[decided.positions == position]):
-            label, predicted = int(row[0, 0]), int(row[0, 1])
+            label, predicted = int(row[0, LABEL]), int(row[0, PREDICTED])
         suspects.append(Suspect("leak", index, label, predicted, scores[position]))
     return suspects

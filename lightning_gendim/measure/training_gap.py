@@ -1,4 +1,4 @@
-"""Transport from the training subset to the held-out sample, in one row."""
+"""Transport from the training subset, or other data, to the held-out sample, in one row."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.geometry.transport import TransportQueue
 from lightning_gendim.measure.classes import Classes
-from lightning_gendim.measure.splits import first_split
+from lightning_gendim.measure.splits import block, first_split
 
 _SMALLEST_SIDE = 2
 
@@ -21,13 +21,13 @@ class TrainingComparison:
     """Each method queues its transport problems and returns the way to read the result."""
 
     cloud: Cloud
-    to_train: Tensor
-    """(held-out, training) distances."""
+    theirs: Tensor
+    """The other data's vectors."""
     queue: TransportQueue
     examples: Tensor | None = None
 
     def shift(self) -> Callable[[], float]:
-        held, train = (torch.arange(n, device="cpu") for n in self.to_train.shape)
+        held, train = (torch.arange(len(x), device="cpu") for x in (self.cloud.points, self.theirs))
         return self._ratio([(held, train)], small=False)
 
     def shift_by_class(self, held: Classes, train: Classes) -> Callable[[], float]:
@@ -45,9 +45,10 @@ class TrainingComparison:
                 first, second = first_split(held, self.examples)
                 m = min(len(first), len(train))
             if m >= _SMALLEST_SIDE:
-                anchor = first[:m, None]
-                moved = self.queue.add(self.to_train[anchor, train[:m]], small=small)
-                floor = self.queue.add(self.cloud.distances[anchor, second[:m]], small=small)
+                sides = self.cloud.points[first[:m]], self.theirs[train[:m]]
+                moved = self.queue.add(cross_distances(*sides, fast=True), small=small)
+                among = block(self.cloud.distances, first[:m], second[:m])
+                floor = self.queue.add(among, small=small)
                 parts.append((len(held), moved, floor))
 
         def read() -> float:
@@ -78,7 +79,7 @@ class TrainingComparison:
             if label not in train.members:
                 continue
             theirs, share = train.members[label], len(members) / total
-            cost = self.to_train[members[:, None], theirs]
+            cost = cross_distances(self.cloud.points[members], self.theirs[theirs])
             moves = cross_distances(outputs[0][members], outputs[1][theirs])
             # An estimated L can be too low for these very pairs, and the proof needs just them.
             stretch = max(lipschitz, float((moves / cost).nan_to_num(0, torch.inf).max()))

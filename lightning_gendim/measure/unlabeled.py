@@ -9,11 +9,10 @@ from torch import Tensor
 
 from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
 from lightning_gendim._support.limits import SKETCH_WIDTH
-from lightning_gendim.capture.example_log import class_logits
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
-from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.geometry.transport import TransportQueue
+from lightning_gendim.losses import class_logits
 from lightning_gendim.measure.classes import class_indices
 from lightning_gendim.measure.error_estimate import Classified, Estimate, estimate_error
 from lightning_gendim.measure.inputs import Inputs, vectors_of
@@ -61,8 +60,8 @@ def _queue(
     except Exception as error:
         estimate = Failure(explain(error))
     try:
-        distances = cross_distances(cloud.points, _vectors(inputs.held, new, row))
-        shift = TrainingComparison(cloud, distances, queue, inputs.held.groups).shift()
+        theirs = _vectors(inputs.held, new, row)
+        shift = TrainingComparison(cloud, theirs, queue, inputs.held.groups).shift()
     except Exception as error:
         failed = SetInRow(Failure(explain(error)), estimate)
         return lambda: failed

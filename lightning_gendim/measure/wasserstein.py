@@ -1,33 +1,49 @@
 """A row's W1: between halves of the kept samples, or to the reference data."""
 
 from collections.abc import Callable
+from functools import partial
 from statistics import fmean
 
+from torch import Tensor
+
+from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
-from lightning_gendim.geometry.distances import cross_distances
+from lightning_gendim.geometry.distances import cross_distances, paired_distances
 from lightning_gendim.geometry.samples_loss import loss_between
 from lightning_gendim.geometry.transport import Transport, TransportQueue
 from lightning_gendim.measure.inputs import Inputs, vectors_of
-from lightning_gendim.measure.splits import half_members, halves, mean_transport
+from lightning_gendim.measure.splits import block, half_members, mean_transport
 
 
 def queue_wasserstein(
     inputs: Inputs, name: str, cloud: Cloud, queue: TransportQueue
 ) -> Callable[[], Transport | float]:
     """The way to read a bracket, or the bare estimate of a `SamplesLoss`."""
-    options, points, m = inputs.options, cloud.points, inputs.transport_size
-    splitting = inputs.held.groups, options.splits, options.seed
+    options, points, held, m = inputs.options, cloud.points, inputs.held, inputs.transport_size
     if inputs.reference is not None:
         theirs = vectors_of(inputs.reference, name, " on the reference data")
-        sides = iter([(points[:m], theirs[:m])])
-        costs = (cross_distances(*pair) for pair in sides)
-    elif cloud.collapsed:
-        return lambda: Transport(0.0, 0.0, "exact")
-    else:
-        sides = ((points[a], points[b]) for a, b in half_members(len(points), *splitting))
-        costs = (cost for cost in halves(cloud.distances, *splitting))
+        if not isinstance(options.transport, str):
+            return _known(loss_between(options.transport, points[:m], theirs[:m]))
+        return queue.add(cross_distances(points[:m], theirs[:m])).result
+    if cloud.collapsed:
+        return _known(Transport(0.0, 0.0, "exact"))
+    splits = list(half_members(len(points), held.groups, options.splits, options.seed))
     if not isinstance(options.transport, str):
-        estimate = fmean(loss_between(options.transport, *pair) for pair in sides)
-        return lambda: estimate
-    tickets = [queue.add(cost) for cost in costs]
+        return _known(
+            fmean(loss_between(options.transport, points[a], points[b]) for a, b in splits)
+        )
+    tickets = [
+        queue.add(block(cloud.distances, a, b), plan_cost=partial(_plan_cost, held, name, a, b))
+        for a, b in splits
+    ]
     return lambda: mean_transport(tickets)
+
+
+def _known(value: Transport | float) -> Callable[[], Transport | float]:
+    return lambda: value
+
+
+def _plan_cost(held: Samples, name: str, first: Tensor, second: Tensor, columns: Tensor) -> float:
+    """From the stored vectors, so that a waiting problem keeps no copy of them."""
+    stored, order = held.columns[name], held.order
+    return float(paired_distances(stored, order[first], stored, order[second[columns]]).mean())

@@ -47,18 +47,21 @@ def _chart(quantity: Quantity, lines: list[Chart], title: str | None = None) -> 
 def model_charts(series: Series) -> list[Chart]:
     groups: dict[str, list[Quantity]] = {}
     for quantity in quantities.in_chart_order(quantities.of_model(Display.CHART)):
-        if quantity.name != "gap_score" or series[-1].gap is None:  # it stands in for the gap
+        if quantity.name != "gap_score" or all(
+            report.gap is None for report in series
+        ):  # it stands in for the gap
             groups.setdefault(quantity.chart_title or quantity.title, []).append(quantity)
     charts = []
     for title, members in groups.items():
         lines = [
             {
                 "name": quantity.title,
+                "colour": colour,
                 "isLimit": quantity.name.startswith("certified"),
                 "isAside": quantity.name == "train_loss",
                 "values": rounded(getattr(report, quantity.name) for report in series),
             }
-            for quantity in members
+            for colour, quantity in enumerate(members)
         ]
         for chart in _chart(members[0], lines, title):
             if any(line["isLimit"] for line in chart["lines"]):

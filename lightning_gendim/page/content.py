@@ -10,7 +10,7 @@ from lightning_gendim.findings.diagnosis import diagnose, findings_of, series_na
 from lightning_gendim.findings.finding import Series
 from lightning_gendim.findings.verdict import best_report, series_of, verdict
 from lightning_gendim.page import charts
-from lightning_gendim.results.records import ReportData
+from lightning_gendim.results.records import ReportData, bounded_error, with_layers
 from lightning_gendim.storage.loading import Run
 
 _MOST_CLASSES = 100
@@ -40,7 +40,8 @@ def run_content(run: Run) -> dict[str, Any]:
 def _series_content(series: Series) -> dict[str, Any]:
     if series[-1].stage != "fit":
         series = series[-1:]
-    latest, best = series[-1], best_report(series)
+    measured, best = with_layers(series), best_report(series)
+    latest = measured[-1]
     names, texts = list(latest), dict[str, int]()
     return {
         "name": series_name(series),
@@ -50,13 +51,15 @@ def _series_content(series: Series) -> dict[str, Any]:
         "keep": next((index for index, report in enumerate(series) if report is best), None),
         "epochs": [report.epoch for report in series],
         "steps": [report.step for report in series],
+        "measured": [i for i, report in enumerate(series) if report.has_layers]
+        or [len(series) - 1],
         "layers": [{"name": name, "short": short} for name, short in short_names(latest).items()],
         "prefix": common_prefix(latest)[:-1],
         "modelCharts": charts.model_charts(series),
-        "layerCharts": charts.layer_charts(series, names),
-        "unlabeledCharts": charts.unlabeled_charts(series, names),
+        "layerCharts": charts.layer_charts(measured, names),
+        "unlabeledCharts": charts.unlabeled_charts(measured, names),
         "unlabeled": list(map(tables.set_line, latest.unlabeled)),
-        "validations": [_validation(report, names, texts) for report in series],
+        "validations": [_validation(report, names, texts) for report in measured],
         "texts": list(texts),
         "tables": [*_suspect_tables(latest), *_class_tables(latest)],
     }
@@ -71,7 +74,7 @@ def _validation(report: ReportData, names: list[str], texts: dict[str, int]) -> 
             marks[row.name].append("collapsed")
     return {
         "title": tables.title(report),
-        "error": report.error if report.example_error is None else report.example_error,
+        "error": bounded_error(report),
         "terms": [parts and charts.rounded(parts.values()) for parts in terms],
         "marks": [marks[name] for name in names],
         "notes": [texts.setdefault(note, len(texts)) for note in tables.notes_of(report)],

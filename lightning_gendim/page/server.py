@@ -1,5 +1,6 @@
 """Answers the tab's requests. A request names a run that was found, and never a path."""
 
+import functools
 import json
 from typing import Any
 
@@ -38,11 +39,9 @@ class Server:
     def _listing(self) -> dict[str, Any]:
         runs, found = [], {}
         for history in self._folders.histories():
-            if history.path.is_file() and (
-                _leads_out(history) or loading.may_be_ours(history.path)
-            ):
+            changed, stamp = _stamp(history)
+            if _is_listed(history, stamp):
                 found[history.name] = history
-                changed, stamp = _stamp(history)
                 runs.append({"id": history.name, "changed": changed, "stamp": stamp})
         self._found = found
         self._contents = {key: kept for key, kept in self._contents.copy().items() if key in found}
@@ -60,6 +59,12 @@ class Server:
         if kept is None or kept[0] != stamp:
             kept = self._contents[name] = stamp, _content(history)
         return kept[1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_listed(history: Found, stamp: str) -> bool:
+    """The stamp is part of the cache's key."""
+    return history.path.is_file() and (_leads_out(history) or loading.may_be_ours(history.path))
 
 
 def _leads_out(history: Found) -> bool:

@@ -17,12 +17,12 @@ from lightning_gendim.capture.batch import CapturedBatch, Sampler
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.capture.sampling import Indices, Numbering
+from lightning_gendim.pipeline.extra_batches import check_positions_compare, classes_in, shaped_like
 from lightning_gendim.pipeline.host import Host
 from lightning_gendim.pipeline.jacobians import JACOBIAN_SAMPLES, largest_jacobians
 from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, modules_to_watch
 from lightning_gendim.pipeline.subsets import FixedSubset
-from lightning_gendim.pipeline.unlabeled import check_positions_compare, classes_in, shaped_like
 from lightning_gendim.planning.planner import Planned
 from lightning_gendim.planning.replay import NEEDS_FORWARD_FN, Replay
 from lightning_gendim.results.notes import Code, Note
@@ -38,6 +38,7 @@ class ExtraResults:
     jacobians: dict[str, float | str] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
     unlabeled: dict[str, Samples | Failure] = field(default_factory=dict)
+    is_augmented: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ def run_extra_passes(
             jacobians = passes.jacobians(
                 first.batch, int((first.positions < JACOBIAN_SAMPLES).sum()), ranks
             )
-    return ExtraResults(train, reference, size, jacobians, tuple(passes.notes), unlabeled)
+    return ExtraResults(
+        train, reference, size, jacobians, tuple(passes.notes), unlabeled, passes.is_augmented
+    )
 
 
 def _log_nothing(*args: Any, **kwargs: Any) -> None:
@@ -82,6 +85,7 @@ class _ExtraPasses:
 
     def __init__(self, run: MonitoredRun, host: Host, planned: Planned, first: FirstBatch) -> None:
         self.notes: list[Note] = []
+        self.is_augmented: bool | None = None
         self._first = first
         self._run, self._options, self._host, self._plan = run, run.options, host, planned.plan
         self._replay, self._modules = planned.replay, modules_to_watch(run.selection, planned.plan)
@@ -208,6 +212,9 @@ class _ExtraPasses:
             subset = self._run.subset(name, source, self._host)
             shared = self._new_pass(self._replay_for(option))
             samples = self._read(name, subset, shared)
+            if option == "train_data":
+                with private_randomness(self._options.seed, self._host.device):
+                    self.is_augmented = subset.is_random
             if option == "train_data" and samples.label_problem:
                 text = f"no gap: {samples.label_problem}"
                 self.notes.append(Note(Code.EXTRA_PASS, text, warns=True, subject="gap"))

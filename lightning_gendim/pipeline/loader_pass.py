@@ -14,13 +14,13 @@ from lightning_gendim.capture.batch import CapturedBatch, Sampler
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.lipschitz.tails import Spectral, Tail
+from lightning_gendim.pipeline.extra_batches import labelled_share
 from lightning_gendim.pipeline.extra_passes import ExtraResults, FirstBatch, run_extra_passes
 from lightning_gendim.pipeline.host import Host, LoaderFacts
 from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, PlanningStep, modules_to_watch
 from lightning_gendim.pipeline.subsets import sample_count
 from lightning_gendim.pipeline.tails import find_tails
-from lightning_gendim.pipeline.unlabeled import labelled_share
 from lightning_gendim.planning.planner import Planned
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.results.records import OUTPUT
@@ -58,6 +58,7 @@ class RankResult:
     train: Samples | None
     reference: Samples | None
     unlabeled: dict[str, Samples | Failure]
+    is_augmented: bool | None
 
 
 class LoaderPass:
@@ -70,7 +71,12 @@ class LoaderPass:
         run.follow_the_model()
         self.failure = ""
         self._run, self._host, self._loader = run, host, loader
-        self._sampler = Sampler(run.options.max_samples, run.options.seed, loader.numbering)
+        self._sampler = Sampler(
+            run.options.max_samples,
+            run.options.seed,
+            loader.numbering,
+            fingerprints=run.measures_layers,
+        )
         self._planned: PlannedPass | None = None
         self._facts: ModelFacts | None = None
         self._extra = ExtraResults()
@@ -219,7 +225,9 @@ class LoaderPass:
                     raise UnmeasurableError(held.label_problem)
                 facts = replace(self._facts, notes=(*self._facts.notes, *notes))
                 extra = self._extra
-                return RankResult(held, facts, extra.train, extra.reference, extra.unlabeled)
+                return RankResult(
+                    held, facts, extra.train, extra.reference, extra.unlabeled, extra.is_augmented
+                )
         if self.failure:
             return Failure(self.failure)
         if self._sampler.real_batches and self._planned is None:

@@ -10,7 +10,7 @@ from lightning_gendim.lipschitz.tails import automatic_method
 from lightning_gendim.measure.inputs import Inputs, ReportHeader
 from lightning_gendim.measure.leaks import Sighting
 from lightning_gendim.measure.rows import MeasuredRow, measure_rows, unmeasured_row
-from lightning_gendim.measure.summary import summarize
+from lightning_gendim.measure.summary import summarize, summarize_without_layers
 from lightning_gendim.pipeline.gathering import Gathered, gather
 from lightning_gendim.pipeline.loader_pass import RankResult
 from lightning_gendim.pipeline.ranks import Ranks
@@ -38,17 +38,24 @@ def make_report(
             inputs = _inputs(run, header, method, own, gathered)
             if gathered.problem:
                 raise UnmeasurableError(gathered.problem)
-            measured = measure_rows(inputs, names)
+            if header.measures_layers:
+                measured = measure_rows(inputs, names)
     except Exception as error:
         outcome = Failure(explain(error))
         measured = {name: unmeasured_row(name, outcome.reason) for name in names}
-    parts = ranks.gather(lambda: (measured, _sighting(run, gathered, own)), range(ranks.size))
+    parts = ranks.all_gather((measured, _sighting(run, gathered)))
     rows = {name: row for part, _ in parts for name, row in part.items()}
-    sightings = [seen for _, seen in parts if seen is not None]
+    sightings = [seen for _, seen in parts if isinstance(seen, Sighting)]
+    for failure in (seen for _, seen in parts if isinstance(seen, Failure)):
+        text = f"could not look for leaks: {failure.reason}"
+        notes.append(Note(Code.NO_VALUE, text, warns=True, subject="leaks"))
     # One rank writes the report and hands it out, so that all have the very same one.
     try:
         if inputs is not None and ranks.rank == gathered.merge.lead:
-            data, notes = summarize(inputs, header, rows, notes, sightings)
+            if header.measures_layers:
+                data, notes = summarize(inputs, header, rows, notes, sightings)
+            else:
+                data, notes = summarize_without_layers(inputs, header, notes)
             outcome = as_report(data), notes
     except Exception as error:
         outcome = Failure(explain(error))
@@ -60,14 +67,14 @@ def make_report(
     return report
 
 
-def _sighting(
-    run: MonitoredRun, gathered: Gathered, own: RankResult | Failure | None
-) -> Sighting | None:
+def _sighting(run: MonitoredRun, gathered: Gathered) -> Sighting | Failure | None:
     """Each rank has trained on its own share, and looks for all held-out inputs in that."""
-    train = None
-    if isinstance(own, RankResult):
-        train = own.train
-    return run.training_inputs.known().look_for(gathered.merge.samples, train)
+    held = gathered.merge.samples
+    try:
+        known = run.training_inputs.known(held.input_paths)
+        return None if known is None else known.look_for(held)
+    except Exception as error:
+        return Failure(explain(error))
 
 
 def _method(run: MonitoredRun, gathered: Gathered) -> tuple[str, list[Note]]:
@@ -98,4 +105,5 @@ def _inputs(
         certificate_delta=delta_at(run.options.delta, header.validation),
         unlabeled=own.unlabeled,
         knows_indices=facts.knows_indices,
+        is_augmented=own.is_augmented,
     )

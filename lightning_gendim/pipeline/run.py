@@ -29,7 +29,10 @@ class MonitoredRun:
         options: Options,
         warner: Warner,
         training_inputs: TrainingInputs | None = None,
+        *,
+        measures_layers: bool = True,
     ) -> None:
+        self.measures_layers = measures_layers
         self.model, self.options, self.warner = model, options, warner
         self.training_inputs = training_inputs or TrainingInputs()
         self.selection = select(model, options)

@@ -58,7 +58,7 @@ class Standalone:
         if self.run.options.forward_fn is not None:
             return self.run.options.forward_fn(self.run.model, batch)
         try:
-            return default_forward(self.run.model, batch)
+            return default_forward(_callable_part(self.run.model), batch)
         except (TypeError, NotImplementedError) as error:
             hint = "If the model is not called in the default way, pass `forward_fn(model, batch)`."
             raise TypeError(f"{error}. {hint}") from error
@@ -74,6 +74,16 @@ class Standalone:
         finally:
             measurement.abandon()
         return measurement.result()
+
+
+def _callable_part(model: nn.Module) -> nn.Module:
+    """A LightningModule may have no `forward`, and only one network."""
+    home = getattr(model.forward, "__module__", None) or ""
+    is_missing = home.endswith((".core.module", "torch.nn.modules.module"))
+    networks = [child for child in model.children() if any(True for _ in child.parameters())]
+    if is_missing and len(networks) == 1:
+        return networks[0]
+    return model
 
 
 def _host_of(model: nn.Module) -> Host:

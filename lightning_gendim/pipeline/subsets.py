@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
@@ -22,6 +24,7 @@ from torch.utils.data import (
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.snapshot import reachable, restored
+from lightning_gendim._support.structures import leaves
 from lightning_gendim.capture.sampling import position_keys
 
 _WHOLE_DATASET = (SequentialSampler, RandomSampler, DistributedSampler)
@@ -96,6 +99,16 @@ class FixedSubset:
             self.is_stream = True
             loader = _private_copy(loader)
         self._loader = loader
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether its first batch differs from one reading to the next."""
+        readings = []
+        for _ in range(2):
+            with self.reading() as loader:
+                readings.append([tensor for _, tensor in leaves(next(iter(loader)))])
+        dense = (pair for pair in zip(*readings, strict=False) if pair[0].layout == torch.strided)
+        return not all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in dense)
 
     @contextmanager
     def reading(self) -> Iterator[Iterable[Any]]:

@@ -39,7 +39,10 @@ class BatchPartFinder:
         self._is_in_order = is_whole and self._upstream.isdisjoint(moves)
 
     def find(self, rows: Sequence[RowPlan]) -> tuple[BatchParts, list[Note]]:
-        parts, options = BatchParts(is_in_order=self._is_in_order), self._survey.options
+        fed = frozenset(
+            n.source for n in self._sources if n in self._upstream and n.source is not None
+        )
+        parts, options = BatchParts(fed=fed, is_in_order=self._is_in_order), self._survey.options
         if options.include_input:
             parts = replace(parts, input=self._input())
         if options.train_data is not None and not self._task.by_position:

@@ -89,6 +89,8 @@ class BatchParts:
     """Labels for the probes, where the step scores none that they could use."""
     seeing_labels: frozenset[str] = frozenset()
     """The rows that those labels go into."""
+    fed: frozenset[Path] = frozenset()
+    """The tensors that the output is made from."""
     is_in_order: bool = False
     """Whether row i of the layers is example i of the batch."""
     input: InputPlan | None = None

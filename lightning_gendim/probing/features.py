@@ -12,7 +12,7 @@ from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.structures import at
 from lightning_gendim.capture.masks import MaskFinder, may_reveal_padding
 from lightning_gendim.pipeline.standalone import Standalone
-from lightning_gendim.probing.first_batch import FirstBatch, options_for
+from lightning_gendim.probing.planned_batch import PlannedBatch, options_for
 from lightning_gendim.probing.tap import Reached, run_until
 
 
@@ -52,7 +52,7 @@ def features(
     runner = Standalone(model, dataloader, options_for(layer, options | {"unit": "example"}))
     selection, parts = runner.run.selection, list[Tensor]()
     with runner.batches("Taking features", progress) as batches:
-        first = FirstBatch.of(runner, batches)
+        first = PlannedBatch.of(runner, batches)
         tap, call = first.tap(first.row_named(layer))
         watched = {name: m for name, m in selection.modules.items() if may_reveal_padding(m)}
 

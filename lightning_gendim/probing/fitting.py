@@ -10,17 +10,23 @@ from torch import Tensor, nn
 
 from lightning_gendim._support.diagnostics import Failure, UnmeasurableError
 from lightning_gendim._support.snapshot import reachable
+from lightning_gendim._support.structures import leaves
 from lightning_gendim.geometry.cloud import make_cloud
 from lightning_gendim.geometry.distances import cross_distances
-from lightning_gendim.measure.probes import ProbeResult, ProbeSplit, probe_vectors
+from lightning_gendim.measure.probes import ProbeResult, ProbeSplit, probe_column
 from lightning_gendim.pipeline.loader_pass import RankResult
 from lightning_gendim.pipeline.standalone import Standalone
-from lightning_gendim.probing.first_batch import FirstBatch, copy_of, options_for
+from lightning_gendim.probing.planned_batch import PlannedBatch, copy_of, options_for
 from lightning_gendim.probing.probe import Cut, Probe
 from lightning_gendim.results.notes import Code
 from lightning_gendim.tracing.hooks import Call, Observer, Watch
 
 _CHECKED_SAMPLES = 8
+_ROWS_OF_A_REPORT = 8
+_PREPARED = (
+    "`forward_fn` changes the input before the model gets it, and the Probe does not: prepare its "
+    "input in the same way, or its certificate does not hold"
+)
 _NOT_REPRODUCED = (
     "its vectors depend on more than the model's arguments, such as a mask that only the batch "
     "holds, randomness, or work that `forward_fn` does around the model; move that into the model"
@@ -45,6 +51,7 @@ def fit_probe(
         model: The network.
         dataloader: Batches with class labels, which the model was not trained on.
         layer: Any name that a report shows. By default, the one with the least certified error.
+            A named layer's certificate holds even if it was picked among eight on this data.
         progress: Whether to show a progress bar.
         **options: Those of `analyze`, such as `layers`, `targets`, `max_samples` and `delta`.
 
@@ -63,22 +70,24 @@ def fit_probe(
     """
     runner = Standalone(model, dataloader, options_for(layer, options))
     with runner.batches("Fitting a probe", progress) as batches:
-        first = FirstBatch.of(runner, batches)
+        first = PlannedBatch.of(runner, batches)
         names = first.samples.captured_rows[::-1]  # a tie goes to the deepest
         if layer is not None:
             names = [first.row_named(layer)]
         split = _split(runner.collect(chain([copy_of(first.batch)], batches)))
         if split.shortage:
             runner.run.warner.warn("shortage", split.shortage)
+        # A layer that is named was most likely chosen on this very data.
+        rows = len(split.samples.rows) if layer is None else _ROWS_OF_A_REPORT
         results, problems = dict[str, ProbeResult](), dict[str, str]()
         for name in names:
             try:
-                results[name] = split.probe(name, runner.run.options.delta)
+                results[name] = split.probe(name, runner.run.options.delta, rows)
             except UnmeasurableError as error:
                 problems[name] = str(error)
         for name in sorted(results, key=lambda name: results[name].certified_error):
             try:
-                if layer is None and _is_collapsed(split, name):
+                if layer is None and _is_collapsed(split, name, runner.run.options.neighbors):
                     raise UnmeasurableError("it has collapsed")
                 return _probe(runner, first, name, results[name])
             except UnmeasurableError as error:
@@ -100,12 +109,12 @@ def _split(collected: RankResult | Failure | None) -> ProbeSplit:
     return split
 
 
-def _is_collapsed(split: ProbeSplit, name: str) -> bool:
+def _is_collapsed(split: ProbeSplit, name: str, neighbors: int) -> bool:
     rounding = split.samples.rows[name].rounding
-    return make_cloud(split.samples[name], 20, rounding).has_few_points
+    return make_cloud(split.samples[name], neighbors, rounding).has_few_points
 
 
-def _probe(runner: Standalone, first: FirstBatch, name: str, result: ProbeResult) -> Probe:
+def _probe(runner: Standalone, first: PlannedBatch, name: str, result: ProbeResult) -> Probe:
     """The probe's model is the outermost module around the layer."""
     tap, call = first.tap(name)
     outer = _outermost(call or first.calls[first.plan.output.key])
@@ -118,10 +127,19 @@ def _probe(runner: Standalone, first: FirstBatch, name: str, result: ProbeResult
     wrapped_names = frozenset(names[id(module)] for module in wrapped if id(module) in names)
     cut = Cut(key, wrapped_names, tap, runner.run.options.seed)
     model = _copied(outer.module)
-    found = cut.vectors(model, *_arguments_of(outer, runner, first.batch))
-    if len(first.samples) and not _holds(found, probe_vectors(first.samples, name)):
+    arguments = _arguments_of(outer, runner, first.batch)
+    if not _are_the_batchs(arguments, first.batch):
+        runner.run.warner.warn("prepared", _PREPARED)
+    found = cut.vectors(model, *arguments)
+    if len(first.samples) and not _holds(found, first.samples[probe_column(first.samples, name)]):
         raise UnmeasurableError(_NOT_REPRODUCED)
     return Probe(model, cut, result.head, name, result.error, result.certified_error)
+
+
+def _are_the_batchs(arguments: object, batch: Any) -> bool:
+    own = [tensor for _, tensor in leaves(batch)]
+    given = (tensor for _, tensor in leaves(arguments) if tensor.is_floating_point())
+    return all(any(torch.equal(tensor, other) for other in own) for tensor in given)
 
 
 def _outermost(call: Call) -> Call:

@@ -24,7 +24,7 @@ from lightning_gendim.tracing.hooks import Call, Observer, Watch
 from lightning_gendim.tracing.naming import CallKey
 
 
-class _Reached(BaseException):
+class _StopForward(BaseException):
     """Not an `Exception`, which the model might catch."""
 
 
@@ -46,14 +46,14 @@ class _Stopper(Observer):
 
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.found is not None and self._masks.count > self._masks_before:
-            raise _Reached
+            raise _StopForward
 
     def exit(self, call: Call, output: Any) -> None:
         if call.key != self._key:
             return
         if not self._waits:
             self.found = output, call
-            raise _Reached
+            raise _StopForward
         self.found = map_tensors(output, lambda _, tensor: tensor.clone()), call
         self._masks_before = self._masks.count
 
@@ -71,7 +71,7 @@ def run_until(
     stopper = _Stopper(key, masks, waits_for_a_mask)
     watch = Watch(modules, wrapped, [masks, stopper])
     try:
-        with suppress(_Reached):
+        with suppress(_StopForward):
             forward()
     finally:
         watch.finish()

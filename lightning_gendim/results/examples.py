@@ -65,6 +65,13 @@ class Decisions:
     mistakes_by_confidence: tuple[int, ...]
     """In each quarter of the examples, from the most confident one down."""
 
+    def shows_skill(self) -> bool:
+        """With a rare class a good model may never name it, but it knows when it is unsure."""
+        mistakes, half = self.mistakes_by_confidence, len(self.mistakes_by_confidence) // 2
+        lead = sum(mistakes[half:]) - sum(mistakes[:half])
+        beats_guessing = sum(mistakes) < 0.9 * self.guessing_error * self.n
+        return beats_guessing or lead > 2 * math.sqrt(sum(mistakes))
+
 
 @dataclass(frozen=True)
 class Search:

@@ -300,7 +300,7 @@ MODEL_QUANTITIES: tuple[Quantity, ...] = (
     ),
     Quantity(
         "example_error",
-        "Error by example",
+        "Mean error of an example",
         "The mean over examples of the share of their tokens or pixels that the model gets wrong.",
         Display.CHART | Display.CSV,
         better="lower",
@@ -328,7 +328,7 @@ ESTIMATED_ERROR = Quantity(
 SHIFT = Quantity(
     "shift",
     "Shift",
-    "How many times further held-out vectors lie from this set's than from each other.",
+    "W1 from held-out vectors to this set's, over W1 to other held-out ones; 1 means alike.",
     better="lower",
     always_in_range=(0.9, 1.2),
     baseline=1.0,

@@ -1,7 +1,7 @@
 """Frozen results. Every value is a Python float, or None with the reason in `notes`."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TypeVar
@@ -76,6 +76,7 @@ class LayerResult:
         probe_gap: That head's held-out minus its training error, which shows where memorisation
             begins: 0.05 is five points. Needs `train_data`.
         effective_rank: Over how many directions the vectors spread. It falls in a collapse.
+        diverged: Whether its vectors hold NaN or inf, so that it was not measured.
     """
 
     name: str
@@ -102,6 +103,7 @@ class LayerResult:
     certified_probe_error: float | None = None
     probe_gap: float | None = None
     effective_rank: float | None = None
+    diverged: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -145,6 +147,7 @@ class ReportData:
     overlap: Overlap | None = None
     decisions: Decisions | None = None
     held_out_loss_stderr: float | None = None
+    has_layers: bool = True
 
     def __getitem__(self, name: str) -> LayerResult:
         """Look a row up by name, as in `report["output"]`.
@@ -333,6 +336,18 @@ class ReportData:
         if terms is None:
             return None
         return dict(vars(terms))
+
+
+def bounded_error(report: ReportData) -> float | None:
+    """The error that `certified_error` is a bound on."""
+    if report.example_error is None:
+        return report.error
+    return report.example_error
+
+
+def with_layers(reports: Sequence[AnyReport]) -> Sequence[AnyReport]:
+    """Without those that `time_budget` has cut short, unless there is no other."""
+    return [report for report in reports if report.has_layers] or reports
 
 
 def with_bounds(report: AnyReport) -> AnyReport:

@@ -1,5 +1,6 @@
 """A run's hyperparameters as flat text, to tell the runs of a sweep apart."""
 
+import re
 from collections.abc import Iterator, Mapping
 from numbers import Number
 from pathlib import Path
@@ -34,6 +35,13 @@ def beside(history: Path) -> dict[str, str]:
 
     try:
         # This loader makes no object, whatever the tags say.
-        return flattened(yaml.load(history.with_name("hparams.yaml").read_bytes(), yaml.BaseLoader))
+        texts = yaml.load(history.with_name("hparams.yaml").read_bytes(), yaml.BaseLoader)
     except (OSError, yaml.YAMLError):
         return {}
+    return {key: _as_in_python(text) for key, text in flattened(texts).items()}
+
+
+def _as_in_python(text: str) -> str:
+    if re.fullmatch(r"-?\d+\.0e[-+]\d+", text):
+        return str(float(text))
+    return {"true": "True", "false": "False", "null": "None"}.get(text, text)

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lightning_gendim.results.records import AnyReport, ReportData
+from lightning_gendim.results.records import AnyReport, ReportData, with_layers
 from lightning_gendim.storage import hyperparameters
 from lightning_gendim.storage.formats import (
     HISTORY,
@@ -67,6 +67,7 @@ def read_one_run(path: str | PathLike[str]) -> list[ReportData]:
 
 def latest(reports: Sequence[AnyReport]) -> list[AnyReport]:
     """The last report of each stage and loader; first the latest of the first loader."""
+    reports = with_layers(reports)
     last = {(report.stage, report.dataloader_idx): i for i, report in enumerate(reports)}
     return [
         reports[i] for i in sorted(last.values(), key=lambda i: (reports[i].dataloader_idx, -i))

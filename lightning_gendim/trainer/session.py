@@ -4,15 +4,12 @@ Only construction may raise. Every later fault becomes a warning.
 """
 
 import dataclasses
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from lightning_gendim._support.diagnostics import Warner, explain
-from lightning_gendim.display.board import Board
-from lightning_gendim.display.scalars import scalars
 from lightning_gendim.findings.diagnosis import urgent_findings
 from lightning_gendim.findings.verdict import series_of
 from lightning_gendim.measure.inputs import ReportHeader
@@ -21,13 +18,12 @@ from lightning_gendim.pipeline.ranks import Ranks
 from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.pipeline.training_inputs import TrainingInputs
 from lightning_gendim.report import Report
-from lightning_gendim.storage import formats
 from lightning_gendim.tracing.hooks import close_all_watches
-from lightning_gendim.trainer import artifacts, facts, loggers, watched
-from lightning_gendim.trainer.conclusion import conclusion
+from lightning_gendim.trainer import facts, watched
 from lightning_gendim.trainer.history import History
-from lightning_gendim.trainer.history_file import FitStart, HistoryFile
+from lightning_gendim.trainer.publishing import Publisher
 from lightning_gendim.trainer.roll_call import Attendance
+from lightning_gendim.trainer.time_budget import TimeBudget
 from lightning_gendim.trainer.validation import Validation
 
 if TYPE_CHECKING:
@@ -37,10 +33,14 @@ _NOT_AVERAGED = (
     "this is not about the weights that the fit returns, which StochasticWeightAveraging puts in "
     "at its end; call `trainer.validate` afterwards to measure those"
 )
+_TOO_SMALL = (
+    "the error and the loss alone take more than `time_budget`, so the layers are not measured "
+    "again; raise it, or validate less often"
+)
 
 
 class Session:
-    """Decides which validations are measured, and logs, stores and draws their reports."""
+    """Decides which validations are measured, and hands their reports on."""
 
     def __init__(
         self,
@@ -56,16 +56,20 @@ class Session:
         self._options, self._history, self._attendance = options, history, attendance
         self._warner = Warner(silent=not trainer.is_global_zero)
         self._run = MonitoredRun(module, options, self._warner, training_inputs)
-        self._board: Board | None = None
+        self._publisher = Publisher(trainer, options, history, self._warner, self._guard)
         self._validation: Validation | None = None
         self._fresh: list[Report] = []
-        self._withheld: dict[str, float] = {}
-        self._fit: FitStart | None = None
-        self._files: dict[str, HistoryFile] = {}
         self._validations = 0
         self._seconds = 0.0
         self._first_epoch: int | None = None
-        self._has_reports = False
+        self._looks_for_leaks, self._has_reports = True, False
+        self._budget: TimeBudget | None = None
+        self._run_without_layers = self._run
+        if stage == "fit" and options.time_budget is not None:
+            self._budget = TimeBudget(options.time_budget)
+            self._run_without_layers = MonitoredRun(
+                module, options.without_layers(), self._warner, measures_layers=False
+            )
 
     @contextmanager
     def _guard(self, activity: str, remedy: str = "") -> Iterator[None]:
@@ -75,7 +79,7 @@ class Session:
         self._seconds += time.perf_counter() - started
 
     def start_training(self) -> None:
-        self._fit = self._history.start_fit(self._trainer.global_step, self._log_folders())
+        self._publisher.start_fit()
         if not self._trainer.enable_validation:
             self._warner.warn(
                 "no validation",
@@ -87,15 +91,15 @@ class Session:
         epoch = self._trainer.current_epoch
         if self._first_epoch is None:
             self._first_epoch = epoch
-        if epoch == self._first_epoch:
+        if epoch == self._first_epoch and self._looks_for_leaks:
             try:  # a guard would take as long as the work
                 self._run.training_inputs.add(batch)
             except Exception as error:
-                self._first_epoch = -1
+                self._looks_for_leaks = False
                 self._warner.warn("leaks", f"could not look for leaks: {explain(error)}")
 
     def start_evaluation(self) -> None:
-        self._validation, self._fresh, self._withheld = None, [], {}
+        self._validation, self._fresh = None, []
         if self._trainer.sanity_checking:
             return
         self._validations += 1
@@ -108,14 +112,30 @@ class Session:
             with self._guard("find the other ranks"):
                 ranks = self._attendance.present(self._trainer, self._module, self._validations)
             with self._guard("prepare the measurement"):
-                self._validation = Validation(self._trainer, self._module, self._run, ranks)
+                run = self._affordable_run(ranks)
+                self._validation = Validation(self._trainer, self._module, run, ranks)
+
+    def _affordable_run(self, ranks: Ranks) -> MonitoredRun:
+        if self._budget is None:
+            return self._run
+        measures_layers = all(ranks.all_gather(self._budget.allows_layers(self._seconds)))
+        self._budget.start_validation(measures_layers, self._seconds)
+        if self._budget.is_too_small:
+            self._warner.warn("time_budget", _TOO_SMALL)
+        if measures_layers:
+            return self._run
+        return self._run_without_layers
 
     def start_batch(self, batch: Any, index: int | None) -> None:
         if self._validation is not None:
             with self._guard("start capturing"):
                 self._validation.start_batch(batch, index)
+            if self._budget is not None:
+                self._budget.start_step()
 
     def end_batch(self, returned: Any, index: int | None) -> None:
+        if self._validation is not None and self._budget is not None:
+            self._budget.end_step()
         with self._guard("finish capturing"):
             close_all_watches()
         if self._validation is not None:
@@ -131,13 +151,13 @@ class Session:
             with self._guard(f"measure loader {index}"):
                 self._fresh.append(self._noted(validation.report(self._header(index))))
         self._history.add(self._fresh)
-        if self._fresh:
-            self._has_reports = True
+        self._has_reports |= bool(self._fresh)
+        if self._fresh and validation.measures_layers:
             self._run.norms.forget_unused()
         if not self._trainer.barebones:
             for report in self._fresh:
-                self._log(report)
-        if self._stage == "fit":
+                self._publisher.log(self._module, report)
+        if self._stage == "fit" and validation.measures_layers:
             with self._guard("check the monitored keys"):
                 for key, message in watched.missing(self._trainer, self._fresh, self._options):
                     self._warner.warn(key, message)
@@ -157,6 +177,13 @@ class Session:
                     self._warner.warn(finding.kind, str(finding))
 
     def _noted(self, report: Report) -> Report:
+        if not report.has_layers:  # a leak voids its certificate too
+            known = (
+                r
+                for r in reversed(self._history.reports)
+                if r.dataloader_idx == report.dataloader_idx
+            )
+            report = dataclasses.replace(report, overlap=next(known, report).overlap)
         if self._stage == "fit" and facts.will_average_weights(self._trainer):
             return dataclasses.replace(report, notes=(*report.notes, _NOT_AVERAGED))
         return report
@@ -169,88 +196,29 @@ class Session:
             self._stage, loader, trainer.current_epoch, trainer.global_step, validation
         )
 
-    def _log(self, report: Report) -> None:
-        with self._guard("log the report"):
-            values = scalars(report, self._options.prefix)
-            refused = loggers.refused_keys(self._trainer, values)
-            for key, value in values.items():
-                to_loggers = None  # Lightning's default; True warns where there is no logger
-                if key in refused:
-                    self._withheld[key], to_loggers = value, False
-                # Every rank logs the same values. The last two flags together skip Lightning's
-                # reduction over ranks, and its warning about skipping it.
-                self._module.log(
-                    key,
-                    value,
-                    logger=to_loggers,
-                    add_dataloader_idx=False,
-                    sync_dist=True,
-                    rank_zero_only=True,
-                )
-
-    def _log_folders(self) -> list[str]:
-        if self._trainer.is_global_zero:
-            with self._guard("find the log folder"):
-                return facts.log_folders(self._trainer)
-        return []
-
-    def _store(self) -> None:
-        folders = self._log_folders()
-        self._history.logged_to(folders)
-        for folder in folders:
-            with self._guard("write the history file", "Check that the log folder is writable."):
-                if folder not in self._files:
-                    path = os.path.join(folder, self._options.prefix + formats.HISTORY_SUFFIX)
-                    settings = facts.hyperparameters(self._trainer)
-                    self._files[folder] = HistoryFile(path, self._fit, self._warner, settings)
-                self._files[folder].add(self._fresh)
-
     def end_evaluation(self) -> None:
-        if not (self._fresh and self._trainer.is_global_zero):
+        if not self._fresh:
             return
-        self._store()
-        if self._withheld:
-            for logger in self._trainer.loggers:
-                with self._guard(f"write to {type(logger).__name__}"):
-                    loggers.write(self._trainer, logger, self._withheld)
-        with self._guard("write to TensorBoard"):
-            if self._board is None:
-                writers = loggers.tensorboard_writers(self._trainer)
-                self._board = Board(writers, self._options.prefix)
-            for report in self._fresh:
-                self._board.show(report, facts.logged_step(self._trainer))
-        if self._board and self._board.can_afford_figures(self._seconds):
-            self._draw(self._board)
-
-    def _draw(self, board: Board) -> None:
-        with self._guard("draw the figures"):
-            board.draw(self._history.of_this_run)
+        self._publisher.write(self._fresh)
+        if self._budget is not None:
+            self._budget.end_validation(self._seconds)
+        elif self._publisher.can_afford_figures(self._seconds):
+            self._publisher.draw()
 
     def finish(self) -> None:
         self.abandon()
         if self._stage == "fit" and self._validations == 0 and self._trainer.is_global_zero:
             self._warner.warn("no validation", "this fit never validated, so nothing was measured.")
-        if self._board:
-            self._draw(self._board)
-            with self._guard("write to TensorBoard"):
-                self._board.publish_layout()  # in case the user has written one since
+        if self._budget is None or self._budget.allows_figures(self._seconds):
+            self._publisher.draw()
         if self._has_reports and self._trainer.is_global_zero:
-            self._conclude()
+            self._publisher.conclude(self._stage)
         if self._trainer.local_rank == 0:
             with self._guard("return the history to the main process"):
                 self._history.send_to_parent()
-
-    def _conclude(self) -> None:
-        for logger in self._trainer.loggers:
-            with self._guard(f"give {type(logger).__name__} its artifacts"):
-                artifacts.upload(
-                    self._trainer, logger, self._history.of_this_run, self._options.prefix
-                )
-        if self._stage == "fit" and self._options.verbose and not self._trainer.barebones:
-            with self._guard("print the summary"):
-                print(conclusion(self._trainer, self._history.of_this_run, self._options.prefix))
 
     def abandon(self) -> None:
         with self._guard("remove the hooks"):
             close_all_watches()
         self._validation = None
+        self._publisher.store()

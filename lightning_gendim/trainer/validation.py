@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_gendim._support.diagnostics import Failure, explain
@@ -29,6 +30,7 @@ class Validation:
     ) -> None:
         """Every rank must call this. It raises on all of them or on none."""
         self._trainer, self._run, self._ranks = trainer, run, ranks
+        self.measures_layers = run.measures_layers
         ranks.together("start its passes", lambda: self._prepare(module))
 
     def _prepare(self, module: "LightningModule") -> None:
@@ -60,7 +62,7 @@ class Validation:
 
     def report(self, header: ReportHeader) -> Report:
         """Every rank must call this, once for each loader."""
-        index = header.dataloader_idx
+        index, header = header.dataloader_idx, replace(header, measures_layers=self.measures_layers)
         found = self._passes.pop(index)
         if isinstance(found, Failure):
             return make_report(self._run, self._ranks, header, found)

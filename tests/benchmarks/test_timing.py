@@ -45,7 +45,6 @@ def test_a_part_inside_another_is_charged_once(monkeypatch):
     assert seconds == {"inner": 4, "outer": 5}
 
 
-@pytest.mark.trains_on_held_out_data
 def test_every_timed_place_runs_and_every_step_of_a_validation_is_timed(monkeypatch):
     monkeypatch.setattr(timing, "clock", itertools.count().__next__)
     places = {place: [place] for part in PARTS.values() for place in part}

@@ -7,8 +7,19 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_gendim import GeneralizationMonitor, diagnose, load_history
-from tests.helpers import ROOT, Wrapped, analyzed, blobs, digits, fit, loader, mlp, one_warning
+from lightning_gendim import GeneralizationMonitor, GeneralizationWarning, diagnose, load_history
+from tests.helpers import (
+    ROOT,
+    Wrapped,
+    analyzed,
+    blobs,
+    digits,
+    fit,
+    loader,
+    mlp,
+    one_warning,
+    train_on,
+)
 
 
 def on_digits(*callbacks, noise=0.0, held=lambda x: x, step=None, options=(), **settings):
@@ -105,6 +116,39 @@ def test_a_binary_classifiers_low_rank_is_no_collapse():
     fit(monitor, module=Wrapped(mlp(8, 64, 64, 64, 2)), max_epochs=5, **data)
     assert monitor.report["net.5"].effective_rank < 4
     assert monitor.findings == []
+
+
+def test_a_good_model_that_never_names_a_rare_class_has_not_collapsed(capsys):
+    x, monitor = torch.randn(6000, 8), GeneralizationMonitor()
+    y = (torch.rand(6000) < (0.6 * x[:, 0].clamp(max=2) - 2.5).sigmoid()).long()
+    data = {
+        "train": loader(x[:3000], y[:3000], batch_size=256),
+        "val": loader(x[3000:], y[3000:], batch_size=500),
+    }
+    fit(monitor, module=Wrapped(mlp(8, 16, 2)), max_epochs=6, **data)
+    assert monitor.report.decisions.top_class_share == 1
+    assert monitor.findings == []
+    best = min(monitor.history, key=lambda report: report.held_out_loss)
+    assert f"Keep epoch {best.epoch}" in capsys.readouterr().out
+
+
+def test_a_diverged_run_is_named():
+    def spoil(trainer, module):
+        if trainer.current_epoch == 1:
+            module.net[2].weight.data[0] = torch.nan
+
+    with pytest.warns(GeneralizationWarning) as caught:
+        _, found = on_digits(LambdaCallback(on_train_epoch_end=spoil), max_epochs=4)
+    assert sum("has diverged" in str(warning.message) for warning in caught) == 1
+    assert [(f.kind, f.epoch) for f in found.values()] == [("collapse", 2)]
+
+
+def test_an_undertrained_models_mistakes_are_no_wrong_labels():
+    x, y = digits()
+    for seed in range(8):
+        net = train_on(mlp(64, 32, 10, seed=seed), x[:600], y[:600], 10 + 2 * seed)
+        report = analyzed(net, loader(x[600:], y[600:], batch_size=600), max_samples=16)
+        assert "mislabeled" not in [finding.kind for finding in diagnose(report)]
 
 
 def test_held_out_inputs_that_are_prepared_in_another_way_are_a_shift():

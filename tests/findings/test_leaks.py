@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,7 @@ from tests.helpers import (
     digits,
     fit,
     loader,
+    mlp,
     one_warning,
 )
 from tests.test_devices import Counted
@@ -107,16 +110,45 @@ def test_augmentation_is_noticed():
         monitor = GeneralizationMonitor(train_data="trainer")
         fit(monitor, train=loader(*blobs(seed=1), collate_fn=collate))
         assert monitor.report.overlap.is_augmented is (collate is noisy)
+    with one_warning("30 of 200 held-out inputs are copies"):
+        monitor = GeneralizationMonitor(train_data=loader(*blobs(seed=1)))
+        fit(monitor, train=loader(*blobs(seed=1), collate_fn=noisy), val=loader(*planted()))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8])
 def test_a_fingerprint_depends_on_its_example_alone_and_tells_sparse_ones_apart(dtype):
     x = (torch.rand(5000, 3, 33) < 0.05).to(dtype)
     with Counted() as counted:
-        whole = Fingerprinter()([x])
+        whole = Fingerprinter()(x)[()]
     assert counted.waits == 0
-    assert torch.equal(whole, torch.cat([Fingerprinter()([part]) for part in x.split(7)]))
+    assert torch.equal(whole, torch.cat([Fingerprinter()(part)[()] for part in x.split(7)]))
     assert len(whole.unique()) == len(x.float().unique(dim=0))
+
+
+def test_signs_alone_tell_inputs_apart():
+    x = torch.randn(5000, 64).sign()
+    assert len(Fingerprinter()(x)[()].unique()) == 5000
+
+
+@pytest.mark.parametrize("new_items", [True, False])
+def test_all_of_a_models_inputs_must_be_the_same(new_items):
+    def step(module, batch):
+        return F.cross_entropy(module.net[1](module.net[0](batch[0]) + batch[1]), batch[2])
+
+    users, (x, y), monitor = torch.arange(200), blobs(), GeneralizationMonitor(train_data="trainer")
+    module = Wrapped(nn.ModuleList([nn.Embedding(200, 8), mlp()]), step)
+    held = loader(users, blobs(seed=3)[0] if new_items else x, (y + 1) % 3)
+    with contextlib.nullcontext() if new_items else one_warning("200 of 200"):
+        fit(monitor, module=module, train=loader(users, x, y), val=held)
+    assert monitor.report.leaked == (0 if new_items else 1)
+
+
+def test_a_fault_in_the_search_costs_only_the_search(monkeypatch):
+    monkeypatch.setattr(training_inputs.TrainingInputs, "known", lambda *_: 1 / 0)
+    monitor = GeneralizationMonitor()
+    with one_warning("could not look for leaks"):
+        fit(monitor)
+    assert (monitor.report.leaked, monitor.report.n) == (None, 200)
 
 
 def test_padding_does_not_change_a_texts_fingerprint():
@@ -124,13 +156,13 @@ def test_padding_does_not_change_a_texts_fingerprint():
     for padding in ((0, 0), (0, 3), (5, 0)):
         real = F.pad(torch.ones_like(ids), padding)
         batch = {"labels": ids[:, 0], "input_ids": F.pad(ids, padding, value=49)}
-        found.append(Fingerprinter()(batch | {"attention_mask": real}).tolist())
+        found.append(Fingerprinter()(batch | {"attention_mask": real})["input_ids",].tolist())
     assert found[0] == found[1] == found[2]
     assert len(set(found[0])) == 100
 
 
 def test_memory_is_bounded_and_the_share_is_told(monkeypatch):
-    monkeypatch.setattr(training_inputs, "MAX_FINGERPRINTS", 64)
+    monkeypatch.setattr(training_inputs, "MAX_FINGERPRINTS", 128)
     with one_warning("32% of the training set was searched"):
         fit(GeneralizationMonitor(), train=loader(*blobs(seed=1)), val=loader(*planted()))
 

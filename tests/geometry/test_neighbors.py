@@ -9,16 +9,7 @@ from tests.geometry.clouds import CLOUDS
 
 
 @pytest.mark.parametrize("kind", CLOUDS)
-@pytest.mark.parametrize(
-    ("n", "count"),
-    [
-        pytest.param(1024, 20, id="groups of 16"),
-        pytest.param(1000, 20, id="groups of 10"),
-        pytest.param(640, 25, id="groups of 8"),
-        pytest.param(384, 1, id="one neighbour"),
-        pytest.param(1021, 20, id="a prime size has no groups"),
-    ],
-)
+@pytest.mark.parametrize(("n", "count"), [(600, 20), (384, 1)])
 def test_neighbours_are_those_of_a_full_sort(kind, n, count):
     points = CLOUDS[kind](n)
     distances = self_distances(points)

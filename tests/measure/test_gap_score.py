@@ -28,7 +28,8 @@ def test_the_score_follows_the_gap_and_reads_no_held_out_label():
         unlabelled = analyzed(net, loader(x[800:]), train_data=train)
         assert unlabelled.error is None
         bare = analyzed(net, list(x[800:].split(32)), train_data=train)
-        assert bare.gap_score == unlabelled.gap_score
+        column = analyzed(net, loader(x[800:]), train_data=loader(x[:800], y[:800, None]))
+        assert bare.gap_score == column.gap_score == unlabelled.gap_score
         assert unlabelled.gap_score == pytest.approx(labelled.gap_score)
         assert unlabelled.gap_score_formula == gap_score.WITH_TRAINING_DATA
         scores.append(labelled.gap_score)

@@ -84,6 +84,11 @@ def test_leaks_suspects_and_estimates_cover_all_ranks(ranks):
     assert ours.shift == pytest.approx(theirs.shift, 1e-4)
 
 
+def test_the_ranks_agree_on_what_the_time_budget_allows(ranks):
+    assert ranks[0]["budget"] == ranks[1]["budget"]
+    assert [entry[:2] for entry in ranks[0]["budget"]] == [[True, 200], [False, 200], [True, 200]]
+
+
 def test_a_rank_without_batches(ranks):
     assert shared_report(ranks, "no batches").n == 200
     assert ranks[1]["empty loader"] is None

@@ -1,5 +1,6 @@
 import copy
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +8,7 @@ from torch import nn
 
 from lightning_gendim import features, fit_probe
 from lightning_gendim.capture.sampling import position_keys
-from tests.helpers import analyzed, assert_no_hooks, blobs, loader, mlp, names
+from tests.helpers import analyzed, assert_no_hooks, blobs, loader, mlp, names, one_warning
 from tests.networks import Encoder, ResNet, sentences
 
 
@@ -29,7 +30,7 @@ def test_a_probe_makes_the_predictions_that_the_report_certified(make_net, make_
         probe = fit_probe(net, loader(x, y), row.name, progress=False)
         wrong = probe(x[judged]).argmax(dim=1) != y[judged]
         assert probe.error == pytest.approx(float(wrong.float().mean())) == row.probe_error
-        assert probe.error < probe.certified_error <= row.certified_probe_error
+        assert row.certified_probe_error <= probe.certified_error  # it may have been picked here
     chosen = fit_probe(net, loader(x, y), progress=False)
     assert chosen.layer == report.best_probe_layer
     assert chosen.certified_error == report[chosen.layer].certified_probe_error
@@ -102,3 +103,16 @@ def test_a_wrong_layer_gets_the_nearest_names(function):
 def test_a_loader_without_labels_is_refused():
     with pytest.raises(ValueError, match="needs class labels"):
         fit_probe(mlp(), loader(blobs()[0]), progress=False)
+
+
+def test_a_module_without_forward_is_called_through_its_one_network():
+    module, (x, _) = L.LightningModule(), blobs()
+    module.net = mlp()
+    assert torch.equal(features(module, [x], "net.1", progress=False), module.net[:2](x))
+    probe = fit_probe(module, loader(), "net.1", progress=False)
+    assert torch.equal(probe(x), fit_probe(module.net, loader(), "1", progress=False)(x))
+
+
+def test_input_that_forward_fn_prepares_gets_a_warning():
+    with one_warning("prepare its input in the same way"):
+        fit_probe(mlp(), loader(), forward_fn=lambda net, batch: net(batch[0] / 3), progress=False)

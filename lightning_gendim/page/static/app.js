@@ -55,25 +55,34 @@ class Page {
   }
 
   draw() {
+    try {
+      this.drawSections();
+    } catch (error) {
+      this.main.replaceChildren(html("p", { class: "problem" }, `This run cannot be drawn: ${error.message}`));
+    }
+  }
+
+  drawSections() {
     const problems = this.problems.map((text) => html("p", { class: "problem" }, text));
     if (!this.runs.length) {
       const waiting = "No history yet. It appears after the first validation of a Trainer that has a GeneralizationMonitor.";
       this.main.replaceChildren(...problems, html("p", {}, waiting));
       return;
     }
-    const view = this.view(), { profile, notes } = slidingSections(view, this.position, (at) => (this.position = at));
+    const view = this.view();
+    this.drawHeader(view);
+    const { profile, notes } = slidingSections(view, this.position, (at) => (this.position = at));
     const sections = [
       findingsSection(view),
       runsSection(view, this.runs, this.actions(view)),
       modelSection(view),
+      unlabeledSection(view),
       layersSection(view, this.layerName, (layerName) => this.change({ layerName })),
       profile,
-      unlabeledSection(view),
       tablesSection(view),
       notes,
     ];
     const scrolled = [...this.main.querySelectorAll(".scroll")].map((box) => [box.scrollLeft, box.scrollTop]);
-    this.drawHeader(view);
     this.main.replaceChildren(...problems, ...sections.filter(Boolean));
     this.main.querySelectorAll(".scroll").forEach((box, index) => box.scrollTo(...(scrolled[index] ?? [0, 0])));
   }

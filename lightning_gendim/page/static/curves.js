@@ -27,7 +27,8 @@ function valueAxis(chart, lines) {
   const [least, most] = extent(lines.map((line) => line.values.filter((value) => value > 0)));
   const isLog = chart.isLog && least > 0 && most > 20 * least;
   const scaled = (value) => (value == null ? NaN : isLog ? Math.log10(value) : value);
-  const [low, high] = extent([chart.includes, ...lines.map((line) => line.values)].map((v) => v.map(scaled)));
+  const includes = chart.isShare && chart.baseline == null ? [] : chart.includes; // errors near 80% would merge
+  const [low, high] = extent([includes, ...lines.map((line) => line.values)].map((v) => v.map(scaled)));
   const margin = (high - low) / 20, start = low === 0 && !isLog ? 0 : low - margin, end = high + margin;
   const place = (value) => PLOT.bottom - ((scaled(value) - start) / (end - start)) * (PLOT.bottom - PLOT.top);
   const ticks = roundTicks(start, end, isLog).map((tick) => (isLog ? 10 ** tick : tick));
@@ -38,11 +39,10 @@ function valueAxis(chart, lines) {
 function curve(line, x, y) {
   const points = line.values.map((value, index) => [x(line.times[index]), y(value)]);
   const isDrawn = (index) => Number.isFinite(points[index]?.[1]);
-  const steps = points.map(([px, py], index) =>
-    isDrawn(index) ? `${isDrawn(index - 1) ? "L" : "M"}${px.toFixed(1)} ${py.toFixed(1)}` : "");
+  const drawn = points.filter((_, index) => isDrawn(index));
+  const steps = drawn.map(([px, py], index) => `${index ? "L" : "M"}${px.toFixed(1)} ${py.toFixed(1)}`);
   const dashes = line.isLimit ? "6 4" : line.isAside ? "1.5 3.5" : null;
-  const dots = points.filter((_, index) =>
-    isDrawn(index) && (points.length <= MOST_DOTS || !(isDrawn(index - 1) || isDrawn(index + 1))));
+  const dots = drawn.length <= MOST_DOTS ? drawn : [];
   return [
     svg("path", { class: "curve", d: steps.join(""), stroke: line.colour, "stroke-dasharray": dashes }),
     dots.map(([cx, cy]) => svg("circle", { cx, cy, r: 2.2, fill: line.colour })),

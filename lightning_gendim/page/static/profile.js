@@ -74,9 +74,12 @@ function boundProfile(series, chart, index) {
 
 function plainProfile(series, chart, index) {
   const values = valuesAt(series, chart.id, index);
+  chart.lowest ??= Math.min(0, extent([[0, 1], ...chart.lines.map((line) => line.values)])[0]);
+  const { lowest } = chart, range = largestEver(chart) - lowest;
   const body = bars(series, series.layers.map(() => []), (depth) => {
-    const length = chart.isLog ? logLength(values[depth], chart) : values[depth] / largestEver(chart);
-    return [[segment(length, depthColour(depth, series.layers.length))], formatted(values[depth], chart.isShare)];
+    const value = values[depth], length = chart.isLog ? logLength(value, chart) : Math.abs(value) / range;
+    const before = segment((Math.min(value, 0) - lowest) / range, "none"); // a negative bar ends at 0
+    return [[before, segment(length, depthColour(depth, series.layers.length))], formatted(value, chart.isShare)];
   });
   return card({ ...chart, title: chart.isLog ? `${chart.title}, on a log scale` : chart.title }, body);
 }

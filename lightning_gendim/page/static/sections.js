@@ -17,7 +17,7 @@ function findingsSection({ run, series }) {
   });
   const elsewhere = run.series.filter((other) => other !== series && other.findings.length);
   const none = html("article", { class: "finding none" }, html("h3", {}, "No findings"),
-    html("p", { class: "hint" }, "Nothing in these validations is wrong beyond their sampling error."));
+    html("p", { class: "hint" }, "No sign of a leak, collapse, overfitting, wrong labels or shift, as far as each could be measured."));
   const verdict = html("article", { class: "finding verdict" }, html("h3", {}, "Verdict"), series.verdict.map((line) => html("p", {}, line)));
   return html(
     "section", { id: "findings" },
@@ -54,7 +54,11 @@ function runsSection(view, runs, actions) {
 // Epochs, unless some run validates several times in one.
 function timeline(view) {
   const byEpoch = view.shown.every(({ series }) => new Set(series.epochs).size === series.epochs.length);
-  const times = (series) => (byEpoch ? series.epochs : series.steps);
+  // Under a time budget only some validations have layers.
+  const times = (series, group = "modelCharts") => {
+    const all = byEpoch ? series.epochs : series.steps;
+    return group === "modelCharts" ? all : series.measured.map((index) => all[index]);
+  };
   const isAlone = view.shown.length === 1;
   const keep = isAlone && view.series.keep != null ? times(view.series)[view.series.keep] : null;
   return { unit: byEpoch ? "epoch" : "step", times, keep, isAlone };
@@ -63,7 +67,7 @@ function timeline(view) {
 function ownLines(series, chart, times) {
   return chart.lines.map((line, index) => {
     const layer = series.layers[line.layer];
-    if (!layer) return { ...line, times, colour: line.isAside ? "#8b95a1" : distinctColour(index) };
+    if (!layer) return { ...line, times, colour: line.isAside ? "#8b95a1" : distinctColour(line.colour ?? index) };
     return { ...line, times, name: layer.short, hint: layer.name, colour: depthColour(line.layer, series.layers.length) };
   });
 }
@@ -77,7 +81,7 @@ function overlaidCards(view, group, choose) {
       const joined = charts.get(chart.title);
       for (const line of choose(chart, series)) {
         const name = chart.caveat ? `${run.name} (leak)` : run.name;
-        joined.lines.push({ ...line, isLimit: isDashed, name, colour, times: times(series) });
+        joined.lines.push({ ...line, isLimit: isDashed, name, colour, times: times(series, group) });
         if (chart.caveat) joined.caveat = "NOT VALID for the runs with a leak.";
         joined.what = line.name;
       }
@@ -89,7 +93,7 @@ function overlaidCards(view, group, choose) {
 
 function ownCards(view, group) {
   const { unit, times, keep } = timeline(view), { series } = view;
-  return series[group].map((chart) => curves(chart, ownLines(series, chart, times(series)), unit, keep));
+  return series[group].map((chart) => curves(chart, ownLines(series, chart, times(series, group)), unit, keep));
 }
 
 function hasCurves(view) {
@@ -128,7 +132,8 @@ function unlabeledSection(view) {
   const cards = series.steps.length > 1 ? ownCards(view, "unlabeledCharts") : series.unlabeledCharts
     .filter((chart) => chart.id === "shift")
     .map((chart) => plainProfile({ ...series, layerCharts: [chart] }, chart, 0));
-  return section("unlabeled", "Data without labels", series.unlabeled.map((line) => html("p", {}, line)), html("div", { class: "cards" }, cards));
+  return section("unlabeled", "Data without labels", html("p", { class: "hint" }, "At the latest validation:"),
+    series.unlabeled.map((line) => html("p", {}, line)), html("div", { class: "cards" }, cards));
 }
 
 function tablesSection({ series }) {
@@ -138,13 +143,14 @@ function tablesSection({ series }) {
 
 // The profile and the notes follow the slider. A `position` of null follows the latest validation.
 function slidingSections({ series }, position, onSlide) {
-  const last = series.steps.length - 1;
+  const last = series.measured.length - 1;
+  const nearestToKeep = series.measured.findLastIndex((index) => index <= series.keep);
   const [title, body, notes] = [html("output"), html("div"), html("ul")];
 
   function draw(index) {
     const validation = series.validations[index];
     slider.value = index;
-    title.textContent = validation.title + (last > 0 && index === series.keep ? " (the one to keep)" : "");
+    title.textContent = validation.title + (last > 0 && series.measured[index] === series.keep ? " (the one to keep)" : "");
     body.replaceChildren(...profileCards(series, index));
     notes.replaceChildren(...validation.notes.map((note) => html("li", {}, series.texts[note])));
   }
@@ -155,7 +161,7 @@ function slidingSections({ series }, position, onSlide) {
   }
 
   const slider = html("input", { type: "range", min: 0, max: last, "aria-label": "Validation", oninput: () => slide(+slider.value) });
-  const toKeep = series.keep != null && html("button", { onclick: () => slide(series.keep) }, "Go to the one to keep");
+  const toKeep = series.keep != null && html("button", { onclick: () => slide(Math.max(nearestToKeep, 0)) }, "Go to the one to keep");
   draw(Math.min(position ?? last, last));
   return {
     profile: section("profile", "From input to output", html("div", { class: "slider" }, last > 0 && [slider, toKeep], title), body),

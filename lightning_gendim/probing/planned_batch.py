@@ -37,7 +37,7 @@ def options_for(layer: LayerPattern | None, options: dict[str, Any]) -> Options:
 
 
 @dataclass(frozen=True)
-class FirstBatch:
+class PlannedBatch:
     """A batch as it was before the model ran on it, and what that run has shown."""
 
     batch: Any
@@ -47,7 +47,7 @@ class FirstBatch:
     captured: CapturedBatch
 
     @classmethod
-    def of(cls, runner: Standalone, batches: Iterator[Any]) -> "FirstBatch":
+    def of(cls, runner: Standalone, batches: Iterator[Any]) -> "PlannedBatch":
         batch, options = next(batches, None), runner.run.options
         if batch is None:
             raise UnmeasurableError("the loader gave no samples")

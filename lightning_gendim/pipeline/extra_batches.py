@@ -2,18 +2,21 @@
 
 import copy
 from collections.abc import MutableMapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import leaves
+from lightning_gendim._support.structures import Path
 from lightning_gendim.capture.batch import CapturedBatch
+from lightning_gendim.capture.batch_parts import read_classes
 from lightning_gendim.capture.label_store import counting_positions
-from lightning_gendim.options import Options
+from lightning_gendim.options import Options, Targets
 from lightning_gendim.pipeline.pair_reading import real_positions
-from lightning_gendim.planning.plan import Plan
+from lightning_gendim.planning.plan import BatchParts, Plan
 from lightning_gendim.planning.predictor_finding import LABEL_KEYS
+from lightning_gendim.scoring.given import fetch_labels
 
 _MOSTLY_LABELLED = 0.6
 
@@ -35,11 +38,14 @@ def classes_in(batch: Any, plan: Plan, options: Options) -> Tensor | None:
     """A training batch's class labels, where the held-out batches had none to plan with."""
     if plan.task.loss != "none" or plan.parts.classes is not None or not plan.parts.is_in_order:
         return None
-    for path, tensor in leaves(batch):
-        is_named = bool(path) and path[-1] in (options.targets, *LABEL_KEYS)
-        is_second = path == (1,) and options.targets is None
-        if (is_named or is_second) and tensor.ndim == 1 and not tensor.is_floating_point():
-            return tensor.long().clamp(min=-1)
+    places: list[Path | Targets] = [(key,) for key in (*LABEL_KEYS, 1)]
+    if options.targets is not None:
+        places = [options.targets]
+    for place in places:
+        with suppress(Exception):
+            labels = fetch_labels(batch, place)
+            if not isinstance(batch, Tensor) and labels.numel() == len(labels):
+                return read_classes(BatchParts(classes=place), batch, len(labels))
     return None
 
 

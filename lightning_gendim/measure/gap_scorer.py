@@ -7,11 +7,11 @@ from torch import Tensor
 
 from lightning_gendim._support.diagnostics import UnmeasurableError
 from lightning_gendim._support.limits import MIN_SAMPLES, SKETCH_WIDTH
-from lightning_gendim.capture.example_log import class_logits
 from lightning_gendim.capture.own_labels import why_not_logits
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import self_distances
+from lightning_gendim.losses import class_logits
 from lightning_gendim.measure import gap_score
 from lightning_gendim.measure.attempts import finite
 from lightning_gendim.measure.inputs import Inputs
@@ -63,7 +63,7 @@ class Scorer:
         labels, fitted = self.labels.to(held.device), known[:_MOST_FITTED]
         if int(labels.max()) >= held.shape[1]:
             raise UnmeasurableError("the training labels are not the output's classes")
-        among_train = self_distances(inputs.input_vectors[1][fitted])
+        among_train = self_distances(inputs.input_vectors()[1][fitted], fast=True)
         to_train = inputs.input_distances[:, fitted]
         guesses = gap_score.guessed_labels(among_train, to_train, labels[fitted], held.shape[1])
         value = gap_score.guessed_gap(held, guesses, train[known], labels[known])
@@ -91,7 +91,7 @@ def _check_it_predicts(inputs: Inputs, labels: Tensor | None) -> None:
     train, held = inputs.train, inputs.held
     if held.loss != "none" or inputs.options.loss != "auto":
         raise UnmeasurableError("it is for classifiers")
-    if train is None or labels is None or held.other_task:
+    if train is None or labels is None:
         raise UnmeasurableError("it needs to know that the model is a classifier")
     known = labels >= 0
     predicted = class_logits(train[OUTPUT]).argmax(dim=1).cpu()[known]

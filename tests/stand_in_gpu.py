@@ -1,0 +1,146 @@
+"""A stand-in for a GPU: tensors that claim the meta device and hold real values on the CPU.
+
+It refuses to mix devices as CUDA does, and counts memory, kernels and waits for the device. It
+knows nothing of autocast, TF32 or a library's own workspace.
+"""
+
+import contextlib
+import weakref
+from collections import Counter
+from unittest.mock import patch
+
+import torch
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+DEVICE, HOST = torch.device("meta"), torch.device("cpu")
+_WAITING = {"_local_scalar_dense", "nonzero", "equal", "_unique2", "bincount", "masked_select"}
+_WAITING |= {"_linalg_check_errors", "_linalg_eigh", "unique_dim"}
+_TAKING_HOST_INDICES = {"index", "index_put_", "index_put", "_index_put_impl_"}
+_NOT_DETERMINISTIC = {"kthvalue", "histc", "put_", "nll_loss2d_forward"}
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        made = torch.Tensor._make_wrapper_subclass(
+            cls,
+            values.shape,
+            strides=values.stride(),
+            storage_offset=values.storage_offset(),
+            dtype=values.dtype,
+            device=DEVICE,
+            storage_size=values.untyped_storage().nbytes(),
+        )
+        made.values_on_host = values
+        return made
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def __repr__(self):
+        return f"OnDevice{tuple(self.shape)}"
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return StandIn().run(func, args, kwargs or {})
+
+
+OnDevice.__name__ = "Tensor"  # the weights of any other subclass get no spectral norm
+
+
+def _values(value):
+    return value.values_on_host if isinstance(value, OnDevice) else value
+
+
+class StandIn(TorchDispatchMode):
+    def __init__(self, capacity=float("inf")):
+        super().__init__()
+        self.capacity, self.live, self.peak, self.waits = capacity, 0, 0, 0
+        self.kernels, self.float64_products, self.largest_eigh_batch = Counter(), 0, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return self.run(func, args, kwargs or {})
+
+    def run(self, func, args, kwargs):
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        ours = {id(t.values_on_host): t for t in tensors if isinstance(t, OnDevice)}
+        target = kwargs.get("device") and torch.device(kwargs["device"])
+        if not ours and target != DEVICE:
+            return func(*args, **kwargs)
+        from_host = [t for t in tensors if not isinstance(t, OnDevice) and t.ndim]
+        name = func.overloadpacket.__name__
+        is_indexing = name in _TAKING_HOST_INDICES and isinstance(args[0], OnDevice)
+        is_indexing = is_indexing and not any(t.is_floating_point() for t in from_host)
+        if ours and from_host and name != "copy_" and not is_indexing:
+            raise RuntimeError(f"{name} got tensors on two devices")
+        to_host = target == HOST or (name == "copy_" and not isinstance(args[0], OnDevice))
+        self._count(func, name, args, to_host or bool(from_host and not kwargs.get("non_blocking")))
+        if target == DEVICE:
+            kwargs = {**kwargs, "device": HOST}
+        result = func(*tree_map(_values, args), **tree_map(_values, kwargs))
+        if to_host:
+            return result
+        known = {id(tensor.values_on_host.untyped_storage()) for tensor in ours.values()}
+        return tree_map(lambda leaf: self._wrapped(leaf, ours, known, func), result)
+
+    def _count(self, func, name, args, copies):
+        assert name not in _NOT_DETERMINISTIC and not (name == "median" and len(args) > 1)
+        self.waits += copies or name in _WAITING
+        self.kernels[name] += not func.is_view
+        if name in ("mm", "bmm") and args[0].dtype == torch.float64:
+            self.float64_products += args[0].numel() * args[1].shape[-1]
+        if name == "_linalg_eigh":
+            self.largest_eigh_batch = max(self.largest_eigh_batch, args[0].shape[:-2].numel())
+
+    def _wrapped(self, leaf, arguments, known_storages, func):
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if id(leaf) in arguments and func._schema.is_mutable:
+            own = arguments[id(leaf)]
+            if (own.shape, own.stride()) != (leaf.shape, leaf.stride()):
+                with no_dispatch():
+                    own.as_strided_(leaf.shape, leaf.stride(), leaf.storage_offset())
+            return own
+        leaf = leaf.resolve_conj()
+        if id(leaf.untyped_storage()) not in known_storages:
+            self._allocate(leaf.untyped_storage())
+        return OnDevice(leaf)
+
+    def _allocate(self, storage):
+        if self.live + storage.nbytes() > self.capacity:
+            raise torch.OutOfMemoryError("the stand-in device is full")
+        self.live += storage.nbytes()
+        self.peak = max(self.peak, self.live)
+        weakref.finalize(storage, self._free, storage.nbytes())
+
+    def _free(self, size):
+        self.live -= size
+
+
+def moved(net):
+    for module in net.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            module._parameters[name] = torch.nn.Parameter(OnDevice(parameter.detach()))
+        for name, buffer in module.named_buffers(recurse=False):
+            module._buffers[name] = OnDevice(buffer)
+    return net
+
+
+@contextlib.contextmanager
+def measuring(device):
+    """Counts only what follows the pass, and the memory beside the kept samples."""
+    from lightning_gendim.pipeline import analyze
+
+    def make_report(*arguments):
+        before = device.peak = device.live
+        device.waits, device.kernels = 0, Counter()
+        report = original(*arguments)
+        device.peak -= before
+        return report
+
+    original = analyze.make_report
+    with patch.object(analyze, "make_report", make_report), device:
+        yield device

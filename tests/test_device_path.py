@@ -1,0 +1,103 @@
+"""The whole path that a GPU takes, on a stand-in for one."""
+
+import copy
+
+import pytest
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import nn
+
+from lightning_gendim.capture.sketch import Sketcher
+from lightning_gendim.functional import suffix_lipschitz
+from lightning_gendim.geometry.transport import TransportQueue
+from tests.helpers import analyzed, assert_same_numbers, blobs, mlp
+from tests.networks import Encoder, ResNet, sentences
+from tests.stand_in_gpu import OnDevice, StandIn, measuring, moved
+
+MIB = 2**20
+
+
+def images(n=100):
+    return torch.randn(n, 3, 72, 72), torch.randint(3, (n,))
+
+
+@pytest.mark.parametrize(
+    ("make_net", "make_data"), [(mlp, lambda: blobs(600)), (ResNet, images), (Encoder, sentences)]
+)
+def test_every_option_gives_the_cpus_numbers(make_net, make_data):
+    net, held, (x, y) = make_net(), [make_data()], make_data()
+    options = {
+        "train_data": [(x // 2 + 1, y)],
+        "unlabeled_data": [x // 3 + 1],
+        "per_class": True,
+    }
+    expected = analyzed(net, held, **options)
+    with StandIn():
+        report = analyzed(moved(copy.deepcopy(net)), held, **options)
+    exact = ("dimension", "diameter", "lipschitz", "probe_error", "probe_gap", "effective_rank")
+    assert_same_numbers(report, expected, 1e-3, exact)
+    assert_same_numbers(report, expected, 0.03, ("bound", "gap_bound", "train_shift"))
+    for ours, theirs in zip(report.layers, expected.layers, strict=True):
+        assert ours.wasserstein_lower < theirs.wasserstein < ours.wasserstein
+        assert ours.wasserstein <= 1.02 * ours.wasserstein_lower
+    assert report.gap_score == pytest.approx(expected.gap_score, rel=1e-3)
+    assert report.unlabeled[0].estimated_error == pytest.approx(
+        expected.unlabeled[0].estimated_error
+    )
+    assert (report.decisions, report.overlap) == (expected.decisions, expected.overlap)
+
+
+def eight_wide_rows(**options):
+    net, device = moved(mlp(32, *[4096, 32] * 7, 10)), StandIn()
+    for layer in net[::2]:  # so that the samples stay apart
+        nn.init.kaiming_normal_(layer.weight.values_on_host)
+    batches = list(zip(*(part.split(512) for part in blobs(2048, 32, 10)), strict=True))
+    with measuring(device):
+        report = analyzed(net, batches, layers=[str(4 * row + 1) for row in range(7)], **options)
+    assert all(row.bound and row.probe_error is not None for row in report.layers)
+    return device
+
+
+def test_memory_waits_and_float64_at_the_defaults():
+    device = eight_wide_rows(lipschitz="empirical")
+    assert device.peak < 150 * MIB
+    assert device.waits < 800
+    assert device.float64_products < 45e9  # with every row in float64 it would be 75e9
+
+
+def test_memory_with_training_data_and_eight_splits():
+    device = eight_wide_rows(train_data=[blobs(2048, 32, 10, seed=1)], splits=8)
+    assert device.peak < 300 * MIB
+
+
+@pytest.mark.parametrize(("room", "method"), [(40, "sinkhorn"), (17, "exact"), (0, "exact")])
+def test_out_of_memory_solves_one_at_a_time_and_then_on_the_cpu(room, method):
+    """`room` is in cost matrices: a batch takes 16, and its kernels as many again."""
+    costs = [torch.cdist(*torch.randn(2, 100, 8).double()) for _ in range(16)]
+    with StandIn(room * costs[0].nbytes):
+        queue = TransportQueue("auto")
+        results = [t.result() for t in [queue.add(OnDevice(cost)) for cost in costs]]
+    for cost, result in zip(costs, results, strict=True):
+        exact = float(cost[linear_sum_assignment(cost)].mean())
+        assert result.method == method
+        assert result.lower * (1 - 1e-12) <= exact <= result.upper * (1 + 1e-12)
+
+
+@pytest.mark.parametrize("width", [5000, 8192, 256 * 56 * 56])
+def test_the_sketch_is_the_cpus_in_few_kernels_and_with_no_wait(width):
+    x, sketch = torch.randn(16, width), Sketcher(0)
+    with StandIn():
+        sketch(OnDevice(x))
+    with StandIn() as device:
+        found = sketch(OnDevice(x))
+    assert (device.waits, device.kernels.total() < 10) == (0, True)
+    torch.testing.assert_close(found.values_on_host, sketch(x), atol=1e-4, rtol=0)
+
+
+def test_a_grouped_convolutions_small_matrices_stay_off_the_device():
+    net = nn.Sequential(nn.ReLU(), nn.Conv2d(128, 128, 3, padding=1, groups=32))
+    x = torch.randn(1, 128, 56, 56)
+    expected = suffix_lipschitz(net, x, ["0"])
+    with StandIn() as device:
+        assert suffix_lipschitz(moved(net), OnDevice(x), ["0"]) == pytest.approx(expected, rel=1e-3)
+    assert device.largest_eigh_batch == 0
