@@ -31,4 +31,5 @@ def _available(device: str) -> str:
 def quieten_and_seed() -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning\\.")
+    warnings.filterwarnings("ignore", "lightning_gendim: collapse")  # of random weights and data
     torch.manual_seed(0)

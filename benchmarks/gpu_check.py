@@ -122,7 +122,12 @@ def memory(sizes: Sizes) -> Iterator[Row]:
         with patch.object(analyzing, "make_report", watched):
             analyze(net.to(sizes.device), made_up(sizes), names, progress=False, **options)
         size = peaks[-1] / 2**20
-        yield f"Working memory {name}", f"{size:.0f} MiB", f"{limit} MiB", size < limit
+        yield (
+            f"Working memory {name}",
+            f"{size:.0f} MiB" if size else "not measured",
+            f"{limit} MiB",
+            0 < size < limit,
+        )
 
 
 def resnet(sizes: Sizes) -> Iterator[Row]:

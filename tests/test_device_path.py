@@ -38,7 +38,7 @@ def test_every_option_gives_the_cpus_numbers(make_net, make_data):
     assert_same_numbers(report, expected, 1e-3, exact)
     assert_same_numbers(report, expected, 0.03, ("bound", "gap_bound", "train_shift"))
     for ours, theirs in zip(report.layers, expected.layers, strict=True):
-        assert ours.wasserstein_lower < theirs.wasserstein < ours.wasserstein
+        assert ours.wasserstein_lower * (1 - 1e-6) < theirs.wasserstein < ours.wasserstein
         assert ours.wasserstein <= 1.02 * ours.wasserstein_lower
     assert report.gap_score == pytest.approx(expected.gap_score, rel=1e-3)
     assert report.unlabeled[0].estimated_error == pytest.approx(

@@ -51,7 +51,7 @@ class Counted(TorchDispatchMode):
 
 
 def images():
-    return torch.randn(24, 3, 72, 72), torch.randint(3, (24,))
+    return torch.randn(40, 3, 72, 72), torch.randint(3, (40,))
 
 
 CASES = [

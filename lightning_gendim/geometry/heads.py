@@ -71,8 +71,7 @@ def _ridge(x: Tensor, y: Tensor) -> Tensor:
     if not multiplies_in_float32(x.device):
         x = to_float64(x)
     dual = _dual_ridge(to_float64(x @ x.T), y, penalties)
-    weight: Tensor = dual.to(x.dtype).to(x.device).T @ x
-    return weight
+    return torch.mm(dual.to(x.dtype).to(x.device).T, x)
 
 
 def _narrow_ridge(x: Tensor, y: Tensor, penalties: list[float]) -> Tensor:

@@ -41,7 +41,7 @@ class Standalone:
         self.loader = LoaderFacts(
             batch_size=announced_batch_size(dataloader), order=reading_order(dataloader)
         )
-        self._dataloader = dataloader
+        self._dataloader, self._called = dataloader, _callable_part(model)
 
     @contextmanager
     def batches(self, activity: str, progress: bool) -> Iterator[Iterator[Any]]:
@@ -58,7 +58,7 @@ class Standalone:
         if self.run.options.forward_fn is not None:
             return self.run.options.forward_fn(self.run.model, batch)
         try:
-            return default_forward(_callable_part(self.run.model), batch)
+            return default_forward(self._called, batch)
         except (TypeError, NotImplementedError) as error:
             hint = "If the model is not called in the default way, pass `forward_fn(model, batch)`."
             raise TypeError(f"{error}. {hint}") from error
@@ -78,8 +78,9 @@ class Standalone:
 
 def _callable_part(model: nn.Module) -> nn.Module:
     """A LightningModule may have no `forward`, and only one network."""
-    home = getattr(model.forward, "__module__", None) or ""
+    home = type(model).forward.__module__
     is_missing = home.endswith((".core.module", "torch.nn.modules.module"))
+    is_missing = is_missing and "forward" not in vars(model)
     networks = [child for child in model.children() if any(True for _ in child.parameters())]
     if is_missing and len(networks) == 1:
         return networks[0]

@@ -39,7 +39,7 @@ def test_a_healthy_fit_says_so_and_names_the_epoch_and_the_layers(capsys):
     assert "No findings." in printed
     assert f"Keep epoch {best.epoch}: error {best.error:.1%}" in printed
     assert f"certified at most {best.certified_error:.1%}" in printed
-    assert f"Best layer: {monitor.report.best_layer}" in printed
+    assert f": {monitor.report.best_layer} (least bound)" in printed
     assert f"Take features from {monitor.report.best_probe_layer}" in printed
     assert "tensorboard --logdir 'my logs/lightning_logs/version_0'" in printed
     assert len(printed.splitlines()) < 8

@@ -135,7 +135,7 @@ def test_all_of_a_models_inputs_must_be_the_same(new_items):
     def step(module, batch):
         return F.cross_entropy(module.net[1](module.net[0](batch[0]) + batch[1]), batch[2])
 
-    users, (x, y), monitor = torch.arange(200), blobs(), GeneralizationMonitor(train_data="trainer")
+    users, (x, y), monitor = torch.arange(200), blobs(), GeneralizationMonitor()
     module = Wrapped(nn.ModuleList([nn.Embedding(200, 8), mlp()]), step)
     held = loader(users, blobs(seed=3)[0] if new_items else x, (y + 1) % 3)
     with contextlib.nullcontext() if new_items else one_warning("200 of 200"):
