@@ -77,6 +77,7 @@ def tests(sizes: Sizes) -> Iterator[Row]:
         env=os.environ | {"GENDIM_TEST_DEVICE": sizes.device},
         capture_output=True,
         text=True,
+        timeout=180,
     )
     output = result.stdout + result.stderr
     if result.returncode:
@@ -97,9 +98,12 @@ def made_up(sizes: Sizes) -> DataLoader:
 def wide_rows(sizes: Sizes) -> Iterator[Row]:
     net, names = wide_model(sizes)
     monitor = GeneralizationMonitor([f"net.{name}" for name in names], verbose=False)
-    _, (added,) = added_seconds(net, made_up(sizes), sizes.device, sizes.rounds, monitor)
-    seconds = median(added[1:])
-    yield f"8 rows of {sizes.samples} x {sizes.width}", f"{seconds:.2f} s", "0.3 s", seconds <= 0.3
+    for precision, remark in (("highest", ""), ("high", ", under TF32")):
+        torch.set_float32_matmul_precision(precision)
+        _, (added,) = added_seconds(net, made_up(sizes), sizes.device, sizes.rounds, monitor)
+        seconds, work = median(added[1:]), f"8 rows of {sizes.samples} x {sizes.width}{remark}"
+        yield work, f"{seconds:.2f} s", "0.3 s", seconds <= 0.3
+    torch.set_float32_matmul_precision("highest")
 
 
 def memory(sizes: Sizes) -> Iterator[Row]:
@@ -182,17 +186,15 @@ def main() -> int:
     else:
         name = torch.cuda.get_device_name()
     command.quieten_and_seed()
-    found = [
-        row for check in (tests, wide_rows, memory, resnet, sinkhorn) for row in rows(check, sizes)
-    ]
-    print(
-        f"{name}; torch {torch.__version__}\n\n| Work | Measured | Target | Met |\n"
-        + "|---" * 4
-        + "|"
-    )
-    for work, measured, target, is_met in found:
-        print(f"| {work} | {measured} | {target} | {'yes' if is_met else 'NO'} |")
-    return int(not found[0][3] or any(not target for _, _, target, _ in found))
+    print(f"{name}; torch {torch.__version__}\n\n| Work | Measured | Target | Met |")
+    print("|---" * 4 + "|")
+    is_broken = False
+    for check in (tests, wide_rows, memory, resnet, sinkhorn):
+        for work, measured, target, is_met in rows(check, sizes):
+            print(f"| {work} | {measured} | {target} | {'yes' if is_met else 'NO'} |", flush=True)
+            # A target that depends on the card is reported, and is no fault.
+            is_broken |= not is_met and (check in (tests, sinkhorn) or not target)
+    return int(is_broken)
 
 
 if __name__ == "__main__":

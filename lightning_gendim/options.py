@@ -135,7 +135,6 @@ class Options:
         return replace(
             self,
             layers=(),
-            max_samples=MIN_SAMPLES,
             lipschitz="empirical",
             per_class=False,
             train_data=None,

@@ -98,7 +98,7 @@ class Report(ReportData):
             path: A saved report, or one run's log folder, history file or checkpoint.
 
         Returns:
-            The saved report, or the latest one of the run's first loader.
+            The saved report, or the latest one with layers of the run's first loader.
 
         Raises:
             OSError: If `path` does not exist or cannot be read.

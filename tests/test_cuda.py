@@ -10,6 +10,7 @@ from lightning_gendim.functional import intrinsic_dimension, wasserstein
 from tests.helpers import (
     Wrapped,
     analyzed,
+    assert_same_numbers,
     blobs,
     fit,
     loader,
@@ -46,6 +47,27 @@ def test_a_mixed_precision_fit_finds_its_leak():
         fit(
             monitor, val=loader(*blobs(seed=1)), accelerator=DEVICE, devices=1, precision="16-mixed"
         )
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_large_samples_under_tf32_and_determinism(precision, monkeypatch):
+    net, held = mlp(64, 600, 32, 10), loader(*blobs(1024, 64, 10), batch_size=256)
+    options = {"train_data": loader(*blobs(1024, 64, 10, seed=1), batch_size=256), "splits": 2}
+    options |= {"unlabeled_data": [2 * blobs(600, 64, 10, seed=2)[0]], "include_input": True}
+    expected = analyzed(net, held, **options)
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.set_float32_matmul_precision(precision)
+    torch.use_deterministic_algorithms(True)
+    try:
+        report = analyzed(net.to(DEVICE), held, transport="sinkhorn", **options)
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.set_float32_matmul_precision("highest")
+    assert_same_numbers(report, expected, 0.03, ["dimension", "bound", "train_shift", "gap_bound"])
+    ours, theirs = report["input"], expected["input"]  # which the model's own TF32 cannot change
+    assert ours.dimension == pytest.approx(theirs.dimension, 1e-4)
+    assert ours.wasserstein_lower <= theirs.wasserstein <= ours.wasserstein
+    assert None not in (report.gap_score, report.unlabeled[0].estimated_error)
 
 
 def test_a_probe_runs_on_the_device():

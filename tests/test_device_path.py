@@ -7,10 +7,11 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 
+from lightning_gendim._support import precision
 from lightning_gendim.capture.sketch import Sketcher
 from lightning_gendim.functional import suffix_lipschitz
 from lightning_gendim.geometry.transport import TransportQueue
-from tests.helpers import analyzed, assert_same_numbers, blobs, mlp
+from tests.helpers import FIELDS, analyzed, assert_same_numbers, blobs, mlp
 from tests.networks import Encoder, ResNet, sentences
 from tests.stand_in_gpu import OnDevice, StandIn, measuring, moved
 
@@ -45,6 +46,17 @@ def test_every_option_gives_the_cpus_numbers(make_net, make_data):
         expected.unlabeled[0].estimated_error
     )
     assert (report.decisions, report.overlap) == (expected.decisions, expected.overlap)
+
+
+def test_a_device_without_float64_hands_that_work_to_the_cpu(monkeypatch):
+    held, options = [blobs(600)], {"train_data": [blobs(600, seed=1)]}
+    expected = analyzed(data=held, **options)
+    monkeypatch.setattr(precision, "DEVICES_WITHOUT_FLOAT64", {"meta"})
+    with StandIn() as device:
+        report = analyzed(moved(mlp()), held, **options)
+    assert_same_numbers(report, expected, 1e-4, [*FIELDS, "probe_gap", "gap_bound"])
+    assert report.gap_score == pytest.approx(expected.gap_score, rel=1e-3)
+    assert device.float64_products == 0
 
 
 def eight_wide_rows(**options):

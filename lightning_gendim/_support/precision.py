@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 DEVICES_WITHOUT_FLOAT64 = frozenset({"mps", "xla", "hpu"})
-_DEVICES_THAT_ROUND_PRODUCTS = ("xla", "hpu")
 
 
 def float64_device(tensor: Tensor) -> torch.device:
@@ -24,7 +23,7 @@ def to_float64(tensor: Tensor) -> Tensor:
 
 def multiplies_in_float32(device: torch.device) -> bool:
     """False under TF32 or a lower matmul precision. Those settings are the run's, and stay."""
-    if device.type in _DEVICES_THAT_ROUND_PRODUCTS:
+    if device.type in DEVICES_WITHOUT_FLOAT64:  # which hand all such work to the CPU
         return False
     backend = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
     setting = getattr(getattr(backend, "matmul", None), "fp32_precision", None)

@@ -54,13 +54,11 @@ class CapturedBatch:
 class Sampler:
     """Numbers the examples of a pass, and holds the reservoir that they compete for."""
 
-    def __init__(
-        self, capacity: int, seed: int, numbering: Numbering, *, fingerprints: bool = True
-    ) -> None:
+    def __init__(self, capacity: int, seed: int, numbering: Numbering) -> None:
         self.numbering, self.seed = numbering, seed
         self.reservoir = Reservoir(capacity)
         self.sketcher = Sketcher(seed)
-        self._fingerprinter = Fingerprinter() if fingerprints else None
+        self._fingerprinter = Fingerprinter()
         self.real_batches = 0
         """Those that were not just a sampler's padding."""
         self._examples = self._batches = 0
@@ -101,5 +99,4 @@ class Sampler:
         )
         masks = MaskFinder(batch)
         reader = ActivationReader(rows_for, size == 1, self.sketcher, points, masks, graph_of)
-        fingerprints = {} if self._fingerprinter is None else self._fingerprinter(batch)
-        return OpenBatch(graph_of, points, masks, reader, fingerprints)
+        return OpenBatch(graph_of, points, masks, reader, self._fingerprinter(batch))

@@ -12,9 +12,9 @@ from lightning_gendim.display.frames import no_formula
 from lightning_gendim.display.summary import wrapped
 from lightning_gendim.display.tables import aligned, number
 from lightning_gendim.findings.diagnosis import diagnose
-from lightning_gendim.findings.finding import Finding
+from lightning_gendim.findings.finding import Finding, recent_layers
 from lightning_gendim.findings.verdict import best_report, series_of, useful_probe_layer
-from lightning_gendim.results.records import bounded_error, with_layers
+from lightning_gendim.results.records import bounded_error
 from lightning_gendim.storage.loading import Run, run_names
 
 _SHARE_DELTA = (
@@ -44,7 +44,7 @@ class Standing:
     def of(cls, name: str, run: Run, findings: Sequence[Finding]) -> "Standing":
         series = series_of(run.reports)[0]
         best = best_report(series) or series[-1]
-        measured = with_layers([report for report in series if report.step <= best.step])[-1]
+        measured = recent_layers([r for r in series if r.step <= best.step]) or best
         return cls(
             name,
             run.hyperparameters,
@@ -53,7 +53,7 @@ class Standing:
             bounded_error(best),
             best.certified_error,
             best.held_out_loss,
-            measured.gap,
+            best.gap,
             series[-1].leaked,
             measured.best_layer,
             useful_probe_layer(measured),

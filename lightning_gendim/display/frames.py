@@ -43,10 +43,13 @@ def tidy_dataframe(runs: Sequence[Run]) -> "pandas.DataFrame":
         for report in run.reports:
             place = {"run": name} | {field: getattr(report, field) for field in _PLACE}
             shared = {
-                field: getattr(report, field) for field in (*of_model, "gap_score_formula")
+                field: getattr(report, field)
+                for field in (*of_model, "gap_score_formula", "has_layers")
             } | settings
             for depth, row in enumerate(report.layers):
-                records.append(place | {"depth": depth} | _record(row) | shared)
+                records.append(
+                    place | {"depth": depth if report.has_layers else None} | _record(row) | shared
+                )
     return _frame(records, of_model).rename(columns={"name": "layer"})
 
 

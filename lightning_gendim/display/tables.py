@@ -234,6 +234,8 @@ def _tables(report: ReportData) -> list[_Table]:
 
 def as_text(report: ReportData) -> str:
     blocks = [[wrapped(title(report)), *(wrapped(line.text) for line in _lead(report))]]
+    if not report.has_layers:
+        return "\n".join([*blocks[0], *(wrapped(note, "- ") for note in report.notes)])
     blocks += [[*filter(None, [wrapped(table.title)]), *_lines(table)] for table in _tables(report)]
     blocks.insert(2, [wrapped(layer_line(report))])
     blocks.append([wrapped(note, "- ") for note in notes_of(report)])

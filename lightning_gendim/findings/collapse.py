@@ -1,7 +1,14 @@
 """Layers that have stopped telling inputs apart."""
 
-from lightning_gendim.findings.finding import Finding, Series, onset, probe_stderr, share_stderr
-from lightning_gendim.results.records import LayerResult, ReportData
+from lightning_gendim.findings.finding import (
+    Finding,
+    Series,
+    onset,
+    probe_stderr,
+    recent_layers,
+    share_stderr,
+)
+from lightning_gendim.results.records import LayerResult, ReportData, with_layers
 
 _FALL, _NEAR_ONE, _WIDE = 4.0, 2.0, 16
 _ONE_CLASS, _PATIENCE = 0.99, 3
@@ -14,17 +21,15 @@ _WITHOUT_A_LOSS = (
 
 def collapse(series: Series) -> Finding | None:
     run, latest = _Run(series), series[-1]
-    if (layer := _diverged_layer(latest)) is not None:
+    if (first_row := _diverged_layer(latest)) is not None:
         epoch = series[onset(series, _diverged_layer)].epoch
-        message = (
-            f"The model has diverged: from {layer} on it holds NaN or inf{_since(latest, epoch)}."
-        )
+        message = f"The model has diverged: from {first_row} on it holds NaN or inf{_since(latest, epoch)}."
         advice = "Lower the learning rate or clip the gradients, and check the data for NaN."
-        return Finding("collapse", layer, epoch, message, advice)
-    found = run.collapsed_layer(latest)
-    if found is not None:
+        return Finding("collapse", first_row, epoch, message, advice)
+    measured = with_layers(series)
+    if (recent := recent_layers(series)) and (found := run.collapsed_layer(recent)):
         layer, sign = found
-        epoch = series[onset(series, run.collapsed_layer)].epoch
+        epoch = measured[onset(measured, run.collapsed_layer)].epoch
         message = f"Layer {layer} {sign}{_since(latest, epoch)}."
         if latest.error is not None:
             message += f" The model's error is {latest.error:.1%}."

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lightning_gendim.findings import data
 from lightning_gendim.findings.collapse import collapse
-from lightning_gendim.findings.finding import Finding, Series
+from lightning_gendim.findings.finding import Finding, Series, recent_layers
 from lightning_gendim.findings.overfitting import better_layer, overfitting
 from lightning_gendim.findings.verdict import series_of
 from lightning_gendim.results.records import ReportData, with_layers
@@ -41,23 +41,19 @@ def diagnose(reports: Iterable[ReportData] | ReportData) -> list[Finding]:
 def findings_of(series: Series) -> list[Finding]:
     if series[-1].stage != "fit":  # these need not be of one model
         series = series[-1:]
-    every_validation, series = series, with_layers(series)
-    collapsed, differences = (
-        collapse(series),
-        [data.mislabeled(series), data.training_shift(series)],
-    )
+    measured, collapsed = with_layers(series), collapse(series)
+    differences = [data.mislabeled(series), data.training_shift(measured)]
     found = [data.leak(series), collapsed]
     if collapsed is None:  # which explains a rising loss, and any lead of an earlier layer
-        found.append(overfitting(every_validation, sets_differ=any(differences)))
-    found += [*differences, *data.unlabeled_shifts(series)]
-    if collapsed is None:
-        found.append(better_layer(series))
+        found.append(overfitting(series, sets_differ=any(differences)))
+    found += [*differences, *data.unlabeled_shifts(measured)]
+    if collapsed is None and recent_layers(series) is not None:
+        found.append(better_layer(measured))
     return list(filter(None, found))
 
 
 def urgent_findings(series: Series) -> list[Finding]:
     """Those for which a fit is worth stopping."""
-    series = with_layers(series)
     return list(filter(None, [data.leak(series), collapse(series)]))
 
 

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lightning_gendim.results.records import LayerResult, ReportData
+from lightning_gendim.results.records import LayerResult, ReportData, with_layers
+
+_RECENT = 0.7
 
 Series = Sequence[ReportData]
 """The reports of one stage and loader, oldest first."""
@@ -38,6 +40,14 @@ def onset(series: Series, holds: Callable[[ReportData], object]) -> int:
     while first > 0 and holds(series[first - 1]):
         first -= 1
     return first
+
+
+def recent_layers(series: Series) -> ReportData | None:
+    """The latest report with layers, unless under a time budget it is too old to speak for now."""
+    latest = with_layers(series)[-1]
+    if not latest.has_layers or latest.step < _RECENT * series[-1].step:
+        return None
+    return latest
 
 
 def share_stderr(share: float, n: float) -> float:

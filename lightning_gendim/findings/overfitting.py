@@ -8,6 +8,7 @@ from lightning_gendim.findings.finding import (
     moment,
     onset,
     probe_stderr,
+    recent_layers,
     share_stderr,
 )
 from lightning_gendim.findings.verdict import best_report, leak_caveat
@@ -31,7 +32,9 @@ def overfitting(series: Series, *, sets_differ: bool) -> Finding | None:
         return None
     began, message = found
     latest = with_layers(scored)[-1]
-    layer = _first_memorising_layer(latest)
+    layer = None
+    if recent_layers(scored) is not None:
+        layer = _first_memorising_layer(latest)
     if layer is not None:
         points = 100 * ((latest[layer].probe_gap or 0) - _level(latest))
         message += (

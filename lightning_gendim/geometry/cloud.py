@@ -12,6 +12,7 @@ from lightning_gendim.geometry.neighbors import nearest
 
 _SAME_POINT = 1e-3  # of the median distance to the K-th neighbour
 _HANDFUL = 8
+_TIED, _MOST_TIED, _LEAST_SPREAD = 1e-6, 0.02, 2e-3
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def make_cloud(
         if len(distinct) < n:
             among = distinct
         radii, indices = nearest(distances, min(neighbors, len(distinct) - 1), among)
+        if distances.dtype == torch.float32 and _hinges_on_rounding(radii):
+            return make_cloud(points, neighbors, rounding, self_distances(points), examples)
         scale = float(radii[:, -1].median())
         tolerance = resolution[distinct].clamp(min=_SAME_POINT * scale)
         repeated = _repeats_an_earlier_point(distances, distinct, radii[:, 0], tolerance)
@@ -82,6 +85,13 @@ def make_cloud(
     return Cloud(
         points, distances, distinct, distances[:1, :0], distinct[:, None][:, :0], 0.0, examples
     )
+
+
+def _hinges_on_rounding(radii: Tensor) -> bool:
+    """As with discrete values, whose neighbours are tied, or a point far from all the others."""
+    first, last, steps = radii[:, 0], radii[:, -1], radii.diff(dim=1)
+    tied = ((steps <= _TIED * radii[:, 1:]) & (radii[:, 1:] > 0)).float().mean()
+    return bool((tied > _MOST_TIED) | (last - first < _LEAST_SPREAD * last).any())
 
 
 def _across_examples(

@@ -80,7 +80,7 @@ def _may_use_float32(first: Tensor, second: Tensor) -> bool:
 
 def _within(points: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
     """From half of the Gram matrix."""
-    n, device, distances = len(points), _device_for(points, dtype), out
+    n, device, distances = len(points), float64_device(points), out
     if distances is None or (distances.device, distances.dtype) != (device, dtype):
         stride = n
         if n % 128 == 0:  # with rows a large power of two apart, a column shares one cache set
@@ -99,16 +99,10 @@ def _within(points: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
 
 
 def _between(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
-    distances = torch.empty(len(first), len(second), dtype=dtype, device=_device_for(first, dtype))
+    distances = torch.empty(len(first), len(second), dtype=dtype, device=float64_device(first))
     blocks = [(rows, slice(None)) for rows in row_blocks(*distances.shape)]
     _take_roots(distances, _add_up_squares(distances, blocks, first, second), first, second)
     return distances
-
-
-def _device_for(points: Tensor, dtype: torch.dtype) -> torch.device:
-    if dtype == torch.float64:
-        return float64_device(points)
-    return points.device
 
 
 def _add_up_squares(

@@ -82,11 +82,10 @@ def _narrow_ridge(x: Tensor, y: Tensor, penalties: list[float]) -> Tensor:
     def left_out_error(penalty: float) -> Tensor:
         residuals = y - rotated @ (projected / (values + penalty)[:, None])
         leverages = 1 / len(x) + squares @ (1 / (values + penalty))
-        return (residuals / (1 - leverages)[:, None]).square().sum()
+        return torch.sum((residuals / (1 - leverages)[:, None]).square())
 
     best = penalties[int(torch.stack(list(map(left_out_error, penalties))).argmin())]
-    weight: Tensor = (directions @ (projected / (values + best)[:, None])).T
-    return weight
+    return torch.mm(directions, projected / (values + best)[:, None]).T
 
 
 def _dual_ridge(gram: Tensor, y: Tensor, penalties: list[float]) -> Tensor:

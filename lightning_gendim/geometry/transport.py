@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
-from lightning_gendim._support.precision import DEVICES_WITHOUT_FLOAT64, float64_device
 from lightning_gendim.geometry.distances import FLOAT32_ERROR
 from lightning_gendim.geometry.exact import exact_solutions
 from lightning_gendim.geometry.sinkhorn import TOLERANCE, sinkhorn_brackets
@@ -120,13 +119,13 @@ class TransportQueue:
         problem = _Problem(len(self._outcomes), cost, plan_cost)
         self._outcomes.append(None)
         device = cost.device
-        if small or device.type in DEVICES_WITHOUT_FLOAT64:
+        if small:
             device = torch.device("cpu")
         try:
             if choose_solver(self._method, device) == "exact":
                 self._add_exact(problem)
             else:
-                self._add_to_a_batch(replace(problem, cost=cost.to(float64_device(cost))))
+                self._add_to_a_batch(problem)
         except torch.OutOfMemoryError:
             self._add_exact(problem)
         return Ticket(self, problem.number)
@@ -187,7 +186,8 @@ def _solve_exactly(problems: list[_Problem]) -> list[Transport]:
     for problem, (cost, columns) in zip(problems, solutions, strict=True):
         bracket = problem.bracket(cost, cost, "exact")
         if problem.plan_cost is not None and columns is not None:
-            bracket = replace(bracket, upper=problem.plan_cost(torch.from_numpy(columns)))
+            with suppress(torch.OutOfMemoryError):  # the wider bracket holds too
+                bracket = replace(bracket, upper=problem.plan_cost(torch.from_numpy(columns)))
         found.append(bracket)
     return found
 

@@ -63,7 +63,7 @@ class Scorer:
         labels, fitted = self.labels.to(held.device), known[:_MOST_FITTED]
         if int(labels.max()) >= held.shape[1]:
             raise UnmeasurableError("the training labels are not the output's classes")
-        among_train = self_distances(inputs.input_vectors()[1][fitted], fast=True)
+        among_train = self_distances(inputs.input_vectors()[1][fitted.cpu()], fast=True)
         to_train = inputs.input_distances[:, fitted]
         guesses = gap_score.guessed_labels(among_train, to_train, labels[fitted], held.shape[1])
         value = gap_score.guessed_gap(held, guesses, train[known], labels[known])

@@ -18,7 +18,7 @@ from lightning_gendim.losses import LOSSES
 from lightning_gendim.measure.attempts import Attempts, finite
 from lightning_gendim.measure.classes import classes_of
 from lightning_gendim.measure.gap_scorer import Scorer
-from lightning_gendim.measure.inputs import Inputs, ReportHeader
+from lightning_gendim.measure.inputs import Inputs, NotFiniteError, ReportHeader, check_row
 from lightning_gendim.measure.leaks import Sighting
 from lightning_gendim.measure.probes import ProbeSplit
 from lightning_gendim.measure.rows import MeasuredRow
@@ -67,16 +67,19 @@ def summarize(
 
 
 def summarize_without_layers(
-    inputs: Inputs, header: ReportHeader, notes: Sequence[Note]
+    inputs: Inputs, header: ReportHeader, notes: Sequence[Note], sightings: Sequence[Sighting]
 ) -> tuple[ReportData, list[Note]]:
-    """The error, the loss and their certificates."""
-    attempts = Attempts()
-    report = _with_label_terms(
-        _bare_report(inputs, header, (LayerResult(OUTPUT),)), inputs, attempts
-    )
-    shown = [note for note in (*attempts.notes, *notes) if note.warns]
+    """The error, the loss and their certificates, and what could void those."""
+    attempts, output = Attempts(), LayerResult(OUTPUT)
+    try:
+        check_row(inputs.held, OUTPUT)
+    except UnmeasurableError as error:
+        output = LayerResult(OUTPUT, diverged=isinstance(error, NotFiniteError))
+    bare = _with_label_terms(_bare_report(inputs, header, (output,)), inputs, attempts)
+    report = attempts.value("suspects", lambda: with_suspects(bare, inputs, sightings, attempts))
+    shown = [*attempts.notes, *(note for note in notes if note.warns)]
     text = "the layers were not measured, to stay within `time_budget`"
-    return replace(report, has_layers=False, notes=(text, *texts(shown))), shown
+    return replace(report or bare, has_layers=False, notes=(text, *texts(shown))), shown
 
 
 def _bare_report(

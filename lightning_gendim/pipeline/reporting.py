@@ -55,7 +55,7 @@ def make_report(
             if header.measures_layers:
                 data, notes = summarize(inputs, header, rows, notes, sightings)
             else:
-                data, notes = summarize_without_layers(inputs, header, notes)
+                data, notes = summarize_without_layers(inputs, header, notes, sightings)
             outcome = as_report(data), notes
     except Exception as error:
         outcome = Failure(explain(error))

@@ -85,6 +85,15 @@ def logged_step(trainer: "Trainer") -> int:
     return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
+def is_last_validation(trainer: "Trainer") -> bool:
+    """As scheduled: early stopping cannot be foreseen."""
+    epochs = trainer.current_epoch + (trainer.check_val_every_n_epoch or 1)
+    is_last_epoch = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= epochs
+    return (
+        is_last_epoch and trainer.is_last_batch
+    ) or 0 <= trainer.max_steps <= trainer.global_step
+
+
 def is_a(value: object, class_name: str) -> bool:
     """By name, since each of Lightning's two packages has its own classes."""
     return any(kind.__name__ == class_name for kind in type(value).__mro__)

@@ -66,7 +66,8 @@ class Session:
         self._budget: TimeBudget | None = None
         self._run_without_layers = self._run
         if stage == "fit" and options.time_budget is not None:
-            self._budget = TimeBudget(options.time_budget)
+            has_figures = any(facts.is_a(each, "TensorBoardLogger") for each in trainer.loggers)
+            self._budget = TimeBudget(options.time_budget, has_figures)
             self._run_without_layers = MonitoredRun(
                 module, options.without_layers(), self._warner, measures_layers=False
             )
@@ -92,11 +93,13 @@ class Session:
         if self._first_epoch is None:
             self._first_epoch = epoch
         if epoch == self._first_epoch and self._looks_for_leaks:
-            try:  # a guard would take as long as the work
+            started = time.perf_counter()
+            try:  # a guard would add a tenth to this
                 self._run.training_inputs.add(batch)
             except Exception as error:
                 self._looks_for_leaks = False
                 self._warner.warn("leaks", f"could not look for leaks: {explain(error)}")
+            self._seconds += time.perf_counter() - started
 
     def start_evaluation(self) -> None:
         self._validation, self._fresh = None, []
@@ -118,7 +121,13 @@ class Session:
     def _affordable_run(self, ranks: Ranks) -> MonitoredRun:
         if self._budget is None:
             return self._run
-        measures_layers = all(ranks.all_gather(self._budget.allows_layers(self._seconds)))
+        wanted = self._budget.allows_layers(self._seconds) or facts.is_last_validation(
+            self._trainer
+        )
+        if waiting := watched.needing_layers(self._trainer, self._options.prefix):
+            wanted = True
+            self._warner.warn("time_budget", f"`time_budget` is ignored: {waiting}.")
+        measures_layers = all(ranks.all_gather(wanted))
         self._budget.start_validation(measures_layers, self._seconds)
         if self._budget.is_too_small:
             self._warner.warn("time_budget", _TOO_SMALL)
@@ -161,6 +170,7 @@ class Session:
             with self._guard("check the monitored keys"):
                 for key, message in watched.missing(self._trainer, self._fresh, self._options):
                     self._warner.warn(key, message)
+        if self._stage == "fit":
             with self._guard("look for leaks and collapses"):
                 self._warn_of_urgent_findings()
 
@@ -177,13 +187,11 @@ class Session:
                     self._warner.warn(finding.kind, str(finding))
 
     def _noted(self, report: Report) -> Report:
-        if not report.has_layers:  # a leak voids its certificate too
-            known = (
-                r
-                for r in reversed(self._history.reports)
-                if r.dataloader_idx == report.dataloader_idx
-            )
-            report = dataclasses.replace(report, overlap=next(known, report).overlap)
+        if not report.has_layers and not report.leaked:  # near-copies void its certificate too
+            earlier = (r for r in reversed(self._history.of_this_run) if r.has_layers)
+            known = next((r for r in earlier if r.dataloader_idx == report.dataloader_idx), report)
+            if known.leaked:
+                report = dataclasses.replace(report, overlap=known.overlap)
         if self._stage == "fit" and facts.will_average_weights(self._trainer):
             return dataclasses.replace(report, notes=(*report.notes, _NOT_AVERAGED))
         return report

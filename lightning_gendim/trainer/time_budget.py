@@ -5,7 +5,7 @@ from time import perf_counter
 
 _AIM = 0.9
 """Of the budget. Some of the cost within a step cannot be told from the model's own."""
-_CLOSING_SECONDS = 1.0
+_FIGURE_SECONDS = _NEGLIGIBLE_SECONDS = 1.0
 
 
 @dataclass
@@ -24,7 +24,8 @@ class _Tally:
 class TimeBudget:
     """`own_seconds` is always the monitor's time so far, outside the validation steps."""
 
-    def __init__(self, share: float) -> None:
+    def __init__(self, share: float, has_figures: bool) -> None:
+        self._closing_seconds = _FIGURE_SECONDS if has_figures else 0.0
         self._share, self._started = share, perf_counter()
         self._full, self._light = _Tally(), _Tally()
         self._running = self._full
@@ -56,15 +57,15 @@ class TimeBudget:
         return _AIM * self._share * (perf_counter() - self._started) - spent
 
     def allows_layers(self, own_seconds: float) -> bool:
-        """Always at first, so that every key exists."""
+        """Always at first, so that every key exists. It leaves enough for the last validation."""
         cost = self._full.latest_cost + self._slowing
-        return not self._full.count or cost + _CLOSING_SECONDS <= self._left(own_seconds)
+        return not self._full.count or 2 * cost + self._closing_seconds <= self._left(own_seconds)
 
     def allows_figures(self, own_seconds: float) -> bool:
-        return self._left(own_seconds) >= _CLOSING_SECONDS
+        return self._left(own_seconds) >= self._closing_seconds
 
     @property
     def is_too_small(self) -> bool:
         """Whether the validations without layers alone take all of it."""
         cost = self._light.count * self._light.latest_cost
-        return cost > _CLOSING_SECONDS and cost > self._share * (perf_counter() - self._started)
+        return cost > _NEGLIGIBLE_SECONDS and cost > self._share * (perf_counter() - self._started)

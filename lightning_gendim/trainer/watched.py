@@ -21,6 +21,14 @@ _NEED_TRAIN_DATA = (
     "probe_gap",
 )
 _NEED_CLASSES = ("error", "certified_error", "example_error", "train_shift_by_class")
+_NEED_NO_LAYERS = (
+    "error",
+    "certified_error",
+    "example_error",
+    "held_out_loss",
+    "certified_loss",
+    "leaked",
+)
 _OF_PROBES = ("probe_error", "certified_probe_error", "probe_gap")
 _NEED_LABELS = (
     *_NEED_CLASSES,
@@ -36,15 +44,29 @@ def missing(
     trainer: "Trainer", reports: Sequence[ReportData], options: Options
 ) -> Iterator[tuple[str, str]]:
     """Each watched key of ours that this validation has no value for, and a message about it."""
+    for name, key in _watched_keys(trainer):
+        parts = _parse(key, options.prefix)
+        if parts and not any(key in scalars(report, options.prefix) for report in reports):
+            reason = _reason(parts, reports, options)
+            yield key, f"{name} monitors {key!r}, which this validation did not log: {reason}."
+
+
+def needing_layers(trainer: "Trainer", prefix: str) -> str:
+    """Who would be given a stale value by a validation without layers, if anyone."""
+    for name, key in _watched_keys(trainer):
+        parts = _parse(key, prefix)
+        is_of_a_set = key.startswith((f"{prefix}_estimated_error/", f"{prefix}_shift/"))
+        if is_of_a_set or (parts and parts["field"] not in _NEED_NO_LAYERS):
+            return f"{name} monitors {key!r}, which needs the layers at every validation"
+    return ""
+
+
+def _watched_keys(trainer: "Trainer") -> Iterator[tuple[str, str]]:
     watchers = [(type(callback).__name__, callback) for callback in trainer.callbacks]  # type: ignore[attr-defined]
     watchers += [(type(c.scheduler).__name__, c) for c in trainer.lr_scheduler_configs]
     for name, watcher in watchers:
-        key = getattr(watcher, "monitor", None)
-        if not isinstance(key, str) or not (parts := _parse(key, options.prefix)):
-            continue
-        if not any(key in scalars(report, options.prefix) for report in reports):
-            reason = _reason(parts, reports, options)
-            yield key, f"{name} monitors {key!r}, which this validation did not log: {reason}."
+        if isinstance(key := getattr(watcher, "monitor", None), str):
+            yield name, key
 
 
 def _parse(key: str, prefix: str) -> dict[str, str] | None:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy.spatial.distance import cdist
 
+from lightning_gendim.functional import intrinsic_dimension
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from tests.geometry.clouds import CLOUDS
 from tests.helpers import FIELDS, analyzed, assert_same_numbers, digit_classifier, digits
@@ -61,3 +62,12 @@ def test_a_report_in_float32_is_that_in_float64_and_brackets_it(transport):
         assert ours.wasserstein <= 1.02 * ours.wasserstein_lower
     if transport == "exact":
         assert_same_numbers(rounded, exact, 1e-4, [*FIELDS, "train_shift", "gap_bound"])
+
+
+@pytest.mark.parametrize("method", ["mle", "mom", "tle", "twonn"])
+def test_ties_and_outliers_get_the_dimension_of_float64(method):
+    outlying = torch.randn(700, 32)
+    outlying[:3] *= 2000
+    for x in (outlying, (torch.rand(600, 300) < 0.1).float()):
+        expected = intrinsic_dimension(x.double(), method)
+        assert intrinsic_dimension(x, method) == pytest.approx(expected, rel=1e-4)

@@ -13,7 +13,7 @@ from lightning_gendim.pipeline import reporting
 from lightning_gendim.trainer import time_budget
 from tests.browser import browser_page
 from tests.distributed_runs import tagged_sentences, tagger
-from tests.helpers import events, fit, one_warning
+from tests.helpers import blobs, events, fit, loader, one_warning
 
 
 class Clock:
@@ -48,7 +48,7 @@ def test_layers_are_rationed_and_every_validation_has_its_certificates(monkeypat
     fit(monitor, clock.epochs, stopping, max_epochs=40, logger=logger)
     assert 0.012 < clock.in_the_monitor / clock.now < 0.02
     full = [report for report in monitor.history if report.has_layers]
-    assert (full[0].epoch, monitor.report) == (0, full[-1])
+    assert (full[0].epoch, full[-1].epoch, monitor.report) == (0, 39, full[-1])
     run = events(logger.log_dir)
     assert len(run.Scalars("gendim/certified_error")) == 40
     assert len(run.Scalars("gendim_bound/net.1")) == len(run.Scalars("gendim/gap")) == len(full)
@@ -77,10 +77,44 @@ def test_tokens_and_a_leak_carry_over_to_validations_without_layers(monkeypatch)
     module.configure_optimizers = lambda: None
     module.automatic_optimization = False
     with pytest.warns(UserWarning, match="no optimizer"):
-        fit(monitor, Clock(monkeypatch).epochs, module=module, train=data, val=data, max_epochs=2)
-    first, second = monitor.history
+        fit(monitor, Clock(monkeypatch).epochs, module=module, train=data, val=data, max_epochs=3)
+    first, second, _ = monitor.history
     assert (first.has_layers, second.has_layers) == (True, False)
     assert (second.error, second.n_positions, second.leaked) == (first.error, first.n_positions, 1)
+
+
+def test_a_leak_that_the_first_validation_is_too_early_for_is_found(monkeypatch):
+    monitor, (x, y) = GeneralizationMonitor(time_budget=0.02), blobs(seed=1)
+    data = {"train": loader(x, y), "val": loader(x[128:], y[128:])}
+    with one_warning("72 of 72"):
+        fit(monitor, Clock(monkeypatch).epochs, val_check_interval=0.5, max_epochs=2, **data)
+    assert [(r.has_layers, r.leaked) for r in monitor.history[:2]] == [(True, 0), (False, 1)]
+
+
+def test_a_model_that_diverges_between_measurements_is_named_at_once(monkeypatch):
+    def spoil(trainer, module):
+        module.net[2].weight.data[0] = float("nan")
+        trainer.should_stop = trainer.current_epoch == 1
+
+    monitor = GeneralizationMonitor(time_budget=0.02)
+    with one_warning("has diverged"):
+        fit(
+            monitor,
+            Clock(monkeypatch).epochs,
+            LambdaCallback(on_train_epoch_end=spoil),
+            max_epochs=9,
+        )
+    assert [(finding.kind, finding.epoch) for finding in monitor.findings] == [("collapse", 1)]
+
+
+def test_a_watched_key_that_needs_the_layers_is_never_stale(monkeypatch):
+    monitor, stopping = (
+        GeneralizationMonitor(time_budget=0.02),
+        EarlyStopping("gendim_bound/output"),
+    )
+    with one_warning("`time_budget` is ignored: EarlyStopping"):
+        fit(monitor, Clock(monkeypatch).epochs, stopping, max_epochs=3)
+    assert [report.has_layers for report in monitor.history] == [True] * 3
 
 
 def test_a_budget_that_the_error_alone_exceeds_is_told(monkeypatch):
