@@ -23,7 +23,7 @@ def collapse(series: Series) -> Finding | None:
     run, latest = _Run(series), series[-1]
     if (first_row := _diverged_layer(latest)) is not None:
         epoch = series[onset(series, _diverged_layer)].epoch
-        message = f"The model has diverged: from {first_row} on it holds NaN or inf{_since(latest, epoch)}."
+        message = f"The model has diverged: {first_row} holds NaN or inf{_since(latest, epoch)}."
         advice = "Lower the learning rate or clip the gradients, and check the data for NaN."
         return Finding("collapse", first_row, epoch, message, advice)
     measured = with_layers(series)

@@ -75,7 +75,6 @@ class LoaderPass:
             run.options.max_samples,
             run.options.seed,
             loader.numbering,
-            fingerprints=run.measures_layers,
         )
         self._planned: PlannedPass | None = None
         self._facts: ModelFacts | None = None
