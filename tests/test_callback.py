@@ -12,7 +12,7 @@ from lightning_gendim.measure import rows
 from lightning_gendim.pipeline import reporting
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.tracing import recorder
-from lightning_gendim.trainer import session
+from lightning_gendim.trainer import publishing
 from tests.helpers import (
     Wrapped,
     all_notes,
@@ -156,9 +156,9 @@ def test_a_huge_constant_is_logged_as_its_logarithm():
         (rows, "make_cloud", True),
         (Layout, "batch_first", False),
         (reporting, "measure_rows", True),
-        (session, "scalars", True),
-        (session.Board, "show", True),
-        (session.formats, "write_atomically", True),
+        (publishing, "scalars", True),
+        (publishing.Board, "show", True),
+        (publishing.formats, "write_atomically", True),
     ],
 )
 def test_a_fault_anywhere_leaves_training_alone(owner, name, still_reports, monkeypatch):

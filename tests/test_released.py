@@ -71,6 +71,7 @@ def test_parameters_stay_in_their_order_and_new_ones_are_optional(released):
         assert not [p for p in new[len(old) :] if "inspect._empty" in p], path
 
 
+@pytest.mark.trains_on_held_out_data
 def test_logged_keys_stay(released):
     assert set(released["keys"]) <= set(logged_keys())
 

@@ -71,11 +71,7 @@ class LoaderPass:
         run.follow_the_model()
         self.failure = ""
         self._run, self._host, self._loader = run, host, loader
-        self._sampler = Sampler(
-            run.options.max_samples,
-            run.options.seed,
-            loader.numbering,
-        )
+        self._sampler = Sampler(run.options.max_samples, run.options.seed, loader.numbering)
         self._planned: PlannedPass | None = None
         self._facts: ModelFacts | None = None
         self._extra = ExtraResults()

@@ -69,7 +69,11 @@ class Session:
             has_figures = any(facts.is_a(each, "TensorBoardLogger") for each in trainer.loggers)
             self._budget = TimeBudget(options.time_budget, has_figures)
             self._run_without_layers = MonitoredRun(
-                module, options.without_layers(), self._warner, measures_layers=False
+                module,
+                options.without_layers(),
+                self._warner,
+                training_inputs,
+                measures_layers=False,
             )
 
     @contextmanager

@@ -57,7 +57,7 @@ def test_a_reused_monitor_keeps_its_folders_and_checkpoints_apart():
     runner.save_checkpoint("b.ckpt")
     evaluate("test", "c", monitor)
     runner.fit_loop.max_epochs = 2
-    runner.fit(runner.lightning_module, SMALL, SMALL)
+    runner.fit(runner.lightning_module, loader(*blobs(48, seed=1)), SMALL)
     assert [stages(path) for path in ("a", "b.ckpt", "c")] == [["validate"], ["fit"], ["test"]]
     assert load_history("b") == monitor.history[1::2]
 

@@ -29,7 +29,8 @@ def test_the_reason_comes_before_early_stoppings_error(key, options, reason):
 def test_a_regression_has_no_error_to_save_checkpoints_by():
     module = Wrapped(step=lambda m, b: F.mse_loss(m.net(b[0]), b[1]))
     data, saver = loader(X, X[:, :3]), ModelCheckpoint(".", monitor="gendim/error")
-    settings = {"module": module, "train": data, "val": data, "enable_checkpointing": True}
+    train = loader(-X, -X[:, :3])
+    settings = {"module": module, "train": train, "val": data, "enable_checkpointing": True}
     with one_warning("ModelCheckpoint.*class labels"), pytest.raises(Exception, match="not find"):
         fit(GeneralizationMonitor(), saver, **settings)
 
