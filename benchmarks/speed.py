@@ -164,13 +164,16 @@ def against_torchid(data: Path, device: str) -> None:
 def time_budget(data: Path, device: str) -> None:
     x, y, x_test, y_test = models.flat_mnist(data)
     monitor = GeneralizationMonitor(time_budget=0.02, verbose=False)
-    held = models.batches(x_test[:5000], y_test[:5000], size=500)
+    train = models.batches(x, y, shuffle=True)
+    module = models.Classifier(models.mlp(*models.PAPER_MLP))
+    plain = models.quiet_trainer(accelerator=device, max_epochs=2, limit_val_batches=0)
+    epoch = timed(lambda: plain.fit(module, train))[0] / 2
+    held = models.batches(x_test[:2000], y_test[:2000], size=500)
     parts = {**PARTS, "The end": [(Session, "finish"), (Session, "see_training_batch")]}
     with tempfile.TemporaryDirectory() as folder, stopwatch(parts) as seconds:
         settings = {"accelerator": device, "max_epochs": 300, "logger": TensorBoardLogger(folder)}
-        trainer = models.quiet_trainer(monitor, **settings)
-        module = models.Classifier(models.mlp(*models.PAPER_MLP))
-        whole, _ = timed(lambda: trainer.fit(module, models.batches(x, y, shuffle=True), held))
+        trainer = models.quiet_trainer(monitor, limit_train_batches=min(1.0, 1 / epoch), **settings)
+        whole, _ = timed(lambda: trainer.fit(module, train, held))
     measured = sum(report.has_layers for report in monitor.history)
     show(
         f"`time_budget=0.02`, 300 epochs of {whole / 300:.1f} s",
