@@ -3,6 +3,7 @@
 python -m benchmarks.speed --data DIR [--device cuda] [--only mlp]
 """
 
+import compileall
 import functools
 import importlib.util
 import subprocess
@@ -19,6 +20,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.utils.data import DataLoader
 
+import lightning_gendim
 from benchmarks import command, models
 from benchmarks.by_hand import ByHand, geomloss_w1, paper_w1
 from benchmarks.stopwatch import PARTS, stopwatch
@@ -130,6 +132,7 @@ def dimension(data: Path, device: str) -> None:
 
 
 def imports(data: Path, device: str) -> None:
+    compileall.compile_dir(Path(lightning_gendim.__file__).parent, quiet=1)  # as pip does
     code = (
         "import time, lightning; start = time.perf_counter();"
         "from lightning_gendim import GeneralizationMonitor; print(time.perf_counter() - start)"

@@ -6,8 +6,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from lightning import LightningModule
-
 from benchmarks import timing
 from lightning_gendim.display.board import Board
 from lightning_gendim.geometry.transport import TransportQueue
@@ -16,6 +14,7 @@ from lightning_gendim.measure.probes import ProbeSplit
 from lightning_gendim.pipeline import loader_pass
 from lightning_gendim.tracing.hooks import Watch
 from lightning_gendim.tracing.recorder import Recorder
+from lightning_gendim.trainer.publishing import Publisher
 from lightning_gendim.trainer.session import Session
 
 Parts = dict[str, list[tuple[object, str]]]
@@ -33,7 +32,7 @@ PARTS: Parts = {
         (Watch, "exit"),
         (Recorder, "_safely"),
     ],
-    "Lightning's `log`": [(LightningModule, "log")],
+    "Logging the keys": [(Publisher, "log")],
     "Other terms, the report and its files": [(Session, "end_epoch"), (Session, "end_evaluation")],
     "Figures": [(Board, "draw")],
 }

@@ -16,6 +16,7 @@ from lightning_gendim.trainer import artifacts, facts, loggers
 from lightning_gendim.trainer.conclusion import conclusion
 from lightning_gendim.trainer.history import History
 from lightning_gendim.trainer.history_file import FitStart, HistoryFile
+from lightning_gendim.trainer.keys import log_keys
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -47,20 +48,8 @@ class Publisher:
         with self._guard("log the report"):
             values = scalars(report, self._options.prefix)
             refused = loggers.refused_keys(self._trainer, values)
-            for key, value in values.items():
-                to_loggers = None  # Lightning's default; True warns where there is no logger
-                if key in refused:
-                    self._withheld[key], to_loggers = value, False
-                # Every rank logs the same values. The last two flags together skip Lightning's
-                # reduction over ranks, and its warning about skipping it.
-                module.log(
-                    key,
-                    value,
-                    logger=to_loggers,
-                    add_dataloader_idx=False,
-                    sync_dist=True,
-                    rank_zero_only=True,
-                )
+            self._withheld |= {key: value for key, value in values.items() if key in refused}
+            log_keys(module, values, refused)
 
     def write(self, reports: Sequence[Report]) -> None:
         """After Lightning has written the same validation's keys."""
