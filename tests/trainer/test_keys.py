@@ -1,0 +1,28 @@
+import pytest
+from lightning.pytorch.callbacks import LambdaCallback
+
+from lightning_gendim import GeneralizationMonitor
+from lightning_gendim.display.scalars import scalars
+from tests.helpers import Wrapped, blobs, fit, loader
+
+
+@pytest.mark.parametrize("loaders", [1, 2])
+def test_each_validation_logs_its_own_values_and_no_mean_with_earlier_ones(loaders):
+    monitor, module, seen = GeneralizationMonitor(), Wrapped(), []
+
+    def look(trainer, _):
+        wanted = {}
+        for report in monitor.history[-loaders:]:
+            wanted |= scalars(report, "gendim")
+        for metrics in (trainer.callback_metrics, trainer.logged_metrics):
+            assert {key: float(metrics[key]) for key in wanted} == pytest.approx(wanted, rel=1e-6)
+        seen.append(monitor.history[-1].held_out_loss)
+
+    held = [loader(*blobs(64, seed=seed)) for seed in range(5, 5 + loaders)]
+    watcher = LambdaCallback(on_validation_end=look)
+    runner = fit(monitor, watcher, module=module, val=held, max_epochs=2, val_check_interval=3)
+    for _ in range(2):
+        runner.validate(module, held, verbose=False)
+        module.net[0].weight.data *= 2
+    assert len(seen) == 6
+    assert len(set(seen)) == 5
