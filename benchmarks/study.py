@@ -21,6 +21,7 @@ from benchmarks.zoo import TRAINING_SIZES, Member, members
 from lightning_gendim import analyze
 
 BASELINE = "baseline: logit norm / sqrt(training size)"
+DATA_SETS = ("mnist", "cifar10")
 Record = dict[str, float]
 
 
@@ -114,10 +115,11 @@ def main() -> None:
     parser.add_argument(
         "--first-seed", type=int, default=900, help="formulas were chosen below 900"
     )
+    parser.add_argument("--only", nargs="+", choices=DATA_SETS, default=DATA_SETS)
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.models)
     warnings.filterwarnings("ignore", message=".*constant.*")
-    for dataset in ("mnist", "cifar10"):
+    for dataset in arguments.only:
         family = members(dataset, seeds, arguments.data, arguments.out / "zoo")
         records = [measure(member) for member in tqdm(family, dataset, arguments.models)]
         (arguments.out / f"study-{dataset}.json").write_text(json.dumps(records))

@@ -36,10 +36,9 @@ def overfitting(series: Series, *, sets_differ: bool) -> Finding | None:
     if recent_layers(scored) is not None:
         layer = _first_memorising_layer(latest)
     if layer is not None:
-        points = 100 * ((latest[layer].probe_gap or 0) - _level(latest))
         message += (
-            f" Memorisation begins in {layer}, which serves training data {points:.0f} points "
-            "better than held-out data."
+            f" Memorisation begins in {layer}, whose probe gap is {latest[layer].probe_gap:+.0%} "
+            f"where {_level(latest):+.0%} would mean none."
         )
     best, advice = best_report(scored), f"Train for less long, or with {_REMEDY}"
     if best is not None and latest.stage == "fit":

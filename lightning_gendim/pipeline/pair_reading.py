@@ -29,9 +29,11 @@ def targets_of(batch: Any, targets: Path | Targets, recorder: Recorder) -> Node:
         with recorder.recording():
             return recorder.add_kept(fetch_labels(batch, targets))
     except Exception as error:
-        raise UnmeasurableError(
-            f"the labels could not be taken from a batch: {explain(error)}"
-        ) from error
+        cause = explain(error)
+        if not callable(targets) and isinstance(error, LookupError):
+            keys = targets if isinstance(targets, tuple) else (targets,)
+            cause = "there is no batch" + "".join(f"[{key!r}]" for key in keys)
+        raise UnmeasurableError(f"the labels could not be taken from a batch: {cause}") from error
 
 
 def scored_by(

@@ -59,6 +59,8 @@ def test_memorised_noise_is_overfitting_and_an_inner_layer_is_better():
     best = min(history, key=lambda report: report.certified_error)
     assert found["overfitting"].epoch == least.epoch + 8
     assert f"Keep epoch {best.epoch}." in found["overfitting"].advice
+    gap = monitor.report[found["overfitting"].layer].probe_gap
+    assert f"probe gap is {gap:+.0%} where -" in found["overfitting"].message
     # Which of the first two leads depends on the CPU's rounding over 800 steps.
     assert found["better_layer"].layer == monitor.report.best_probe_layer in ("net.1", "net.3")
     assert diagnose(load_history("lightning_logs")) == monitor.findings

@@ -34,6 +34,11 @@ def test_an_input_prepared_outside_torch_needs_forward_fn():
     assert report.gap == pytest.approx(0, abs=1e-9)
 
 
+def test_training_batches_without_labels_are_told_what_they_lack():
+    with one_warning(r"no gap.*there is no batch\[1\]"):
+        assert validated(train_data=loader(X + 1)).gap is None
+
+
 def test_a_step_that_only_reshapes_does_not():
     x, y = blobs()
     data = loader(y, x.view(-1, 2, 4))

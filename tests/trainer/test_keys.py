@@ -11,6 +11,8 @@ def test_each_validation_logs_its_own_values_and_no_mean_with_earlier_ones(loade
     monitor, module, seen = GeneralizationMonitor(), Wrapped(), []
 
     def look(trainer, _):
+        if trainer.sanity_checking:
+            return
         wanted = {}
         for report in monitor.history[-loaders:]:
             wanted |= scalars(report, "gendim")
@@ -24,5 +26,4 @@ def test_each_validation_logs_its_own_values_and_no_mean_with_earlier_ones(loade
     for _ in range(2):
         runner.validate(module, held, verbose=False)
         module.net[0].weight.data *= 2
-    assert len(seen) == 6
-    assert len(set(seen)) == 5
+    assert len(set(seen)) == len(seen) == 6

@@ -86,9 +86,11 @@ def test_tokens_and_a_leak_carry_over_to_validations_without_layers(monkeypatch)
 def test_a_leak_that_the_first_validation_is_too_early_for_is_found(monkeypatch):
     monitor, (x, y) = GeneralizationMonitor(time_budget=0.02), blobs(seed=1)
     data = {"train": loader(x, y), "val": loader(x[128:], y[128:])}
-    with one_warning("72 of 72"):
+    with one_warning("64 of 72"):  # the validations come after 96 and 192 of the 200 examples
         fit(monitor, Clock(monkeypatch).epochs, val_check_interval=0.5, max_epochs=2, **data)
-    assert [(r.has_layers, r.leaked) for r in monitor.history[:2]] == [(True, 0), (False, 1)]
+    first, second = monitor.history[:2]
+    assert (first.has_layers, first.leaked) == (True, 0)
+    assert (second.has_layers, second.leaked) == (False, pytest.approx(64 / 72))
 
 
 def test_a_model_that_diverges_between_measurements_is_named_at_once(monkeypatch):
