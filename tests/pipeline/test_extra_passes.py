@@ -11,7 +11,7 @@ import torchmetrics
 from torch import nn
 
 from lightning_gendim import GeneralizationMonitor
-from tests.helpers import Wrapped, blobs, loader, mlp, one_warning, trainer, validated
+from tests.helpers import Wrapped, analyzed, blobs, loader, mlp, one_warning, trainer, validated
 
 X, Y = blobs()
 
@@ -36,7 +36,7 @@ def test_an_input_prepared_outside_torch_needs_forward_fn():
 
 def test_training_batches_without_labels_are_told_what_they_lack():
     with one_warning(r"no gap.*there is no batch\[1\]"):
-        assert validated(train_data=loader(X + 1)).gap is None
+        assert analyzed(train_data=loader(X + 1)).gap is None
 
 
 def test_a_step_that_only_reshapes_does_not():
