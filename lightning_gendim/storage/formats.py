@@ -12,7 +12,7 @@ import sys
 import types
 import typing
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
@@ -152,7 +152,7 @@ def decode(document: Any) -> list[ReportData]:
             reports = document["reports"]
         else:
             reports = [document]
-        decoded: list[ReportData] = [_typed(ReportData, report, "report") for report in reports]
+        decoded: list[ReportData] = list(map(_reader(ReportData, "report"), reports))
         for report in decoded:
             if not report.layers or report.n <= 0 or report.transport_size <= 0:
                 raise ValueError("a report has no layers or no samples")
@@ -185,32 +185,48 @@ def _unpacked(values: Sequence[Any], state: Mapping[str, Any]) -> dict[str, Any]
     return {**report, "layers": rows}
 
 
-_field_types = functools.cache(typing.get_type_hints)
-
-
 def _is_possible(number: Any, name: str) -> bool:
     if type(number) not in (int, float) or (number < 0 and name in _NEVER_NEGATIVE):
         return False
     return bool(abs(number) <= sys.float_info.max)  # `isfinite` overflows on a huge integer
 
 
-def _typed(kind: Any, value: Any, name: str) -> Any:
-    """`value` as the annotated type, so that damage shows here and not in a table or a plot."""
+@functools.cache
+def _reader(kind: Any, name: str) -> Callable[[Any], Any]:
+    """Gives a value as the annotated type, so that damage shows here and not in a table or a plot.
+
+    The annotation is looked into once, as a long history has half a million values.
+    """
+    origin = typing.get_origin(kind)
     if isinstance(kind, types.UnionType):
-        if value is None:
-            return None
-        return _typed(kind.__args__[0], value, name)
-    if typing.get_origin(kind) is dict and isinstance(value, Mapping):
-        return {str(key): _typed(kind.__args__[1], item, name) for key, item in value.items()}
-    if typing.get_origin(kind) is tuple and isinstance(value, list | tuple):
-        return tuple(_typed(kind.__args__[0], item, name) for item in value)
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, Mapping):
-        known = _field_types(kind).items()
-        return kind(**{key: _typed(hint, value[key], key) for key, hint in known if key in value})
-    if kind in (int, float) and _is_possible(value, name):
-        if kind is int:
-            return int(value)
+        present = _reader(kind.__args__[0], name)
+        return lambda value: None if value is None else present(value)
+
+    def checked(value: Any, expected: Any) -> Any:
+        if not isinstance(value, expected):
+            raise _wrong_value(name, value)
         return value
-    if kind in (str, bool) and isinstance(value, kind):
-        return value
-    raise TypeError(f"`{name}` is {value!r:.40}")
+
+    def number(value: Any) -> Any:
+        if not _is_possible(value, name):
+            raise _wrong_value(name, value)
+        return int(value) if kind is int else value
+
+    if kind in (int, float):
+        return number
+    if origin is dict:
+        item = _reader(kind.__args__[1], name)
+        return lambda value: {str(k): item(v) for k, v in checked(value, Mapping).items()}
+    if origin is tuple:
+        item = _reader(kind.__args__[0], name)
+        return lambda value: tuple(map(item, checked(value, (list, tuple))))
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+        fields = {key: _reader(hint, key) for key, hint in typing.get_type_hints(kind).items()}
+        return lambda value: kind(
+            **{k: fields[k](v) for k, v in checked(value, Mapping).items() if k in fields}
+        )
+    return lambda value: checked(value, kind)
+
+
+def _wrong_value(name: str, value: Any) -> TypeError:
+    return TypeError(f"`{name}` is {value!r:.40}")
