@@ -40,8 +40,8 @@ def some_reports() -> list[Report]:
     return [replace(report, suspects=()) for report in monitor.history]
 
 
-def seconds_to_draw(reports: list[Report], runs: int, validations: int) -> float:
-    """From the tab's first request, with nothing cached, until every run's curves are there."""
+def seconds_to_draw(reports: list[Report], runs: int, validations: int) -> tuple[float, float]:
+    """From the tab's first request, with nothing cached: to the first run's curves, and to all."""
     history = (replace(reports[i % len(reports)], epoch=i, step=i) for i in range(validations))
     text = formats.history_json([formats.report_json(report) for report in history])
     with tempfile.TemporaryDirectory() as folder:
@@ -52,22 +52,27 @@ def seconds_to_draw(reports: list[Report], runs: int, validations: int) -> float
             with page.expect_request("**/gendim/page.js"):
                 page.goto(f"{url}#gendim", wait_until="commit")
             started = time.perf_counter()
-            page.frame_locator("iframe").first.locator("#layers .curve").first.wait_for(
-                state="attached"
-            )
-            page.evaluate("new Promise(requestAnimationFrame)")
-            return time.perf_counter() - started
+            tab = page.frame_locator("iframe").first
+
+            def drawn(selector: str) -> float:
+                tab.locator(selector).first.wait_for(state="attached")
+                page.evaluate("new Promise(requestAnimationFrame)")
+                return time.perf_counter() - started
+
+            first = drawn("#layers .curve")
+            return first, drawn("#runs") if runs > 1 else first
 
 
 def main() -> None:
     command.quieten_and_seed()
     reports = some_reports()
-    print("| Work | Time | Target |\n|---|---|---|")
+    print("| Work | The latest run | All runs | Target |\n|---|---|---|---|")
     for runs, validations in ((1, 1000), (20, 100)):
-        seconds = median(seconds_to_draw(reports, runs, validations) for _ in range(3))
-        print(f"| {runs} x {validations} validations of 8 rows | {seconds:.1f} s | 3 s |")
+        rounds = [seconds_to_draw(reports, runs, validations) for _ in range(3)]
+        times = " | ".join(f"{median(seconds):.1f} s" for seconds in zip(*rounds, strict=True))
+        print(f"| {runs} x {validations} validations of 8 rows | {times} | 3 s |")
     start = median(float(subprocess.check_output([sys.executable, "-c", _START])) for _ in range(3))
-    print(f"| The plugin, at TensorBoard's start | {start:.3f} s | 0.1 s |")
+    print(f"| The plugin, at TensorBoard's start | {start:.3f} s | | 0.1 s |")
 
 
 if __name__ == "__main__":

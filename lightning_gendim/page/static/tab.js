@@ -15,14 +15,15 @@ function followTensorBoardsTheme() {
   follow();
 }
 
-// Fetches the runs whose files have changed.
-async function latestState(known) {
+// The `most` latest runs. It fetches those whose files have changed.
+async function latestState(known, most) {
   const listing = await fetched("runs");
-  const runs = await Promise.all(listing.runs.map(async (entry) => {
+  const entries = listing.runs.sort((a, b) => b.changed - a.changed).slice(0, most);
+  const runs = await Promise.all(entries.map(async (entry) => {
     const kept = known.find(({ id, stamp }) => id === entry.id && stamp === entry.stamp);
     return kept ?? { ...(await fetched(`run?id=${encodeURIComponent(entry.id)}`)), ...entry, name: entry.id };
   }));
-  return { runs: runs.sort((a, b) => b.changed - a.changed), problems: listing.problems };
+  return { runs, problems: listing.problems };
 }
 
 export async function render() {
@@ -31,11 +32,13 @@ export async function render() {
   const page = new Page(document.body);
   let state = { runs: [], problems: [] }, drawn = null;
   for (;;) {
+    // The run that the tab opens on does not wait for a sweep's others.
+    const isFirst = drawn === null;
     // Drawing would take the slider from under the pointer.
     const isBusy = document.hidden || document.querySelector("main :active");
-    if (!isBusy || drawn === null) {
+    if (!isBusy || isFirst) {
       try {
-        state = await latestState(state.runs);
+        state = await latestState(state.runs, isFirst ? 1 : Infinity);
       } catch (error) {
         state.problems = [`TensorBoard does not answer (${error.message}). This is what it sent last.`];
       }
@@ -46,6 +49,6 @@ export async function render() {
         drawn = key;
       }
     }
-    await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
+    await new Promise((resolve) => setTimeout(resolve, isFirst ? 0 : POLL_MILLISECONDS));
   }
 }
