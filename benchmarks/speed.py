@@ -165,8 +165,13 @@ def against_torchid(data: Path, device: str) -> None:
 
 
 def time_budget(data: Path, device: str) -> None:
+    for share in (0.02, 0.05):
+        _fit_on_a_budget(share, data, device)
+
+
+def _fit_on_a_budget(share: float, data: Path, device: str) -> None:
     x, y, x_test, y_test = models.flat_mnist(data)
-    monitor = GeneralizationMonitor(time_budget=0.02, verbose=False)
+    monitor = GeneralizationMonitor(time_budget=share, verbose=False)
     train = models.batches(x, y, shuffle=True)
     module = models.Classifier(models.mlp(*models.PAPER_MLP))
     plain = models.quiet_trainer(accelerator=device, max_epochs=2, limit_val_batches=0)
@@ -179,9 +184,9 @@ def time_budget(data: Path, device: str) -> None:
         whole, _ = timed(lambda: trainer.fit(module, train, held))
     measured = sum(report.has_layers for report in monitor.history)
     show(
-        f"`time_budget=0.02`, 300 epochs of {whole / 300:.1f} s",
+        f"`time_budget={share}`, 300 epochs of {whole / 300:.1f} s",
         f"{sum(seconds.values()):.1f} s inside the monitor, of {whole:.0f} s",
-        f"{sum(seconds.values()) / whole:.1%} (target 2%)",
+        f"{sum(seconds.values()) / whole:.1%} (target {share:.0%})",
         f"layers at {measured} validations, the error at {len(monitor.history)}",
     )
 
