@@ -12,7 +12,6 @@ from unittest.mock import patch
 import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 DEVICE, HOST = torch.device("meta"), torch.device("cpu")
 _WAITING = {"_local_scalar_dense", "nonzero", "equal", "_unique2", "bincount", "masked_select"}
@@ -55,6 +54,21 @@ def _values(value):
     return value.values_on_host if isinstance(value, OnDevice) else value
 
 
+def _mapped(change, value):
+    """Operators nest only lists and tuples, and torch's pytree is slow."""
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(change, item) for item in value])
+    return change(value)
+
+
+def _tensors(values):
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _tensors(value)
+        elif isinstance(value, torch.Tensor):
+            yield value
+
+
 class StandIn(TorchDispatchMode):
     def __init__(self, capacity=float("inf")):
         super().__init__()
@@ -65,7 +79,7 @@ class StandIn(TorchDispatchMode):
         return self.run(func, args, kwargs or {})
 
     def run(self, func, args, kwargs):
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = list(_tensors([*args, *kwargs.values()]))
         ours = {id(t.values_on_host): t for t in tensors if isinstance(t, OnDevice)}
         target = kwargs.get("device") and torch.device(kwargs["device"])
         if not ours and target != DEVICE:
@@ -80,11 +94,12 @@ class StandIn(TorchDispatchMode):
         self._count(func, name, args, to_host or bool(from_host and not kwargs.get("non_blocking")))
         if target == DEVICE:
             kwargs = {**kwargs, "device": HOST}
-        result = func(*tree_map(_values, args), **tree_map(_values, kwargs))
+        kwargs = {key: _mapped(_values, value) for key, value in kwargs.items()}
+        result = func(*_mapped(_values, args), **kwargs)
         if to_host:
             return result
         known = {id(tensor.values_on_host.untyped_storage()) for tensor in ours.values()}
-        return tree_map(lambda leaf: self._wrapped(leaf, ours, known, func), result)
+        return _mapped(lambda leaf: self._wrapped(leaf, ours, known, func), result)
 
     def _count(self, func, name, args, copies):
         assert name not in _NOT_DETERMINISTIC and not (name == "median" and len(args) > 1)
