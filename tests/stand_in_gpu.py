@@ -13,6 +13,8 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_gendim._support.structures import map_tensors, tensors_in
+
 DEVICE, HOST = torch.device("meta"), torch.device("cpu")
 _WAITING = {"_local_scalar_dense", "nonzero", "equal", "_unique2", "bincount", "masked_select"}
 _WAITING |= {"_linalg_check_errors", "_linalg_eigh", "unique_dim"}
@@ -50,23 +52,8 @@ class OnDevice(torch.Tensor):
 OnDevice.__name__ = "Tensor"  # the weights of any other subclass get no spectral norm
 
 
-def _values(value):
-    return value.values_on_host if isinstance(value, OnDevice) else value
-
-
-def _mapped(change, value):
-    """Operators nest only lists and tuples, and torch's pytree is slow."""
-    if isinstance(value, list | tuple):
-        return type(value)([_mapped(change, item) for item in value])
-    return change(value)
-
-
-def _tensors(values):
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from _tensors(value)
-        elif isinstance(value, torch.Tensor):
-            yield value
+def _values(_path, tensor):
+    return tensor.values_on_host if isinstance(tensor, OnDevice) else tensor
 
 
 class StandIn(TorchDispatchMode):
@@ -79,7 +66,7 @@ class StandIn(TorchDispatchMode):
         return self.run(func, args, kwargs or {})
 
     def run(self, func, args, kwargs):
-        tensors = list(_tensors([*args, *kwargs.values()]))
+        tensors = tensors_in([*args, *kwargs.values()])
         ours = {id(t.values_on_host): t for t in tensors if isinstance(t, OnDevice)}
         target = kwargs.get("device") and torch.device(kwargs["device"])
         if not ours and target != DEVICE:
@@ -94,12 +81,11 @@ class StandIn(TorchDispatchMode):
         self._count(func, name, args, to_host or bool(from_host and not kwargs.get("non_blocking")))
         if target == DEVICE:
             kwargs = {**kwargs, "device": HOST}
-        kwargs = {key: _mapped(_values, value) for key, value in kwargs.items()}
-        result = func(*_mapped(_values, args), **kwargs)
+        result = func(*map_tensors(args, _values), **map_tensors(kwargs, _values))
         if to_host:
             return result
         known = {id(tensor.values_on_host.untyped_storage()) for tensor in ours.values()}
-        return _mapped(lambda leaf: self._wrapped(leaf, ours, known, func), result)
+        return map_tensors(result, lambda _, leaf: self._wrapped(leaf, ours, known, func))
 
     def _count(self, func, name, args, copies):
         assert name not in _NOT_DETERMINISTIC and not (name == "median" and len(args) > 1)
@@ -111,8 +97,6 @@ class StandIn(TorchDispatchMode):
             self.largest_eigh_batch = max(self.largest_eigh_batch, args[0].shape[:-2].numel())
 
     def _wrapped(self, leaf, arguments, known_storages, func):
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
         if id(leaf) in arguments and func._schema.is_mutable:
             own = arguments[id(leaf)]
             if (own.shape, own.stride()) != (leaf.shape, leaf.stride()):
