@@ -1,6 +1,7 @@
-"""What the release promised: names, signatures, fields, keys, columns and pickles.
+"""What the releases promised: names, signatures, fields, keys, columns and stored files.
 
-A later release may add to each of these, after what is there.
+A later release may add to each of these, after what is there. The fixtures ending in `-v1` were
+written by commit 677fdc7, and those in `13d1c26/` by that commit. Never edit them.
 """
 
 import csv
@@ -11,12 +12,14 @@ import json
 import pickle
 
 import pytest
+import torch
 
-from lightning_gendim import GeneralizationMonitor, Report
+from lightning_gendim import GeneralizationMonitor, Probe, Report, load_history
 from lightning_gendim.cli import main
 from tests.helpers import ROOT, fit, loader
 
 FIXTURES = ROOT / "tests/fixtures"
+SECOND = FIXTURES / "13d1c26"
 MODULES = ("lightning_gendim", "lightning_gendim.functional", "lightning_gendim.metrics")
 
 
@@ -52,9 +55,13 @@ def logged_keys():
     return sorted(key for key in keys | set(runner.callback_metrics) if key.startswith("gendim"))
 
 
-@pytest.fixture(scope="module")
-def released():
-    return json.loads((FIXTURES / "interface-v1.json").read_text())
+@pytest.fixture(
+    scope="module",
+    params=[FIXTURES / "interface-v1.json", SECOND / "interface.json"],
+    ids=["677fdc7", "13d1c26"],
+)
+def released(request):
+    return json.loads(request.param.read_text())
 
 
 def test_names_and_members_stay(released):
@@ -76,7 +83,8 @@ def test_logged_keys_stay(released):
     assert set(released["keys"]) <= set(logged_keys())
 
 
-def test_csv_columns_stay_in_their_places(released, capsys):
+def test_csv_columns_stay_in_their_places(capsys):
+    released = json.loads((FIXTURES / "interface-v1.json").read_text())
     assert main(["show", str(FIXTURES / "history-v1.json"), "--all", "--csv"]) == 0
     rows = list(csv.reader(capsys.readouterr().out.splitlines()))
     assert [row[1 : len(released["csv"][0]) + 1] for row in rows] == released["csv"]
@@ -84,9 +92,54 @@ def test_csv_columns_stay_in_their_places(released, capsys):
     assert list(frame.columns[: len(released["frame"])]) == released["frame"]
 
 
-def test_a_pickled_report_opens_whole():
-    report = pickle.loads((FIXTURES / "report-v1.pickle").read_bytes())
-    stored = Report.load(FIXTURES / "report-v1.json")
+@pytest.mark.parametrize("command", ["show", "compare"])
+def test_the_second_releases_csv_columns_stay_in_their_places(command, capsys):
+    columns = json.loads((SECOND / "interface.json").read_text())[command]
+    assert main([command, str(SECOND / "history.json"), "--csv"]) == 0
+    assert next(csv.reader(capsys.readouterr().out.splitlines()))[: len(columns)] == columns
+
+
+def assert_holds(found, stored):
+    """Every stored value is there, unchanged. Fields may have been added."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(found[key], value)
+    elif isinstance(stored, list):
+        for ours, theirs in zip(found, stored, strict=True):
+            assert_holds(ours, theirs)
+    else:
+        assert found == stored
+
+
+@pytest.mark.parametrize("name", ["report.json", "history.json", "history-with-a-budget.json"])
+def test_stored_json_opens_whole(name):
+    stored = json.loads((SECOND / name).read_text())
+    found = [report.to_dict() for report in load_history(SECOND / name)]
+    assert_holds(found, stored.get("reports", [stored]))
+
+
+def test_a_checkpoint_opens_whole_and_resumes():
+    in_the_history = load_history(SECOND / "history.json")[:3]
+    assert load_history(SECOND / "checkpoint.ckpt") == in_the_history
+    monitor = GeneralizationMonitor(verbose=False)
+    fit(monitor, max_epochs=4, ckpt_path=SECOND / "checkpoint.ckpt")
+    assert monitor.history[:3] == in_the_history
+    assert (monitor.report.epoch, monitor.report.certificate_delta) == (3, 0.05 / (4 * 5))
+
+
+@pytest.mark.parametrize("case", ["hidden layer", "input", "large map", "padded tokens"])
+def test_a_saved_probe_predicts_the_same(case):
+    saved = torch.load(SECOND / "probes.pt", weights_only=False)[case]
+    probe = saved["probe"]
+    assert type(probe) is Probe
+    assert (probe.layer, probe.certified_error) == (saved["layer"], saved["certified_error"])
+    torch.testing.assert_close(probe(saved["inputs"]), saved["scores"])
+
+
+@pytest.mark.parametrize("stem", [FIXTURES / "report-v1", SECOND / "report"], ids=lambda p: p.name)
+def test_a_pickled_report_opens_whole(stem):
+    report = pickle.loads(stem.with_suffix(".pickle").read_bytes())
+    stored = Report.load(stem.with_suffix(".json"))
     assert type(report) is Report
     assert report == stored == pickle.loads(pickle.dumps(report))
     assert (str(report), report.to_dict()) == (str(stored), stored.to_dict())
