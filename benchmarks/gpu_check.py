@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader
 from benchmarks import command, models
 from benchmarks.timing import added_seconds, timed
 from lightning_gendim import GeneralizationMonitor, analyze
-from lightning_gendim._support.diagnostics import explain
+from lightning_gendim._support.faults import explain
 from lightning_gendim.functional import wasserstein
-from lightning_gendim.pipeline import analyze as analyzing
+from lightning_gendim.validation import analyze as analyzing
 
 Row = tuple[str, str, str, bool]
 """The work, what was measured, the target, and whether that was met."""

@@ -9,20 +9,20 @@ from unittest.mock import patch
 from benchmarks import timing
 from lightning_gendim.display.board import Board
 from lightning_gendim.geometry.transport import TransportQueue
-from lightning_gendim.measure import rows
+from lightning_gendim.measure import layers
 from lightning_gendim.measure.probes import ProbeSplit
-from lightning_gendim.pipeline import loader_pass
 from lightning_gendim.tracing.hooks import Watch
 from lightning_gendim.tracing.recorder import Recorder
 from lightning_gendim.trainer.publishing import Publisher
 from lightning_gendim.trainer.session import Session
+from lightning_gendim.validation import loader_pass
 
 Parts = dict[str, list[tuple[object, str]]]
 PARTS: Parts = {
-    "Distance matrices": [(rows, "self_distances")],
-    "Neighbours and duplicates": [(rows, "make_cloud")],
+    "Distance matrices": [(layers, "self_distances")],
+    "Neighbours and duplicates": [(layers, "make_cloud")],
     "Transport": [(TransportQueue, "add"), (TransportQueue, "solve_waiting")],
-    "Probes and effective rank": [(ProbeSplit, "probe"), (rows, "effective_rank")],
+    "Probes and effective rank": [(ProbeSplit, "probe"), (layers, "effective_rank")],
     "Spectral constants": [(loader_pass, "find_tails")],
     "Hooks, tracing, sketching and labels": [
         (Session, "start_evaluation"),

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_gendim import functional, metrics
-    from lightning_gendim._support.diagnostics import GeneralizationWarning
+    from lightning_gendim._support.faults import GeneralizationWarning
     from lightning_gendim.bound.theorem import LossConstants
     from lightning_gendim.callback import GeneralizationMonitor
     from lightning_gendim.findings.diagnosis import diagnose
     from lightning_gendim.findings.finding import Finding
-    from lightning_gendim.pipeline.analyze import analyze
     from lightning_gendim.probing.features import features
     from lightning_gendim.probing.fitting import fit_probe
     from lightning_gendim.probing.probe import Probe
     from lightning_gendim.report import ClassResult, LayerResult, Report, load_history
     from lightning_gendim.results.examples import Suspect, UnlabeledResult
-    from lightning_gendim.runs import Dashboard, dashboard, runs_dataframe
+    from lightning_gendim.sweeps import Dashboard, dashboard, runs_dataframe
+    from lightning_gendim.validation.analyze import analyze
 
 __all__ = [
     "ClassResult",
@@ -47,23 +47,23 @@ __all__ = [
 # Imported on first use, so that reading a stored report does not wait for torch.
 _HOMES = {
     "ClassResult": "report",
-    "Dashboard": "runs",
+    "Dashboard": "sweeps",
     "Finding": "findings.finding",
     "GeneralizationMonitor": "callback",
-    "GeneralizationWarning": "_support.diagnostics",
+    "GeneralizationWarning": "_support.faults",
     "LayerResult": "report",
     "LossConstants": "bound.theorem",
     "Probe": "probing.probe",
     "Report": "report",
     "Suspect": "results.examples",
     "UnlabeledResult": "results.examples",
-    "analyze": "pipeline.analyze",
-    "dashboard": "runs",
+    "analyze": "validation.analyze",
+    "dashboard": "sweeps",
     "diagnose": "findings.diagnosis",
     "features": "probing.features",
     "fit_probe": "probing.fitting",
     "load_history": "report",
-    "runs_dataframe": "runs",
+    "runs_dataframe": "sweeps",
 }
 
 

@@ -20,13 +20,13 @@ from lightning_gendim.options import (
     TransportMethod,
     Unit,
 )
-from lightning_gendim.pipeline.ranks import Ranks
-from lightning_gendim.pipeline.training_inputs import TrainingInputs
 from lightning_gendim.report import Report
 from lightning_gendim.trainer.distribution import ranks_of
 from lightning_gendim.trainer.history import History
 from lightning_gendim.trainer.roll_call import Attendance
 from lightning_gendim.trainer.session import Session
+from lightning_gendim.validation.ranks import Ranks
+from lightning_gendim.validation.training_inputs import TrainingInputs
 
 
 class GeneralizationMonitor(Callback):

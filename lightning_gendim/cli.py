@@ -91,7 +91,7 @@ def _plot(runs: list[Run], path: Path) -> None:
 
 
 def _compare(runs: list[Run], arguments: argparse.Namespace) -> None:
-    ranked = comparison.standings(runs)
+    ranked = comparison.ranked_runs(runs)
     if arguments.csv:
         _print(comparison.comparison_csv(ranked))
     elif arguments.json:

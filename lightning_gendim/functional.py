@@ -26,7 +26,7 @@ from lightning_gendim.options import (
 )
 from lightning_gendim.results.records import OUTPUT
 from lightning_gendim.tracing.hooks import Watch
-from lightning_gendim.tracing.naming import ROOT, Selection, row_name, select
+from lightning_gendim.tracing.naming import ROOT, Selection, layer_name, select
 from lightning_gendim.tracing.tracer import Tracer
 
 __all__ = ["Transport", "dimension_sweep", "intrinsic_dimension", "suffix_lipschitz", "wasserstein"]
@@ -163,7 +163,7 @@ def suffix_lipschitz(
     for key in tracer.calls:
         if selection.includes(*key):
             value = products.of(tracer.main_node(key)).value
-            found[row_name(key, tracer.calls)] = math.inf if value is None else value
+            found[layer_name(key, tracer.calls)] = math.inf if value is None else value
     if OUTPUT in options.layers:
         found[OUTPUT] = 1.0
     return found

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_gendim._support.limits import (
     MAX_EMBEDDING_BYTES,
-    MAX_ROWS,
+    MAX_LAYERS,
     MAX_SAMPLES,
     MIN_SAMPLES,
     SKETCH_WIDTH,
@@ -206,10 +206,10 @@ class Options:
     def check_size(self, rows: int) -> None:
         """Refuse a selection of layers that could take more memory than the stated limit."""
         size = rows * (1 + self.extra_sets) * self.max_samples * SKETCH_WIDTH * 4
-        if rows > MAX_ROWS or size > MAX_EMBEDDING_BYTES:
+        if rows > MAX_LAYERS or size > MAX_EMBEDDING_BYTES:
             raise ValueError(
                 f"{rows:,} rows of {self.max_samples:,} samples would take up to "
-                f"{size / 2**30:,.1f} GiB. The limits are {MAX_ROWS} rows and "
+                f"{size / 2**30:,.1f} GiB. The limits are {MAX_LAYERS} rows and "
                 f"{MAX_EMBEDDING_BYTES // 2**30} GiB: narrow `layers` or lower `max_samples`."
             )
 

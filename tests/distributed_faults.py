@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from lightning_gendim import GeneralizationMonitor, GeneralizationWarning
 from lightning_gendim.capture import collector
-from lightning_gendim.pipeline import gathering, merging, ranks, reporting
 from lightning_gendim.trainer import connecting, distribution, facts
+from lightning_gendim.validation import gathering, merging, ranks, reporting
 from tests.helpers import Wrapped, blobs, loader, trainer
 
 # Where memory can run out, and at which calls: early in a validation it is the offers that
@@ -69,7 +69,7 @@ def faults():
     for name, place in {
         "preparing fails": (distribution, "loader_facts"),
         "capture fails": (collector.Collector, "add"),
-        "measuring fails": (reporting, "measure_rows"),
+        "measuring fails": (reporting, "measure_layers"),
     }.items():
         with failing(1, *place):
             results[name] = observed()["reports"][0]

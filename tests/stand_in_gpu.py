@@ -131,7 +131,7 @@ def moved(net):
 @contextlib.contextmanager
 def measuring(device):
     """Counts only what follows the pass, and the memory beside the kept samples."""
-    from lightning_gendim.pipeline import analyze
+    from lightning_gendim.validation import analyze
 
     def make_report(*arguments):
         before = device.peak = device.live

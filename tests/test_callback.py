@@ -8,11 +8,11 @@ from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelChec
 from torch import nn
 
 from lightning_gendim import GeneralizationMonitor
-from lightning_gendim.measure import rows
-from lightning_gendim.pipeline import reporting
+from lightning_gendim.measure import layers
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.tracing import recorder
 from lightning_gendim.trainer import publishing
+from lightning_gendim.validation import reporting
 from tests.helpers import (
     Wrapped,
     all_notes,
@@ -152,10 +152,10 @@ def test_a_huge_constant_is_logged_as_its_logarithm():
 @pytest.mark.parametrize(
     ("owner", "name", "still_reports"),
     [
-        (rows, "label_noise", True),
-        (rows, "make_cloud", True),
+        (layers, "label_noise", True),
+        (layers, "make_cloud", True),
         (Layout, "batch_first", False),
-        (reporting, "measure_rows", True),
+        (reporting, "measure_layers", True),
         (publishing, "scalars", True),
         (publishing.Board, "show", True),
         (publishing.formats, "write_atomically", True),

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gendim._support import precision
-from lightning_gendim._support.diagnostics import Warner
+from lightning_gendim._support.faults import Warner
 from lightning_gendim.capture.batch import Sampler
 from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import LABELS
@@ -19,9 +19,9 @@ from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.geometry import sinkhorn, transport
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.options import Options
-from lightning_gendim.pipeline.host import Host
-from lightning_gendim.pipeline.run import MonitoredRun
-from lightning_gendim.pipeline.steps import PlannedPass, PlannedStep, PlanningStep, modules_to_watch
+from lightning_gendim.validation.host import Host
+from lightning_gendim.validation.run import MonitoredRun
+from lightning_gendim.validation.steps import FirstStep, LaterStep, PlannedPass, modules_to_watch
 from tests.helpers import analyzed, blobs, mlp
 from tests.networks import Encoder, Recurrent, ResNet, sentences
 
@@ -94,7 +94,7 @@ def test_embeddings_stay_on_the_models_device(make_net, make_data):
     """The meta device holds no values: a read, a copy to the host or a stray CPU tensor fails."""
     net, batch = make_net().eval(), make_data()
     run = MonitoredRun(net, Options(max_samples=16), Warner())
-    first = PlanningStep(run.selection, run.options, HOST, Sampler(16, 0, Numbering()), batch, None)
+    first = FirstStep(run.selection, run.options, HOST, Sampler(16, 0, Numbering()), batch, None)
     F.cross_entropy(net(batch[0]), batch[1])
     plan = first.finish(None)[0].plan
     net, batch = net.to("meta"), [tensor.to("meta") for tensor in batch]
@@ -103,7 +103,7 @@ def test_embeddings_stay_on_the_models_device(make_net, make_data):
         collector, modules_to_watch(run.selection, plan), run.selection.wrapped, None
     )
     for _ in range(2):
-        step = PlannedStep(shared, batch)
+        step = LaterStep(shared, batch)
         F.cross_entropy(net(batch[0]), batch[1])
         collector.add(step.finish(None))
     collector._labels.flush()

@@ -2,7 +2,7 @@
 
 MIN_SAMPLES = 8
 MAX_SAMPLES = 16_384
-MAX_ROWS = 64
+MAX_LAYERS = 64
 MAX_EMBEDDING_BYTES = 8 * 2**30
 SKETCH_WIDTH = 4096
 """Wider activations are sketched down to this."""

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 _MAX_DEPTH = 4
 _PREFERRED_KEYS = ("logits", "prediction", "predictions", "preds", "out", "last_hidden_state")
 
@@ -27,7 +27,7 @@ def children(value: Any, *, any_object: bool = False) -> list[tuple[Any, Any]]:
     return []
 
 
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Tensor]]:
     """Each tensor and its path. A packed sequence counts as its data."""
     if isinstance(value, Tensor):
         yield path, value
@@ -38,7 +38,7 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
             yield from leaves(child, (*path, key))
 
 
-def candidate_tensors(output: Any) -> list[tuple[Path, Tensor]]:
+def candidate_tensors(output: Any) -> list[tuple[KeyPath, Tensor]]:
     """The tensors that could be a module's result, likeliest first."""
     found = [
         (path, tensor)
@@ -48,7 +48,7 @@ def candidate_tensors(output: Any) -> list[tuple[Path, Tensor]]:
     return sorted(found, key=lambda item: not (item[0] and item[0][0] in _PREFERRED_KEYS))
 
 
-def at(value: Any, path: Path) -> Any:
+def at(value: Any, path: KeyPath) -> Any:
     for key in path:
         if isinstance(key, str) and not callable(getattr(value, "items", None)):
             value = getattr(value, key)
@@ -57,7 +57,9 @@ def at(value: Any, path: Path) -> Any:
     return value
 
 
-def map_tensors(value: Any, function: Callable[[Path, Tensor], Tensor], path: Path = ()) -> Any:
+def map_tensors(
+    value: Any, function: Callable[[KeyPath, Tensor], Tensor], path: KeyPath = ()
+) -> Any:
     """A copy of the structure with `function` applied to each tensor."""
     if isinstance(value, Tensor):
         return function(path, value)

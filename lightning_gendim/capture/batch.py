@@ -3,18 +3,30 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
-from lightning_gendim._support.structures import Path, leaves
+from lightning_gendim._support.faults import explain
+from lightning_gendim._support.structures import KeyPath, at, leaves
 from lightning_gendim.capture.fingerprints import Fingerprinter
 from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.pixels import Points
 from lightning_gendim.capture.reducing import Activation, ActivationReader
-from lightning_gendim.capture.sampling import Indices, Numbering, Picks, Reservoir, position_keys
+from lightning_gendim.capture.sampling import (
+    HostIndices,
+    Indices,
+    Numbering,
+    Reservoir,
+    position_keys,
+)
 from lightning_gendim.capture.sketch import Sketcher
+from lightning_gendim.planning.plan import BatchParts, InputPlan
+from lightning_gendim.results.records import INPUT
+from lightning_gendim.scoring.given import fetch_labels
 from lightning_gendim.scoring.pairs import Pairs
 from lightning_gendim.tracing.paths import Operation
 
+Activations = dict[str, list[Activation] | str]
 Keeping = Literal["examples", "some examples", "positions", "unknown"]
 """What is kept of a batch, and so which rows of an activation the hooks must copy."""
 _MOST_VALUES_COPIED_BLINDLY = 2**24
@@ -28,7 +40,7 @@ class OpenBatch:
     points: Points
     masks: MaskFinder
     reader: ActivationReader
-    fingerprints: dict[Path, Tensor]
+    fingerprints: dict[KeyPath, Tensor]
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,7 @@ class CapturedBatch:
 
     opened: OpenBatch
     size: int
-    rows: dict[str, list[Activation] | str]
+    layers: dict[str, list[Activation] | str]
     """For each row, its activation in each forward pass that counts, or why it has none."""
     excerpt: Tensor | None = None
     """A few output values of each sample, if they were asked for."""
@@ -81,11 +93,11 @@ class Sampler:
 
     def open(self, batch: Any, size: int, graph_of: Tensor | None, keeping: Keeping) -> OpenBatch:
         keys = position_keys(self.positions(size), self.seed)
-        likely = Picks(self.reservoir.could_admit(keys, all_come=keeping != "some examples"))
+        likely = HostIndices(self.reservoir.could_admit(keys, all_come=keeping != "some examples"))
         for _, tensor in leaves(batch):  # so that no hook has to copy from the host
             likely.on(tensor.device)
 
-        def rows_for(tensor: Tensor) -> Picks | None:
+        def rows_for(tensor: Tensor) -> HostIndices | None:
             if keeping == "positions" or len(tensor) != size or len(likely) == size:
                 return None
             if keeping == "unknown" and tensor.numel() <= _MOST_VALUES_COPIED_BLINDLY:
@@ -100,3 +112,43 @@ class Sampler:
         masks = MaskFinder(batch)
         reader = ActivationReader(rows_for, size == 1, self.sketcher, points, masks, graph_of)
         return OpenBatch(graph_of, points, masks, reader, self._fingerprinter(batch))
+
+
+def read_classes(parts: BatchParts, batch: Any, size: int) -> Tensor | None:
+    """-1 stands for no label."""
+    if parts.classes is None:
+        return None
+    try:
+        labels = fetch_labels(batch, parts.classes).detach().reshape(size)
+    except Exception:  # extra data may come without the labels
+        return torch.full((size,), -1)
+    if labels.is_floating_point():
+        labels = torch.where(labels == labels.round(), labels, -1)
+    return labels.long().clamp(min=-1)
+
+
+def read_input(parts: BatchParts, batch: Any, opened: OpenBatch) -> Activations:
+    if parts.input is None:
+        return {}
+    found = _read(parts.input, batch, opened)
+    if isinstance(found, str):
+        return {INPUT: found}
+    return {INPUT: [found]}
+
+
+def read_compared_input(parts: BatchParts, batch: Any, opened: OpenBatch) -> Activation | None:
+    if parts.compared_input is None:
+        return None
+    found = _read(parts.compared_input, batch, opened)
+    if isinstance(found, str):
+        return None
+    return found
+
+
+def _read(plan: InputPlan, batch: Any, opened: OpenBatch) -> Activation | str:
+    if plan.layout is None:
+        return plan.problem
+    try:
+        return opened.reader.read(None, at(batch, plan.path), plan.layout)
+    except Exception as error:
+        return explain(error)

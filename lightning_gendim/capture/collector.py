@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.faults import Failure, explain
 from lightning_gendim._support.precision import at_least_float32, rounding_of, widest_float
-from lightning_gendim._support.structures import Path
+from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.capture.batch import CapturedBatch, Keeping, Sampler
-from lightning_gendim.capture.choosing import Contenders, examples_at, labelled_positions
+from lightning_gendim.capture.contenders import Contenders, examples_at, labelled_positions
 from lightning_gendim.capture.example_log import LogWriter
 from lightning_gendim.capture.fingerprints import combined, input_paths
 from lightning_gendim.capture.label_store import LabelStore, blocks, counting_positions
 from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.own_labels import why_not_its_own
-from lightning_gendim.capture.reducing import Activation, Places
-from lightning_gendim.capture.samples import BATCH_CLASSES, INPUTS, RowInfo, Samples, coarse
-from lightning_gendim.capture.sampling import Indices, Picks
+from lightning_gendim.capture.reducing import Activation, SampleLocations
+from lightning_gendim.capture.samples import BATCH_CLASSES, INPUTS, LayerInfo, Samples, coarse
+from lightning_gendim.capture.sampling import HostIndices, Indices
 from lightning_gendim.capture.totals import Totals
 from lightning_gendim.planning.layout import Layout, misfit
 from lightning_gendim.planning.plan import Plan
@@ -42,7 +42,7 @@ class Collector:
         if plan.parts.input is not None:
             self._layouts = {INPUT: plan.parts.input.layout} | self._layouts
         self._checksum: Tensor | None = None
-        self._rows: dict[str, RowInfo] = {}
+        self._rows: dict[str, LayerInfo] = {}
         self._labels: LabelStore | None = None
         self._label_problem = ""
         self._label_width = 1
@@ -51,7 +51,7 @@ class Collector:
         # With a mask that picks the held-out examples, a batch holds the training ones too.
         self._has_fingerprints = plan.task.has_positions or not plan.task.masks
         self._fingerprints = LogWriter(sampler.numbering.ranks)
-        self._input_paths: tuple[Path, ...] = ()
+        self._input_paths: tuple[KeyPath, ...] = ()
 
     @property
     def keeping(self) -> Keeping:
@@ -81,16 +81,16 @@ class Collector:
         chosen, slots = self._reservoir.admit(contenders.keys)
         places, kept = contenders.places.only(chosen), _NONE
         if len(slots):
-            self._store_rows(captured, places, Picks(slots))
+            self._store_rows(captured, places, HostIndices(slots))
         if len(slots) and self._has_inputs:
-            self._store_inputs(captured, places, Picks(slots))
+            self._store_inputs(captured, places, HostIndices(slots))
         if len(slots) and captured.classes is not None:
-            classes = Picks(places.rows).of(captured.classes)
-            self._reservoir.write(BATCH_CLASSES, Picks(slots), classes)
+            classes = HostIndices(places.rows).of(captured.classes)
+            self._reservoir.write(BATCH_CLASSES, HostIndices(slots), classes)
         if pairs is not None and self._task.lined_up:
             kept = _pair_indices(places)
-        if pairs is not None and len(kept) and not self.plan.output.is_a_row:
-            self._store_predictions(pairs, Picks(kept), Picks(slots))
+        if pairs is not None and len(kept) and not self.plan.output.is_read_as_returned:
+            self._store_predictions(pairs, HostIndices(kept), HostIndices(slots))
         if pairs is not None and pairs.labels is not None and not self._label_problem:
             self._label_width = pairs.labels.shape[1]
             with self._reading_labels():
@@ -122,11 +122,11 @@ class Collector:
             labelled = counting_positions(pairs, task)
             capacity, points = self._reservoir.capacity, captured.opened.points
             contenders = labelled_positions(pairs, labelled, points, positions, capacity, seed)
-        elif task.by_position or (pairs is None and not self.plan.output.is_a_row):
+        elif task.by_position or (pairs is None and not self.plan.output.is_read_as_returned):
             contenders = examples_at(_NONE, positions, seed)
         else:
             contenders = examples_at(rows[rows < len(positions)], positions, seed)
-        for parts in captured.rows.values():
+        for parts in captured.layers.values():
             if not isinstance(parts, str) and parts[0].rows is not None:  # the same for all
                 is_copied = np.zeros(parts[0].shape[0] + 1, dtype=bool)
                 is_copied[parts[0].rows.indices] = True
@@ -134,7 +134,7 @@ class Collector:
                 return contenders.only(chosen.nonzero()[0]), examples
         return contenders, examples
 
-    def _add_fingerprints(self, taken: dict[Path, Tensor], positions: Indices) -> None:
+    def _add_fingerprints(self, taken: dict[KeyPath, Tensor], positions: Indices) -> None:
         self._input_paths = input_paths(self.plan.parts.fed, taken)
         columns = [taken[path] for path in self._input_paths]
         if {len(column) for column in columns} != {len(positions)}:
@@ -142,7 +142,9 @@ class Collector:
         elif self._has_fingerprints:
             self._fingerprints.add(positions, torch.stack(columns, dim=1))
 
-    def _store_inputs(self, captured: CapturedBatch, places: Places, slots: Picks) -> None:
+    def _store_inputs(
+        self, captured: CapturedBatch, places: SampleLocations, slots: HostIndices
+    ) -> None:
         try:
             assert captured.inputs is not None
             part, layout = captured.inputs, captured.inputs.layout
@@ -172,27 +174,29 @@ class Collector:
         try:
             yield
         except Exception as error:
-            self._rows[name] = RowInfo(problem=explain(error))
+            self._rows[name] = LayerInfo(problem=explain(error))
             self._reservoir.drop(name)
             self._reservoir.drop(coarse(name))
 
-    def _store_rows(self, captured: CapturedBatch, places: Places, slots: Picks) -> None:
+    def _store_rows(
+        self, captured: CapturedBatch, places: SampleLocations, slots: HostIndices
+    ) -> None:
         size = captured.size
         if captured.pairs is not None and self._task.lined_up:
             size = len(captured.pairs.scores)
-        for name, parts in captured.rows.items():
+        for name, parts in captured.layers.items():
             layout = self._layouts[name]
             if name in self._rows and self._rows[name].problem:
                 continue
             with self._storing(name):
                 if isinstance(parts, str) or layout is None:
-                    raise UnmeasurableError(parts)
+                    raise Failure(parts)
                 vectors, unmasked = self._vectors(captured, parts, layout, places, size)
                 self._write(
                     name,
                     slots,
                     vectors,
-                    RowInfo(parts[0].width, parts[0].rounding, unmasked, layout.pooled),
+                    LayerInfo(parts[0].width, parts[0].rounding, unmasked, layout.pooled),
                 )
                 maps = [replace(p, values=p.coarse) for p in parts if p.coarse is not None]
                 if maps:
@@ -204,13 +208,13 @@ class Collector:
         captured: CapturedBatch,
         parts: list[Activation],
         layout: Layout,
-        places: Places,
+        places: SampleLocations,
         size: int,
     ) -> tuple[Tensor, bool]:
         reader, sequence_first = captured.opened.reader, self.plan.sequence_first
         sizes = [reader.rows_of(part, layout) for part in parts]
         if sum(sizes) != size and not layout.by_graph:
-            raise UnmeasurableError(misfit(parts[0].shape, size))
+            raise Failure(misfit(parts[0].shape, size))
         if len(parts) == 1:
             return reader.vectors(parts[0], layout, places, sequence_first)
         found, start = [], 0
@@ -220,7 +224,7 @@ class Collector:
             start += rows
         return torch.cat([vectors for vectors, _ in found]), all(unmasked for _, unmasked in found)
 
-    def _store_predictions(self, pairs: Pairs, kept: Picks, slots: Picks) -> None:
+    def _store_predictions(self, pairs: Pairs, kept: HostIndices, slots: HostIndices) -> None:
         if OUTPUT in self._rows and self._rows[OUTPUT].problem:
             return
         with self._storing(OUTPUT):
@@ -228,12 +232,12 @@ class Collector:
             for block in blocks(kept.on(pairs.scores.device), pairs.width):
                 logits = to_logits(pairs.take(block), self._task.link)
                 parts.append(self.sampler.sketcher(logits).to(at_least_float32(dtype)))
-            self._write(OUTPUT, slots, torch.cat(parts), RowInfo(pairs.width, rounding_of(dtype)))
+            self._write(OUTPUT, slots, torch.cat(parts), LayerInfo(pairs.width, rounding_of(dtype)))
 
-    def _write(self, name: str, slots: Picks, vectors: Tensor, info: RowInfo) -> None:
+    def _write(self, name: str, slots: HostIndices, vectors: Tensor, info: LayerInfo) -> None:
         before = self._rows.get(name, info)
         if before.width != info.width:
-            raise UnmeasurableError(
+            raise Failure(
                 "its size differs between batches; pool it, with `reduce='mean'` for example"
             )
         self._reservoir.write(name, slots, vectors)
@@ -258,14 +262,14 @@ class Collector:
             problem = f"some labels are out of range for {task.loss}; pass `scored` or `loss`"
         if self._checksum is not None:
             checksum = tuple(self._checksum.tolist())
-        rows = {name: self._rows.get(name, RowInfo()) for name in self._layouts}
+        rows = {name: self._rows.get(name, LayerInfo()) for name in self._layouts}
         for name in self.plan.parts.seeing_labels:
             rows[name] = replace(rows[name], sees_labels=True)
         samples = Samples(
             n=self.n,
             keys=self._reservoir.keys,
             columns=self._reservoir.columns,
-            rows=rows,
+            layers=rows,
             loss=task.loss,
             totals=totals,
             loss_clip=clip,
@@ -286,7 +290,7 @@ class Collector:
         return samples
 
 
-def _pair_indices(places: Places) -> Indices:
+def _pair_indices(places: SampleLocations) -> Indices:
     if places.cells is None:
         return places.rows
     return places.rows * math.prod(places.grid) + places.cells

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_gendim._support.structures import Path, at, leaves
+from lightning_gendim._support.structures import KeyPath, at, leaves
 from lightning_gendim.capture.sampling import Indices, position_keys
 from lightning_gendim.capture.sketch import hashed
 from lightning_gendim.planning.predictor_finding import LABEL_KEYS
@@ -23,10 +23,10 @@ class Fingerprinter:
     """Takes every tensor that may be an input: which are shows only when a step is followed."""
 
     def __init__(self) -> None:
-        self._masks: dict[Path, Path | None] | None = None
+        self._masks: dict[KeyPath, KeyPath | None] | None = None
         self._weights: dict[torch.device, Tensor] = {}
 
-    def __call__(self, batch: Any) -> dict[Path, Tensor]:
+    def __call__(self, batch: Any) -> dict[KeyPath, Tensor]:
         """Empty for a batch that has not a row for each example, or not the first one's form."""
         if self._masks is None:
             self._masks = _tensors_and_their_masks(batch)
@@ -35,7 +35,7 @@ class Fingerprinter:
         except (LookupError, AttributeError, TypeError, RuntimeError):
             return {}
 
-    def _of(self, batch: Any, path: Path, mask: Path | None) -> Tensor:
+    def _of(self, batch: Any, path: KeyPath, mask: KeyPath | None) -> Tensor:
         values = at(batch, path)
         if mask is not None:
             return _of_tokens(values, at(batch, mask) != 0)
@@ -62,11 +62,11 @@ class Fingerprinter:
         return products.contiguous().view(torch.int64).sum(dim=1)
 
 
-def _tensors_and_their_masks(batch: Any) -> dict[Path, Path | None]:
+def _tensors_and_their_masks(batch: Any) -> dict[KeyPath, KeyPath | None]:
     tensors = {path: tensor for path, tensor in leaves(batch) if _is_plain(tensor)}
     if not tensors or any(path[-1:] == (key,) for path in tensors for key in _GRAPH_KEYS):
         return {}
-    size, found = len(next(iter(tensors.values()))), dict[Path, Path | None]()
+    size, found = len(next(iter(tensors.values()))), dict[KeyPath, KeyPath | None]()
     for path, tensor in tensors.items():
         if len(tensor) == size and _may_be_an_input(path) and len(found) < _MOST_TENSORS:
             mask = (*path[:-1], "attention_mask")
@@ -80,7 +80,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return is_dense and tensor.ndim > 0 and tensor.numel() > 0 and not tensor.is_complex()
 
 
-def _may_be_an_input(path: Path) -> bool:
+def _may_be_an_input(path: KeyPath) -> bool:
     return not path or not (path[-1] in LABEL_KEYS or str(path[-1]).endswith("mask"))
 
 
@@ -90,7 +90,7 @@ def _of_tokens(ids: Tensor, real: Tensor) -> Tensor:
     return ((ids + 1) * real * (hashed(places, 0) << 31 ^ hashed(places, 1))).sum(dim=1)
 
 
-def input_paths(fed: Collection[Path], taken: Collection[Path]) -> tuple[Path, ...]:
+def input_paths(fed: Collection[KeyPath], taken: Collection[KeyPath]) -> tuple[KeyPath, ...]:
     """The tensors that the model is given; none unless all of them have fingerprints."""
     wanted = [path for path in fed if _may_be_an_input(path)]
     if not set(wanted) <= set(taken):
@@ -98,7 +98,7 @@ def input_paths(fed: Collection[Path], taken: Collection[Path]) -> tuple[Path, .
     return tuple(sorted(wanted, key=repr))
 
 
-def combined(columns: Mapping[Path, Indices], paths: Collection[Path]) -> Indices:
+def combined(columns: Mapping[KeyPath, Indices], paths: Collection[KeyPath]) -> Indices:
     """One fingerprint for each example, from those of its tensors."""
     keys = (position_keys(columns[path], zlib.crc32(repr(path).encode())) for path in paths)
     found: Indices = np.bitwise_xor.reduce(list(keys))

@@ -12,7 +12,7 @@ from lightning_gendim._support.precision import at_least_float32, widest_float
 from lightning_gendim.capture.example_log import LogWriter, decision_table
 from lightning_gendim.capture.labels import Labels, read_labels, to_logits
 from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES
-from lightning_gendim.capture.sampling import Indices, Picks, Reservoir
+from lightning_gendim.capture.sampling import HostIndices, Indices, Reservoir
 from lightning_gendim.capture.sketch import Sketcher
 from lightning_gendim.capture.totals import TERMS, Tally
 from lightning_gendim.losses import LOSSES
@@ -105,7 +105,7 @@ class LabelStore:
         losses = self._count(batch.pairs, batch.positions)
         if len(batch.kept) == 0:
             return
-        kept, slots = Picks(batch.kept).on(losses.device), Picks(batch.slots)
+        kept, slots = HostIndices(batch.kept).on(losses.device), HostIndices(batch.slots)
         parts = [
             self._kept_labels(batch.pairs, block, losses)
             for block in self._label_blocks(batch.pairs, kept)

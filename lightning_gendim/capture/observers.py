@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import explain
+from lightning_gendim._support.faults import explain
 from lightning_gendim._support.structures import at, leaves
-from lightning_gendim.capture.batch import OpenBatch
+from lightning_gendim.capture.batch import Activations, OpenBatch
 from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.reducing import Activation
+from lightning_gendim.planning.layer_finding import Shapes, places_of_calls
 from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.plan import OutputPlan, Plan, Turn
-from lightning_gendim.planning.rows import Shapes, turns_of
+from lightning_gendim.planning.plan import CallPlace, OutputPlan, Plan
 from lightning_gendim.planning.survey import RepeatBudget, Survey
 from lightning_gendim.results.records import INPUT, OUTPUT
 from lightning_gendim.tracing.graph import Node
@@ -24,7 +24,6 @@ from lightning_gendim.tracing.naming import CallKey
 from lightning_gendim.tracing.paths import Operation, Paths, without_data
 from lightning_gendim.tracing.tracer import Tracer
 
-Rows = dict[str, list[Activation] | str]
 _EXCERPT_WIDTH = 64
 _RECENT_FORWARDS = 3
 _MISSING = "it did not run in every batch; leave it out of `layers`"
@@ -63,16 +62,16 @@ def paths_to_the_output(
     paths: Paths, plan: Plan, forwards: list[int]
 ) -> list[dict[str, list[Operation]]]:
     """For each forward pass, and each hidden row that ran in it, its operations to the output."""
-    turns = turns_of(list(paths.returns), plan.output.module)
+    turns = places_of_calls(list(paths.returns), plan.output.module)
     returns = {turns[call.key]: count for call, count in paths.returns.items()}
     results = {turns[call.key]: made for call, made in paths.results.items()}
     found = []
     for forward in forwards:
-        last = Turn(forward, (plan.output.module, 0))
+        last = CallPlace(forward, (plan.output.module, 0))
         end = returns.get(last, 0)
         made = results.get(last, {}).get(plan.output.layout.path, end)
         shift = forward - plan.output.forward
-        starts = {row.name: returns.get(row.turn.moved(shift)) for row in plan.hidden}
+        starts = {row.name: returns.get(row.place.moved(shift)) for row in plan.hidden}
         if plan.parts.input is not None:
             starts[INPUT] = 0
         operations = paths.operations[:made] + list(map(without_data, paths.operations[made:end]))
@@ -87,7 +86,7 @@ def _all_or_why_not(parts: list[Activation | str]) -> list[Activation] | str:
     return [part for part in parts if isinstance(part, Activation)]
 
 
-class CandidateRows(Observer):
+class CandidateLayers(Observer):
     """Reads whatever the survey, which is told of each call first, holds to be a possible row."""
 
     def __init__(self, survey: Survey, opened: OpenBatch) -> None:
@@ -132,10 +131,12 @@ class CandidateRows(Observer):
                 found[key] = activation.shape
         return found
 
-    def rows(self, plan: Plan, forwards: list[int]) -> tuple[Rows, Tensor]:
+    def rows(self, plan: Plan, forwards: list[int]) -> tuple[Activations, Tensor]:
         """The plan's rows, and an excerpt of the output."""
-        survey, rows = self._survey, Rows()
-        keys = {turn: key for key, turn in turns_of(survey.returned, plan.output.module).items()}
+        survey, rows = self._survey, Activations()
+        keys = {
+            turn: key for key, turn in places_of_calls(survey.returned, plan.output.module).items()
+        }
         for row in plan.hidden:
             if row.layout is None:
                 rows[row.name] = row.problem
@@ -143,10 +144,10 @@ class CandidateRows(Observer):
             read = self._by_example
             if row.layout.by_position:
                 read = read | self._by_position
-            parts = [keys[row.turn.moved(forward - forwards[0])] for forward in forwards]
+            parts = [keys[row.place.moved(forward - forwards[0])] for forward in forwards]
             rows[row.name] = _all_or_why_not([read.get(key, _MISSING) for key in parts])
         call, result = survey.tracer.calls[plan.output.key].call, survey.outputs[plan.output.key]
-        if plan.output.is_a_row:
+        if plan.output.is_read_as_returned:
             rows[OUTPUT] = [_read_output(self._opened, call, result, plan.output)]
         return rows, _excerpt(result, plan.output.layout)
 
@@ -161,7 +162,7 @@ class Forward:
     node: Node | None = None
 
 
-class PlannedRows(Observer):
+class ChosenLayers(Observer):
     """Reads a plan's rows in every forward pass: which one is scored shows only afterwards."""
 
     def __init__(
@@ -171,8 +172,8 @@ class PlannedRows(Observer):
         self._rows_in_parts = 0
         self.forwards = [Forward()]
         self._plan, self._opened, self._tracer = plan, opened, tracer
-        self._layouts = {row.turn.call: row.layout for row in plan.hidden if row.layout}
-        self._planned = {plan.output.forward, *(row.turn.forward for row in plan.hidden)}
+        self._layouts = {row.place.call: row.layout for row in plan.hidden if row.layout}
+        self._planned = {plan.output.forward, *(row.place.forward for row in plan.hidden)}
         self._last_planned = max(self._planned)
         self._counts: Counter[str] = Counter()
 
@@ -192,7 +193,7 @@ class PlannedRows(Observer):
         plan, forward, layout = self._plan, self.forwards[-1], self._plan.output.layout
         if self._with_excerpts:
             forward.excerpt = _excerpt(result, layout)
-        if plan.output.is_a_row:
+        if plan.output.is_read_as_returned:
             forward.output = _read_output(self._opened, call, result, plan.output)
         if self._tracer is not None and plan.task.source == "output":
             tensor = self._opened.reader.batch_first(result, layout)
@@ -218,16 +219,16 @@ class PlannedRows(Observer):
         if self._tracer is not None and node is not None:
             self._tracer.recorder.values.release(node)
 
-    def rows(self, forwards: list[int]) -> Rows:
-        plan, rows = self._plan, Rows()
+    def rows(self, forwards: list[int]) -> Activations:
+        plan, rows = self._plan, Activations()
         for row in plan.hidden:
-            turns = [row.turn.moved(forward - plan.output.forward) for forward in forwards]
+            turns = [row.place.moved(forward - plan.output.forward) for forward in forwards]
             parts = [
                 self.forwards[turn.forward].rows.get(turn.call, _MISSING)
                 for turn in turns
                 if 0 <= turn.forward < len(self.forwards)
             ]
             rows[row.name] = row.problem or _all_or_why_not(parts or [_MISSING])
-        if plan.output.is_a_row:
+        if plan.output.is_read_as_returned:
             rows[OUTPUT] = _all_or_why_not([self.forwards[i].output or _MISSING for i in forwards])
         return rows

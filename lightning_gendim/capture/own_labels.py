@@ -14,7 +14,7 @@ def why_not_its_own(samples: Samples) -> str:
     if samples.loss != "cross_entropy" or BATCH_CLASSES not in samples.columns:
         return ""
     labels, totals = samples[BATCH_CLASSES], samples.totals
-    labels, width = labels[labels >= 0], samples.rows[OUTPUT].width
+    labels, width = labels[labels >= 0], samples.layers[OUTPUT].width
     if not len(labels) or not width:
         return ""
     return why_not_logits(labels, width, totals.mistakes / max(totals.pairs, 1))

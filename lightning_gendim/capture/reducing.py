@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import at_least_float32, rounding_of
-from lightning_gendim.capture.maps import coarsened, is_a_large_map
 from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.pixels import Points
-from lightning_gendim.capture.sampling import Indices, Picks
+from lightning_gendim.capture.sampling import HostIndices, Indices
+from lightning_gendim.capture.sketch import coarsened, is_a_large_map
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.tracing.hooks import Call
 
@@ -31,7 +31,7 @@ class Activation:
     values: Tensor
     shape: tuple[int, ...]
     """Of the result itself, with the batch first."""
-    rows: Picks | None
+    rows: HostIndices | None
     """The rows that were copied; None for all."""
     width: int
     rounding: float
@@ -44,7 +44,7 @@ class Activation:
 
 
 @dataclass(frozen=True)
-class Places:
+class SampleLocations:
     """Samples of one batch: rows of its output, in order, and with a grid a place in each."""
 
     rows: Indices
@@ -54,10 +54,10 @@ class Places:
     points: Indices | None = None
     """For pixels, which of the row's `Points` lies there."""
 
-    def only(self, chosen: Indices, first_row: int = 0) -> "Places":
+    def only(self, chosen: Indices, first_row: int = 0) -> "SampleLocations":
         if self.cells is None or self.points is None:
-            return Places(self.rows[chosen] - first_row)
-        return Places(
+            return SampleLocations(self.rows[chosen] - first_row)
+        return SampleLocations(
             self.rows[chosen] - first_row, self.grid, self.cells[chosen], self.points[chosen]
         )
 
@@ -67,7 +67,7 @@ class ActivationReader:
 
     def __init__(
         self,
-        rows_for: Callable[[Tensor], Picks | None],
+        rows_for: Callable[[Tensor], HostIndices | None],
         is_single: bool,
         sketcher: Callable[[Tensor], Tensor],
         points: Points,
@@ -115,7 +115,7 @@ class ActivationReader:
         cells = self._points.cells(len(maps), maps.shape[2:], maps.device)
         return maps.flatten(2).gather(2, cells[:, None].expand(-1, maps.shape[1], -1)).mT
 
-    def _flattened(self, tensor: Tensor, rows: Picks | None) -> tuple[Tensor, Tensor | None]:
+    def _flattened(self, tensor: Tensor, rows: HostIndices | None) -> tuple[Tensor, Tensor | None]:
         """The sketched vectors, and the coarse ones of a large map."""
         # Whichever order makes the smaller temporary.
         if rows is not None and 2 * len(rows) < len(tensor):
@@ -134,7 +134,7 @@ class ActivationReader:
         return activation.shape[int(layout.batch_axis != activation.layout.batch_axis)]
 
     def vectors(
-        self, activation: Activation, layout: Layout, places: Places, sequence_first: bool
+        self, activation: Activation, layout: Layout, places: SampleLocations, sequence_first: bool
     ) -> tuple[Tensor, bool]:
         """The vectors at `places`, and whether tokens were pooled without a mask."""
         values, rows, unmasked = activation.values, places.rows, False
@@ -149,10 +149,10 @@ class ActivationReader:
         elif layout.folded:
             values = values.movedim(0, layout.batch_axis).flatten(0, 1)
         if values.ndim == 2:
-            values = Picks(rows).of(values)
+            values = HostIndices(rows).of(values)
         elif layout.by_position:
-            columns = Picks(_columns(places, layout, values.shape[1]))
-            values = values[Picks(rows).on(values.device), columns.on(values.device)]
+            columns = HostIndices(_columns(places, layout, values.shape[1]))
+            values = values[HostIndices(rows).on(values.device), columns.on(values.device)]
         else:
             mask = activation.mask
             if mask is None:
@@ -163,7 +163,7 @@ class ActivationReader:
 
     def _means_over_graphs(self, nodes: Tensor, least_graphs: int) -> Tensor:
         if self._graph_of is None or len(self._graph_of) != len(nodes):
-            raise UnmeasurableError("its rows are not the batch's nodes")
+            raise Failure("its rows are not the batch's nodes")
         # No graph is empty, so there are at most as many as nodes; counting would wait.
         index, size = self._graph_of.to(nodes.device, torch.long), max(len(nodes), least_graphs)
         nodes = nodes.to(at_least_float32(nodes.dtype))
@@ -180,18 +180,18 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, math.prod(tensor.shape[1:]))
 
 
-def _copy(tensor: Tensor, rows: Picks | None) -> Tensor:
+def _copy(tensor: Tensor, rows: HostIndices | None) -> Tensor:
     if rows is None:
         return tensor.clone(memory_format=torch.contiguous_format)
     return rows.of(tensor)
 
 
-def _columns(places: Places, layout: Layout, length: int) -> Indices:
+def _columns(places: SampleLocations, layout: Layout, length: int) -> Indices:
     assert places.cells is not None and places.points is not None
     if layout.token_axis is None:
         return places.points
     if layout.token_axis == 1 and length != places.grid[0]:
-        raise UnmeasurableError("its tokens are not the output's; leave it out of `layers`")
+        raise Failure("its tokens are not the output's; leave it out of `layers`")
     return places.cells * length // places.grid[0]
 
 
@@ -201,16 +201,16 @@ def _pooled(
     """One vector for each of `rows`, which may repeat."""
     distinct, first, repeated = np.unique(rows, return_index=True, return_inverse=True)
     if len(distinct) < len(tokens):
-        tokens = Picks(distinct).of(tokens)
+        tokens = HostIndices(distinct).of(tokens)
     tokens = tokens.to(at_least_float32(tokens.dtype))
     if mask is None:
         real = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
     else:
-        real = Picks(mask_rows[first]).of(mask).to(tokens.device)
+        real = HostIndices(mask_rows[first]).of(mask).to(tokens.device)
     if layout.reduce == "first":
         real = real & (real.cumsum(dim=1) == 1)
     elif layout.reduce == "last":
         real = real & (real.cumsum(dim=1) == real.sum(dim=1, keepdim=True))
     # `where`, not a product: padded positions may hold NaN.
     total = torch.where(real[:, :, None], tokens, 0).sum(dim=1)
-    return Picks(repeated).of(total / real.sum(dim=1, keepdim=True).clamp(min=1))
+    return HostIndices(repeated).of(total / real.sum(dim=1, keepdim=True).clamp(min=1))

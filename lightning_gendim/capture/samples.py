@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.structures import Path
+from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.capture.example_log import ExampleLog
 from lightning_gendim.capture.sampling import EXAMPLE_BITS, Indices
 from lightning_gendim.capture.totals import Totals
@@ -27,7 +27,7 @@ def coarse(row: str) -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
-class RowInfo:
+class LayerInfo:
     """What is known about a row beside its vectors."""
 
     width: int = 0
@@ -47,7 +47,7 @@ class Samples:
     keys: Indices
     """Of the kept samples, slot by slot."""
     columns: dict[object, Tensor]
-    rows: dict[str, RowInfo]
+    layers: dict[str, LayerInfo]
     loss: str = "none"
     totals: Totals = field(default_factory=Totals)
     loss_clip: float | None = None
@@ -65,7 +65,7 @@ class Samples:
     other_task: str = ""
     """Why the labels turned out not to be the model's own, so that only the probes use them."""
     fingerprints: ExampleLog | None = None
-    input_paths: tuple[Path, ...] = ()
+    input_paths: tuple[KeyPath, ...] = ()
     """The batch's tensors that those fingerprints are of."""
     decisions: ExampleLog | None = None
     has_inputs: bool = False
@@ -115,15 +115,15 @@ class Samples:
         return self.is_scored and self.loss != DECISIONS and self.totals.labelled > 0
 
     @property
-    def captured_rows(self) -> list[str]:
-        return [name for name, info in self.rows.items() if not info.problem]
+    def captured_layers(self) -> list[str]:
+        return [name for name, info in self.layers.items() if not info.problem]
 
     @property
     def input_column(self) -> object | None:
         """The input, or for token ids and the like the first row, which is nearest to it."""
         if self.has_inputs:
             return INPUTS
-        return next(iter(self.captured_rows[:-1]), None)
+        return next(iter(self.captured_layers[:-1]), None)
 
     def labelled_mean_loss(self) -> float:
         return self.totals.loss / self.totals.weight

@@ -1,6 +1,7 @@
 """A uniform sample of bounded size: the samples whose positions have the smallest hashes."""
 
 import functools
+import mmap
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +9,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import storage_address
-from lightning_gendim.capture.columns import new_column
 
 Indices = npt.NDArray[np.int64]
 _HOST = torch.device("cpu")
@@ -63,7 +63,7 @@ class Numbering:
         return np.arange(start, stop, self.ranks, dtype=np.int64)
 
 
-class Picks:
+class HostIndices:
     """Indices that are decided on the host, and copied to a device once."""
 
     def __init__(self, indices: Indices) -> None:
@@ -122,12 +122,24 @@ class Reservoir:
     def drop(self, column: object) -> None:
         self.columns.pop(column, None)
 
-    def write(self, column: object, slots: Picks, values: Tensor) -> None:
+    def write(self, column: object, slots: HostIndices, values: Tensor) -> None:
         if column not in self.columns:
             self.columns[column] = new_column(values, self.capacity)
         stored = self.columns[column]
         if stored.shape[1:] != values.shape[1:]:
-            raise UnmeasurableError("its size differs between batches")
+            raise Failure("its size differs between batches")
         # Copying unwraps a tensor that was made under `torch.func.functionalize`.
         values = values.to(stored, copy=not storage_address(values))
         stored[slots.on(stored.device)] = values
+
+
+_LARGE_BYTES = 2**22
+
+
+def new_column(like: Tensor, capacity: int) -> Tensor:
+    shape = torch.Size([capacity, *like.shape[1:]])
+    size = shape.numel() * like.element_size()
+    if not like.is_cpu or size < _LARGE_BYTES:
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=like.dtype).view(shape)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gendim.display import layout
+from lightning_gendim.display import custom_scalars
 from lightning_gendim.display.scalars import Keys
 from lightning_gendim.display.tables import as_markdown
 from lightning_gendim.results.quantities import CLASS_QUANTITIES
@@ -24,7 +24,7 @@ class Board:
         """Each writer comes with what its logger puts before the scalars' keys."""
         self.drawing_seconds = 0.0
         self._writers, self._prefix = writers, prefix
-        self._layout: layout.Layout = {}
+        self._layout: custom_scalars.Layout = {}
         self._undrawn: dict[Keys, int] = {}
         self._last_drawing_seconds = _ASSUMED_DRAWING_SECONDS
 
@@ -37,7 +37,7 @@ class Board:
             writer.add_text(key("report"), as_markdown(report), step)
             for tag, values in _class_histograms(report, key):
                 writer.add_histogram(tag, np.array(values), step)
-        extended = {**self._layout, **layout.layout_for(report, self._prefix)}
+        extended = {**self._layout, **custom_scalars.layout_for(report, self._prefix)}
         if extended != self._layout:
             self._layout = extended
             self.publish_layout()
@@ -46,7 +46,7 @@ class Board:
         if not self._layout:
             return
         for writer, added in self._writers:
-            layout.publish(writer, layout.prefixed(self._layout, added))
+            custom_scalars.publish(writer, custom_scalars.prefixed(self._layout, added))
 
     def can_afford_figures(self, monitor_seconds: float) -> bool:
         return (

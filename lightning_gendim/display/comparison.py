@@ -24,7 +24,7 @@ _SHARE_DELTA = (
 
 
 @dataclass(frozen=True)
-class Standing:
+class RankedRun:
     """One line of the comparison. All but the findings are of the best epoch."""
 
     run: str
@@ -41,7 +41,7 @@ class Standing:
     findings: list[str]
 
     @classmethod
-    def of(cls, name: str, run: Run, findings: Sequence[Finding]) -> "Standing":
+    def of(cls, name: str, run: Run, findings: Sequence[Finding]) -> "RankedRun":
         series = series_of(run.reports)[0]
         best = best_report(series) or series[-1]
         measured = recent_layers([r for r in series if r.step <= best.step]) or best
@@ -86,19 +86,19 @@ def _share(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 
 
-def standings(runs: Sequence[Run]) -> list[Standing]:
+def ranked_runs(runs: Sequence[Run]) -> list[RankedRun]:
     """Best first."""
     named = zip(run_names([run.source for run in runs]), runs, strict=True)
-    found = [Standing.of(name, run, diagnose(run.reports)) for name, run in named]
+    found = [RankedRun.of(name, run, diagnose(run.reports)) for name, run in named]
     return sorted(found, key=lambda standing: standing.order)
 
 
-def differing(ranked: Sequence[Standing]) -> list[str]:
+def differing(ranked: Sequence[RankedRun]) -> list[str]:
     keys = dict.fromkeys(key for standing in ranked for key in standing.hyperparameters)
     return [key for key in keys if len({s.hyperparameters.get(key) for s in ranked}) > 1]
 
 
-def comparison_text(ranked: Sequence[Standing]) -> str:
+def comparison_text(ranked: Sequence[RankedRun]) -> str:
     keys, rows = differing(ranked), []
     for standing in ranked:
         settings = (standing.hyperparameters.get(key, "-") for key in keys)
@@ -111,7 +111,7 @@ def comparison_text(ranked: Sequence[Standing]) -> str:
     return "\n".join(lines)
 
 
-def comparison_records(ranked: Sequence[Standing]) -> list[dict[str, Any]]:
+def comparison_records(ranked: Sequence[RankedRun]) -> list[dict[str, Any]]:
     keys = differing(ranked)
     return [
         {"rank": rank, **vars(s), "hyperparameters": {k: s.hyperparameters.get(k) for k in keys}}
@@ -119,9 +119,9 @@ def comparison_records(ranked: Sequence[Standing]) -> list[dict[str, Any]]:
     ]
 
 
-def comparison_csv(ranked: Sequence[Standing]) -> str:
+def comparison_csv(ranked: Sequence[RankedRun]) -> str:
     """The hyperparameters come last, so that the other columns keep their places."""
-    names = ["rank", *(f.name for f in fields(Standing) if f.name != "hyperparameters")]
+    names = ["rank", *(f.name for f in fields(RankedRun) if f.name != "hyperparameters")]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*names, *(f"hyperparameters.{key}" for key in differing(ranked))])

@@ -12,7 +12,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from lightning_gendim.display.naming import Shown, short_names, shown
+from lightning_gendim.display.names import Shown, short_names, shown
 from lightning_gendim.display.tables import headline, marks, number, title
 from lightning_gendim.findings.finding import moment
 from lightning_gendim.findings.verdict import best_report, useful_probe_layer, verdict

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from lightning_gendim.display.naming import Shown, clipped, common_prefix, short_names, shown
+from lightning_gendim.display.names import Shown, clipped, common_prefix, short_names, shown
 from lightning_gendim.display.summary import TEXT_WIDTH, wrapped
 from lightning_gendim.findings.verdict import layer_line, leak_caveat, useful_probe_layer
 from lightning_gendim.results import quantities

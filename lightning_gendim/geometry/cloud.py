@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.precision import rounding_of, to_float64
-from lightning_gendim.geometry.distances import row_blocks, self_distances
-from lightning_gendim.geometry.neighbors import nearest
+from lightning_gendim.geometry.distances import nearest, row_blocks, self_distances
 
 _SAME_POINT = 1e-3  # of the median distance to the K-th neighbour
 _HANDFUL = 8
@@ -100,7 +99,7 @@ def _across_examples(
     """Positions of one example are alike, and as neighbours would hide how the examples differ."""
     others = len(distinct) - int(examples[distinct].bincount().max())
     if others < 2:
-        raise UnmeasurableError("its distinct samples come from too few examples")
+        raise Failure("its distinct samples come from too few examples")
     radii, indices = nearest(distances, min(neighbors, others), distinct, examples)
     scale = float(radii[:, -1].median())
     return Cloud(points, distances, distinct, to_float64(radii), indices, scale, examples)

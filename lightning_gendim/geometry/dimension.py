@@ -1,6 +1,7 @@
 """Estimators of intrinsic dimension. The torch ones share the cloud's neighbour search."""
 
 import copy
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.isolation import private_randomness
 from lightning_gendim._support.precision import to_float64
 from lightning_gendim.geometry.cloud import Cloud
@@ -96,7 +97,7 @@ def _fit_foreign(cloud: Cloud, estimator: DimensionEstimator) -> float:
         fitted.fit(array)
     value = float(np.mean(fitted.dimension_))
     if not 0 < value < _LARGEST_CREDIBLE:
-        raise UnmeasurableError(
+        raise Failure(
             f"the estimator {type(estimator).__name__} gave no value: it returned {value:.3g}"
         )
     return value
@@ -109,7 +110,7 @@ def estimate_dimension(
     if cloud.collapsed:
         return 0.0
     if len(cloud.distinct) < MIN_DISTINCT_POINTS:
-        raise UnmeasurableError(
+        raise Failure(
             f"only {len(cloud.distinct)} distinct points, and {MIN_DISTINCT_POINTS} are needed"
         )
     if isinstance(method, str) and method not in ESTIMATORS:
@@ -121,7 +122,29 @@ def estimate_dimension(
     else:
         value = _fit_foreign(cloud, method)
     if not (math.isfinite(value) and 0 < value < _LARGEST_CREDIBLE):
-        raise UnmeasurableError(
+        raise Failure(
             "the estimator has no credible value: some point's neighbours are equidistant"
         )
     return value
+
+
+_LARGEST_SIDE = 512
+
+
+def effective_rank(vectors: Tensor) -> float:
+    """The exponential of the entropy of the normalized singular values, without centring.
+
+    Of vectors wider than 512, the first 512 are used.
+
+    >>> round(effective_rank(torch.eye(8)[:3]), 6), effective_rank(torch.zeros(4, 2))
+    (3.0, 0.0)
+    """
+    if vectors.shape[1] > _LARGEST_SIDE:
+        vectors = vectors[:_LARGEST_SIDE].T
+    largest = float(torch.stack(vectors.aminmax()).abs().max())
+    if largest == 0:
+        return 0.0
+    blocks = (to_float64(vectors[part]) / largest for part in row_blocks(*vectors.shape))
+    squares = torch.linalg.eigvalsh(functools.reduce(torch.add, (x.T @ x for x in blocks)))
+    singular = squares[squares > 1e-14 * squares[-1]].sqrt()
+    return float(torch.special.entr(singular / singular.sum()).sum().exp())

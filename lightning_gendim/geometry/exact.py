@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.geometry.prices import column_prices
 
 _Array = npt.NDArray[Any]
@@ -65,14 +65,14 @@ def _simplex(cost: _Array) -> float:
 
     mass, unit = math.lcm(*cost.shape), float(cost.max())
     if not math.isfinite(unit):
-        raise UnmeasurableError("the distances overflow float64; scale the points down")
+        raise Failure("the distances overflow float64; scale the points down")
     rows, columns = (np.full(side, mass / side) for side in cost.shape)
     while unit > 0:
         # The simplex has absolute tolerances, so it gets costs of order one.
         scaled = np.ascontiguousarray(np.minimum(cost, unit) / unit)
         total, log = ot.emd2(rows, columns, scaled, numItermax=10**9, log=True, return_matrix=True)
         if log["warning"]:
-            raise UnmeasurableError(f"the exact solver failed: {log['warning']}")
+            raise Failure(f"the exact solver failed: {log['warning']}")
         if total > 0.25:
             return float(total / mass * unit)
         # No optimal plan uses a pair that costs more than a whole plan, so those can be capped.

@@ -5,12 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import to_float64
 from lightning_gendim.geometry.cloud import Cloud
-from lightning_gendim.geometry.distances import row_blocks
-from lightning_gendim.geometry.neighbors import nearest
+from lightning_gendim.geometry.distances import nearest, row_blocks
 
 
 def label_noise(
@@ -23,7 +22,7 @@ def label_noise(
     """
     members = torch.nonzero(labelled.to(cloud.distances.device))[:, 0]
     if len(members) < 2:
-        raise UnmeasurableError("fewer than two kept samples have a label")
+        raise Failure("fewer than two kept samples have a label")
     if len(members) == len(labels) and not cloud.repeats:
         partners = cloud.neighbor_indices[:, 0]
     else:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
+from lightning_gendim._support.faults import Failure, explain
 from lightning_gendim.geometry.distances import FLOAT32_ERROR
 from lightning_gendim.geometry.exact import exact_solutions
 from lightning_gendim.geometry.sinkhorn import TOLERANCE, sinkhorn_brackets
@@ -155,7 +155,7 @@ class TransportQueue:
             self.solve_waiting()
         outcome = self._outcomes[number]
         if isinstance(outcome, Failure):
-            raise UnmeasurableError(outcome.reason)
+            raise Failure(outcome.reason)
         assert outcome is not None
         return outcome
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.tracing.graph import Node, Weight
 
@@ -34,8 +34,8 @@ def through_input(node: Node, gain: Gain) -> Step:
     return Step(((first, gain),))
 
 
-def unbounded(node: Node, why: str) -> UnmeasurableError:
-    return UnmeasurableError(f"`{node.op}` {why}")
+def unbounded(node: Node, why: str) -> Failure:
+    return Failure(f"`{node.op}` {why}")
 
 
 def weight_of(node: Node, value: Any) -> Tensor:

@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.faults import Failure, explain
 from lightning_gendim._support.precision import rounding_of
 from lightning_gendim.lipschitz.arguments import check_arguments
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.lipschitz.rules import RULES
 from lightning_gendim.lipschitz.step import Gain, Step, unbounded
-from lightning_gendim.lipschitz.tails import Spectral
 from lightning_gendim.lipschitz.weighted_rules import can_fold, folded_batch_norm
 from lightning_gendim.tracing.graph import ATTENTION, UNTRACED, Graph, Node
 from lightning_gendim.tracing.operations import LINKS, NORMALIZERS, names
@@ -17,6 +18,50 @@ from lightning_gendim.tracing.operations import LINKS, NORMALIZERS, names
 _ATTENTION = names(f"{ATTENTION} scaled_dot_product_attention multi_head_attention_forward")
 _RECURRENT = names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell")
 NO_ATTENTION_CONSTANT = "attention has no finite Lipschitz constant"
+
+
+@dataclass(frozen=True)
+class Spectral:
+    """A layer's constant, or the reason why it has none."""
+
+    value: float | None
+    reason: str = ""
+    normalizer: str | None = None
+    """An operation in the tail, such as `layer_norm`, that makes the constant say nothing."""
+    link_rounding: float = 0.0
+    """Of the probabilities that the output's logits may have been read back from; 0 if none."""
+
+
+@dataclass(frozen=True)
+class Tail:
+    """What is known about the map from one row to the output, before any sample is compared."""
+
+    spectral: Spectral
+    caveat: str = ""
+    """Why any constant of this row is a heuristic."""
+    aliases_output: bool = False
+    jacobian: float | str = "the monitor's own forward pass did not run"
+    """The estimate, or the reason why there is none."""
+
+    def merged(self, other: "Tail") -> "Tail":
+        """Ranks can differ in their BatchNorm statistics, and do in their Jacobians' samples."""
+        spectral = max(self.spectral, other.spectral, key=lambda s: (s.value is None, s.value))
+        jacobians = [x for x in (self.jacobian, other.jacobian) if isinstance(x, float)]
+        jacobian = max(jacobians, default=self.jacobian)
+        return Tail(spectral, self.caveat, self.aliases_output, jacobian)
+
+
+def automatic_method(tails: dict[str, Tail], measured: Sequence[str]) -> tuple[str, str]:
+    """One method for all rows, so that they can be compared, and the reason for it."""
+    for name in measured:
+        spectral = tails[name].spectral
+        if spectral.value is None:
+            return "empirical", f"{name} has no spectral constant: {spectral.reason}"
+        if spectral.normalizer:
+            return "empirical", (
+                f"the tail of {name} holds `{spectral.normalizer}`, whose constant is huge"
+            )
+    return "spectral", "every tail has a finite product of norms"
 
 
 class SuffixProducts:
@@ -44,7 +89,7 @@ class SuffixProducts:
                 else:
                     constants[node] = math.fsum(terms)
             if not math.isfinite(constants[self._output]):
-                raise UnmeasurableError("the product of norms is not finite")
+                raise Failure("the product of norms is not finite")
         except Exception as error:
             return Spectral(None, explain(error))
         normalizer = next((node.op for node, _ in steps if node.op in NORMALIZERS), None)
@@ -61,11 +106,11 @@ class SuffixProducts:
     def _tail(self, start: Node | None) -> list[tuple[Node, Step]]:
         """The steps from `start` to the output, in order. No norm is computed yet."""
         if self.attention_after(start):
-            raise UnmeasurableError(NO_ATTENTION_CONSTANT)
+            raise Failure(NO_ATTENTION_CONSTANT)
         if start is None or start not in self._upstream:
-            raise UnmeasurableError("the output was not seen to depend on this layer")
+            raise Failure("the output was not seen to depend on this layer")
         if start not in self._cuts:
-            raise UnmeasurableError("the layer is no cut: a path to the output goes around it")
+            raise Failure("the layer is no cut: a path to the output goes around it")
         moving = self._graph.descendants(start)
         self._check_nothing_went_unseen(start, moving)
         needed, steps = {self._output}, []
@@ -89,7 +134,7 @@ class SuffixProducts:
             if node in moving and node.index < self._output.index:
                 raise unbounded(node, "takes values out of torch, where they cannot be followed")
         if any(node.op == UNTRACED and node.index > start.index for node in self._upstream):
-            raise UnmeasurableError(f"the tail uses {UNTRACED}; register constants as buffers")
+            raise Failure(f"the tail uses {UNTRACED}; register constants as buffers")
 
     def _step(self, node: Node, fold: bool) -> Step:
         if node.op in _RECURRENT:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.limits import MIN_SAMPLES, SKETCH_WIDTH
 from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES, Samples
 from lightning_gendim.geometry.cloud import Cloud, make_cloud
@@ -33,16 +33,16 @@ class Classes:
 def class_indices(samples: Samples) -> Tensor:
     """Each kept sample's class, or -1 where it has no label."""
     if not samples.has_labels or samples.loss == "mse":
-        raise UnmeasurableError("it needs class labels")
+        raise Failure("it needs class labels")
     if samples.label_width > SKETCH_WIDTH:
-        raise UnmeasurableError(f"it needs class indices, or at most {SKETCH_WIDTH} one-hot values")
+        raise Failure(f"it needs class indices, or at most {SKETCH_WIDTH} one-hot values")
     labels = samples[LABELS]
     if labels.ndim == 2:
         is_binary = labels.shape[1] == 1
         if not (is_binary or samples.loss == "cross_entropy"):
-            raise UnmeasurableError("a multi-label sample has no single class")
+            raise Failure("a multi-label sample has no single class")
         if not ((labels == 0) | (labels == 1)).all():
-            raise UnmeasurableError("soft labels have no single class")
+            raise Failure("soft labels have no single class")
         if is_binary:
             labels = labels[:, 0].long()
         else:
@@ -109,7 +109,7 @@ def measure_classes(
         try:
             own = make_cloud(points, options.neighbors, rounding, distances, examples)
             dimension = estimate_dimension(own, options.dimension)
-        except UnmeasurableError:
+        except Failure:
             dimension = None
         costs: list[Tensor] = []
         if reference is None and half_size(len(members), examples, options.splits, options.seed):

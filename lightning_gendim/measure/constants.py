@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.geometry.cloud import Cloud
-from lightning_gendim.lipschitz.empirical import empirical_constant
-from lightning_gendim.lipschitz.tails import Tail
-from lightning_gendim.measure.attempts import Attempts
-from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.lipschitz.stretches import empirical_constant
+from lightning_gendim.lipschitz.suffix import Tail
+from lightning_gendim.results.notes import Attempts, Code, Note
 
 REFUTED = "pairs of samples are stretched by more than the product of norms, so it was withdrawn"
 # About no layer, so that a run warns once, however many rows share the faulty tail.
@@ -22,7 +21,7 @@ WITHDRAWAL = Note(
 )
 
 
-def row_constant(
+def layer_constant(
     tail: Tail,
     method: str,
     cloud: Cloud,
@@ -43,7 +42,7 @@ def row_constant(
         if method == "jacobian" and isinstance(tail.jacobian, float):
             return tail.jacobian
         if tail.spectral.value is None:
-            raise UnmeasurableError(f"{tail.spectral.reason}; try lipschitz='empirical'")
+            raise Failure(f"{tail.spectral.reason}; try lipschitz='empirical'")
         return tail.spectral.value
 
     value = attempts.number("lipschitz", compute)

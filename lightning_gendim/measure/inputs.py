@@ -6,16 +6,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import Failure, UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.distances import cross_distances
-from lightning_gendim.lipschitz.tails import Tail
+from lightning_gendim.lipschitz.suffix import Tail
 from lightning_gendim.measure.splits import half_size
 from lightning_gendim.options import Options
 from lightning_gendim.results.records import INPUT
 
 
-class NotFiniteError(UnmeasurableError):
+class NotFiniteError(Failure):
     """A row's vectors hold NaN or inf."""
 
 
@@ -63,12 +63,12 @@ class Inputs:
         """The kept held-out and training inputs."""
         column, train = self.held.input_column, self.train
         if train is None or column not in self.held.columns or column not in train.columns:
-            raise UnmeasurableError("the held-out and training inputs cannot be compared")
+            raise Failure("the held-out and training inputs cannot be compared")
         held, theirs = self.held[column], train[column]
         if held.shape[1] != theirs.shape[1]:
-            raise UnmeasurableError("the held-out and training inputs differ in size")
+            raise Failure("the held-out and training inputs differ in size")
         if not (_is_finite(held) and _is_finite(theirs)):
-            raise UnmeasurableError("the inputs hold NaN or inf")
+            raise Failure("the inputs hold NaN or inf")
         return held, theirs
 
     @cached_property
@@ -77,9 +77,9 @@ class Inputs:
         return cross_distances(*self.input_vectors(), fast=True)
 
     @property
-    def hidden_rows(self) -> list[str]:
+    def hidden_layers(self) -> list[str]:
         """Those that were captured, and are neither the input nor the output."""
-        rows = [name for name in self.held.captured_rows if not self.tails[name].aliases_output]
+        rows = [name for name in self.held.captured_layers if not self.tails[name].aliases_output]
         return [name for name in rows if name != INPUT or not self.options.include_input]
 
     @property
@@ -91,15 +91,15 @@ class Inputs:
 
 def vectors_of(samples: Samples, name: str, where: str = "") -> Tensor:
     """A row's kept vectors. `where` names the data in the error."""
-    check_row(samples, name, where)
+    check_layer(samples, name, where)
     return samples[name]
 
 
-def check_row(samples: Samples, name: str, where: str = "") -> None:
-    if samples.rows[name].problem:
-        raise UnmeasurableError(samples.rows[name].problem)
+def check_layer(samples: Samples, name: str, where: str = "") -> None:
+    if samples.layers[name].problem:
+        raise Failure(samples.layers[name].problem)
     if name not in samples.columns:
-        raise UnmeasurableError("its samples did not arrive")
+        raise Failure("its samples did not arrive")
     if not _is_finite(samples.columns[name][: len(samples)]):
         raise NotFiniteError(f"it holds NaN or inf{where}; check the model, and the data")
 

@@ -8,12 +8,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.capture.sampling import Indices
-from lightning_gendim.geometry.distances import self_distances
-from lightning_gendim.geometry.neighbors import nearest
+from lightning_gendim.geometry.distances import nearest, self_distances
 from lightning_gendim.measure.inputs import Inputs
 from lightning_gendim.results.examples import Search
 
@@ -97,7 +96,7 @@ def near_copies(inputs: Inputs) -> tuple[Search, Tensor]:
     """
     held, train = inputs.input_vectors()
     if min(len(held), len(train)) < MIN_SAMPLES:
-        raise UnmeasurableError("there are too few samples")
+        raise Failure("there are too few samples")
     # Equal inputs are left to the fingerprints, if there are any.
     same = 1e-3 if inputs.held.fingerprints is not None else -1.0
 

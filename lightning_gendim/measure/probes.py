@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson
 from lightning_gendim.capture.samples import BATCH_CLASSES, Samples, coarse
 from lightning_gendim.geometry.heads import Head, fit_head
 from lightning_gendim.measure.classes import class_indices
-from lightning_gendim.measure.inputs import check_row
+from lightning_gendim.measure.inputs import check_layer
 
 _ENOUGH_FOR_A_CLASS, _MANY_CLASSES = 20, 10
 
@@ -24,14 +24,14 @@ def probe_labels(samples: Samples) -> Tensor | None:
     """Each kept sample's class or -1: as the step scored it, else as the batch held it."""
     try:
         return class_indices(samples).cpu()
-    except UnmeasurableError:
+    except Failure:
         if BATCH_CLASSES not in samples.columns:
             return None
         return samples[BATCH_CLASSES].cpu()
 
 
 def probe_column(samples: Samples, name: str, where: str = "") -> object:
-    check_row(samples, name, where)
+    check_layer(samples, name, where)
     if coarse(name) in samples.columns:
         return coarse(name)
     return name
@@ -65,11 +65,11 @@ class ProbeSplit:
         examples = _examples(samples, members)
         count, classes = len(examples.unique()), len(labels[members].unique())
         if count < MIN_SAMPLES:
-            raise UnmeasurableError(f"only {count} kept examples have a class")
+            raise Failure(f"only {count} kept examples have a class")
         if classes == 1:
-            raise UnmeasurableError("all kept samples have the same class")
+            raise Failure("all kept samples have the same class")
         if classes == len(members):
-            raise UnmeasurableError("no two kept samples share a label; name others with `targets`")
+            raise Failure("no two kept samples share a label; name others with `targets`")
         is_fitted = examples < count // 2
         return cls(samples, labels, members[is_fitted], members[~is_fitted])
 
@@ -89,8 +89,8 @@ class ProbeSplit:
 
     def probe(self, name: str, delta: float, rows: int) -> ProbeResult:
         """`delta` is shared among `rows`, so that the certificate holds for whichever is best."""
-        if self.samples.rows[name].sees_labels:
-            raise UnmeasurableError("the labels go into this layer")
+        if self.samples.layers[name].sees_labels:
+            raise Failure("the labels go into this layer")
         samples, column = self.samples, probe_column(self.samples, name)
         head = fit_head(samples.take(column, self.fitted), self.labels[self.fitted])
         wrong = head.predict(samples.take(column, self.judged)).cpu() != self.labels[self.judged]
@@ -105,11 +105,11 @@ def probe_gap(probe: ProbeResult, train: Samples, name: str) -> float:
     """The head has seen neither side, so a gap is the layer's own memory of its training data."""
     labels = probe_labels(train)
     if labels is None or not (labels >= 0).any():
-        raise UnmeasurableError("the training subset has no class labels")
+        raise Failure("the training subset has no class labels")
     members = torch.nonzero(labels >= 0)[:, 0]
     vectors = train.take(probe_column(train, name, " on the training subset"), members)
     if vectors.shape[1] != len(probe.head.centre):
-        raise UnmeasurableError("the layer has another size on the training subset")
+        raise Failure("the layer has another size on the training subset")
     wrong = probe.head.predict(vectors).cpu() != labels[members]
     return probe.error - float(_rates_by_example(wrong, _examples(train, members)).mean())
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.geometry.transport import Ticket, Transport
-from lightning_gendim.measure.attempts import finite
+from lightning_gendim.results.notes import finite
 
 
 def half_size(count: int, examples: Tensor | None, splits: int, seed: int) -> int:
@@ -25,7 +25,7 @@ def half_members(
     """The two halves of each split. No example has samples in both."""
     m = half_size(count, examples, splits, seed)
     if m == 0:
-        raise UnmeasurableError("one example cannot be split in two")
+        raise Failure("one example cannot be split in two")
     for split in range(splits):
         first, second = _split(count, examples, split, seed)
         yield first[:m], second[:m]

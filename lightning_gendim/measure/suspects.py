@@ -9,10 +9,9 @@ from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.capture.example_log import LABEL, MARGIN, PREDICTED, ExampleLog
 from lightning_gendim.capture.sampling import Indices, position_keys
 from lightning_gendim.measure import leaks
-from lightning_gendim.measure.attempts import Attempts
 from lightning_gendim.measure.inputs import Inputs
 from lightning_gendim.results.examples import Decisions, Overlap, Search, Suspect
-from lightning_gendim.results.notes import Code
+from lightning_gendim.results.notes import Attempts, Code
 from lightning_gendim.results.records import ReportData
 
 _MOST_SUSPECTS = 100

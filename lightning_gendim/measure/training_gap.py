@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.geometry.transport import TransportQueue
@@ -54,7 +54,7 @@ class TrainingComparison:
         def read() -> float:
             baseline = sum(weight * floor.result().value for weight, _, floor in parts)
             if baseline == 0:
-                raise UnmeasurableError("too few distinct samples for a baseline")
+                raise Failure("too few distinct samples for a baseline")
             return sum(weight * moved.result().value for weight, moved, _ in parts) / baseline
 
         return read
@@ -86,5 +86,5 @@ class TrainingComparison:
             unseen -= share * (held.losses[label] - train.losses[label])
             parts.append((share * loss_slope * stretch, self.queue.add(cost, small=True)))
         if not parts:
-            raise UnmeasurableError("the training subset has none of the held-out classes")
+            raise Failure("the training subset has none of the held-out classes")
         return lambda: abs(unseen) + sum(factor * w1.result().value for factor, w1 in parts)

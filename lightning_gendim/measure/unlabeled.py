@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import Failure, UnmeasurableError, explain
+from lightning_gendim._support.faults import Failure, explain
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
@@ -24,7 +24,7 @@ _FEWEST_SAMPLES = 32
 
 
 @dataclass(frozen=True)
-class SetInRow:
+class SetInLayer:
     """What one row shows of one set. Only the last hidden row has an estimate."""
 
     shift: float | Failure
@@ -42,7 +42,7 @@ def usable_sets(inputs: Inputs) -> dict[str, Samples | Failure]:
 
 def queue_sets(
     inputs: Inputs, row: str, cloud: Cloud, queue: TransportQueue
-) -> dict[str, Callable[[], SetInRow]]:
+) -> dict[str, Callable[[], SetInLayer]]:
     """For each set, the way to read its results once its transport is solved."""
     sets = usable_sets(inputs).items()
     return {
@@ -52,7 +52,7 @@ def queue_sets(
 
 def _queue(
     inputs: Inputs, row: str, cloud: Cloud, queue: TransportQueue, new: Samples
-) -> Callable[[], SetInRow]:
+) -> Callable[[], SetInLayer]:
     estimate: Estimate | Failure | None = None
     try:
         if row == _last_hidden_row(inputs):
@@ -63,45 +63,45 @@ def _queue(
         theirs = _vectors(inputs.held, new, row)
         shift = TrainingComparison(cloud, theirs, queue, inputs.held.groups).shift()
     except Exception as error:
-        failed = SetInRow(Failure(explain(error)), estimate)
+        failed = SetInLayer(Failure(explain(error)), estimate)
         return lambda: failed
 
-    def read() -> SetInRow:
+    def read() -> SetInLayer:
         try:
-            return SetInRow(shift(), estimate)
-        except UnmeasurableError as error:
-            return SetInRow(Failure(str(error)), estimate)
+            return SetInLayer(shift(), estimate)
+        except Failure as error:
+            return SetInLayer(Failure(str(error)), estimate)
 
     return read
 
 
 def _last_hidden_row(inputs: Inputs) -> str:
-    return [OUTPUT, *inputs.hidden_rows][-1]
+    return [OUTPUT, *inputs.hidden_layers][-1]
 
 
 def _vectors(held: Samples, new: Samples, row: str) -> Tensor:
     vectors = vectors_of(new, row, " on this set")
-    if new.rows[row].width != held.rows[row].width:
-        raise UnmeasurableError("the layer has another size on this set; pool it with `reduce`")
+    if new.layers[row].width != held.layers[row].width:
+        raise Failure("the layer has another size on this set; pool it with `reduce`")
     return vectors
 
 
 def _estimate(held: Samples, new: Samples, row: str) -> Estimate:
     if held.has_positions or not held.has_labels or held.loss == "mse":
-        raise UnmeasurableError("it needs a classifier with one held-out label for each example")
-    if held.rows[OUTPUT].width > SKETCH_WIDTH:
-        raise UnmeasurableError(f"it is for classifiers of up to {SKETCH_WIDTH} classes")
+        raise Failure("it needs a classifier with one held-out label for each example")
+    if held.layers[OUTPUT].width > SKETCH_WIDTH:
+        raise Failure(f"it is for classifiers of up to {SKETCH_WIDTH} classes")
     labels = class_indices(held).cpu()
     known = torch.nonzero(labels >= 0)[:, 0]
     if len(known) < _FEWEST_SAMPLES or len(labels[known].unique()) < 2:
-        raise UnmeasurableError(f"it needs {_FEWEST_SAMPLES} held-out samples, of several classes")
+        raise Failure(f"it needs {_FEWEST_SAMPLES} held-out samples, of several classes")
     ours = Classified(vectors_of(held, row)[known], class_logits(vectors_of(held, OUTPUT))[known])
     theirs = Classified(_vectors(held, new, row), class_logits(_vectors(held, new, OUTPUT)))
     return estimate_error(ours, labels[known], held.totals.mistakes / held.totals.pairs, theirs)
 
 
 def unlabeled_result(
-    name: str, samples: Samples | Failure, by_row: Mapping[str, SetInRow | None]
+    name: str, samples: Samples | Failure, by_row: Mapping[str, SetInLayer | None]
 ) -> UnlabeledResult:
     if isinstance(samples, Failure):
         return UnlabeledResult(name, notes=(f"not measured: {samples.reason}",))

@@ -1,15 +1,19 @@
 """A row's W1: between halves of the kept samples, or to the reference data."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from statistics import fmean
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.precision import to_float64
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import cross_distances, paired_distances
-from lightning_gendim.geometry.samples_loss import loss_between
 from lightning_gendim.geometry.transport import Transport, TransportQueue
 from lightning_gendim.measure.inputs import Inputs, vectors_of
 from lightning_gendim.measure.splits import block, half_members, mean_transport
@@ -47,3 +51,24 @@ def _plan_cost(held: Samples, name: str, first: Tensor, second: Tensor, columns:
     """From the stored vectors, so that a waiting problem keeps no copy of them."""
     stored, order = held.columns[name], held.order
     return float(paired_distances(stored, order[first], stored, order[second[columns]]).mean())
+
+
+def loss_between(loss: Any, first: Tensor, second: Tensor) -> float:
+    loss = copy.copy(loss)
+    loss.potentials = False
+    if loss.backend == "auto":  # above 5,000 points a side it would need KeOps
+        loss.backend = "tensorized"
+    with torch.no_grad():  # geomloss leaves grad mode switched on
+        value = float(loss(to_float64(first), to_float64(second)))
+    if not 0 <= value < torch.inf:
+        raise Failure(f"the SamplesLoss returned {value:.3g}")
+    return value
+
+
+def standing_of(loss: Any) -> str:
+    text = "wasserstein is the SamplesLoss's estimate, with no bracket"
+    if loss.loss != "sinkhorn" or loss.p != 1 or loss.cost is not None:
+        return f"{text}, and of another distance than the bound's W1, which takes 'sinkhorn', p=1"
+    if loss.debias:
+        return f"{text}; debiasing can put it far under W1, and the bound with it"
+    return text

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_gendim.display.naming import shown
+from lightning_gendim.display.names import shown
 from lightning_gendim.findings.finding import Series
 from lightning_gendim.findings.verdict import leak_caveat
 from lightning_gendim.results import quantities

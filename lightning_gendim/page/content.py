@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from lightning_gendim.display import tables
-from lightning_gendim.display.comparison import Standing
-from lightning_gendim.display.naming import common_prefix, short_names
+from lightning_gendim.display.comparison import RankedRun
+from lightning_gendim.display.names import common_prefix, short_names
 from lightning_gendim.findings.diagnosis import diagnose, findings_of, series_name
 from lightning_gendim.findings.finding import Series
 from lightning_gendim.findings.verdict import best_report, series_of, verdict
@@ -28,7 +28,7 @@ _SUSPECTS = {
 
 def run_content(run: Run) -> dict[str, Any]:
     findings = diagnose(run.reports)
-    standing = Standing.of(run.source, run, findings)
+    standing = RankedRun.of(run.source, run, findings)
     return {
         "hyperparameters": run.hyperparameters,
         "cells": standing.cells(),

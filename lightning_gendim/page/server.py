@@ -6,7 +6,7 @@ from typing import Any
 
 from werkzeug import Request, Response
 
-from lightning_gendim._support.diagnostics import explain
+from lightning_gendim._support.faults import explain
 from lightning_gendim.page import document
 from lightning_gendim.page.content import run_content
 from lightning_gendim.page.folders import Found, LogFolders

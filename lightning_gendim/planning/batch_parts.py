@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError, explain
-from lightning_gendim._support.structures import Path
+from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.options import Reducer, Targets
+from lightning_gendim.planning.layer_finding import Target
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.lining_up import permutations_of
-from lightning_gendim.planning.plan import BatchParts, InputPlan, RowPlan
+from lightning_gendim.planning.plan import BatchParts, InputPlan, LayerPlan
 from lightning_gendim.planning.predictor_finding import LABEL_KEYS
-from lightning_gendim.planning.rows import Target
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.planning.task import Task
 from lightning_gendim.results.notes import Code, Note
@@ -38,7 +38,7 @@ class BatchPartFinder:
         moves = permutations_of(graph, count, survey.packings)
         self._is_in_order = is_whole and self._upstream.isdisjoint(moves)
 
-    def find(self, rows: Sequence[RowPlan]) -> tuple[BatchParts, list[Note]]:
+    def find(self, rows: Sequence[LayerPlan]) -> tuple[BatchParts, list[Note]]:
         fed = frozenset(
             n.source for n in self._sources if n in self._upstream and n.source is not None
         )
@@ -58,17 +58,17 @@ class BatchPartFinder:
             notes.append(Note(Code.CHOICE, f"the probes predict {place}; `targets` names others"))
         return replace(parts, classes=labels, seeing_labels=self._seeing(labels, rows)), notes
 
-    def _scored_labels(self) -> Path | Targets | None:
+    def _scored_labels(self) -> KeyPath | Targets | None:
         if self._task.targets is None and self._task.signature is not None:
             return self._task.signature.labels
         return self._task.targets
 
-    def _labels(self) -> Path | Targets | None:
+    def _labels(self) -> KeyPath | Targets | None:
         task, survey, scored = self._task, self._survey, self._scored_labels()
         is_a_graph = survey.graphs is not None and self._count != survey.graphs.graphs
         if task.by_position or (is_a_graph and not task.lined_up):  # a mask may hold some out
             return None
-        given: Path | Targets | None = survey.options.targets
+        given: KeyPath | Targets | None = survey.options.targets
         if given is None and task.loss in ("cross_entropy", "binary_cross_entropy"):
             given = scored
         if given is not None and task.loss != "mse" and self._can_be_fetched(given):
@@ -83,7 +83,7 @@ class BatchPartFinder:
         }
         return min(ranked, key=ranked.__getitem__, default=None)
 
-    def _can_be_fetched(self, targets: Path | Targets) -> bool:
+    def _can_be_fetched(self, targets: KeyPath | Targets) -> bool:
         if isinstance(targets, tuple) and targets in self._survey.tensors:
             return self._holds_classes(self._survey.tensors[targets])
         try:
@@ -98,7 +98,7 @@ class BatchPartFinder:
             return bool(((tensor == 0) | (tensor == 1)).all())
         return not tensor.is_complex()
 
-    def _may_be_labels(self, path: Path, tensor: Tensor, feeds_the_model: bool) -> bool:
+    def _may_be_labels(self, path: KeyPath, tensor: Tensor, feeds_the_model: bool) -> bool:
         if not path or not self._holds_classes(tensor):
             return False
         if _is_named(path):
@@ -110,7 +110,7 @@ class BatchPartFinder:
         is_a_weight = tensor.is_floating_point() and bool(tensor.all())
         return self._count < 3 or not (counts_up or is_a_weight)
 
-    def _seeing(self, labels: Path | Targets, rows: Sequence[RowPlan]) -> frozenset[str]:
+    def _seeing(self, labels: KeyPath | Targets, rows: Sequence[LayerPlan]) -> frozenset[str]:
         """As the decoder of a conditional VAE does."""
         roots = [node for node in self._sources if node.source in (labels, (labels,))]
         later = self._graph.descendants(*roots)
@@ -123,16 +123,16 @@ class BatchPartFinder:
         node = max(found, key=lambda node: (node.carries_features, node.size), default=None)
         try:
             if node is None or node.source is None:
-                raise UnmeasurableError("no tensor of the batch could be followed to the output")
+                raise Failure("no tensor of the batch could be followed to the output")
             if not node.carries_features:
-                raise UnmeasurableError("ids have no distances; name the embedding in `layers`")
+                raise Failure("ids have no distances; name the embedding in `layers`")
             if not self._is_in_order:
-                raise UnmeasurableError(_OUT_OF_ORDER)
+                raise Failure(_OUT_OF_ORDER)
             return InputPlan(node.source, self._input_layout(node.source), node)
         except Exception as error:
             return InputPlan(problem=explain(error))
 
-    def _input_layout(self, path: Path) -> Layout:
+    def _input_layout(self, path: KeyPath) -> Layout:
         survey, tensor, grid = self._survey, self._survey.tensors[path], self._target.grid
         reducer: Reducer = "auto"
         if isinstance(survey.options.reduce, Mapping):
@@ -143,7 +143,7 @@ class BatchPartFinder:
             return Layout("flatten", by_graph=True)
         axes = [axis for axis, size in enumerate(tensor.shape[:2]) if size == self._count]
         if not axes:
-            raise UnmeasurableError(f"it has no axis of {self._count} examples")
+            raise Failure(f"it has no axis of {self._count} examples")
         if survey.is_time_first:
             axes.reverse()
         layout = survey.layouts.along(axes[0], tensor, reducer, ())
@@ -151,9 +151,9 @@ class BatchPartFinder:
             return layout
         dense = survey.layouts.by_position(layout, tensor)
         if dense is None or grid not in (tensor.shape[2:], tensor.shape[1:-1]):
-            raise UnmeasurableError("it cannot be matched with the scored positions")
+            raise Failure("it cannot be matched with the scored positions")
         return dense
 
 
-def _is_named(path: Path) -> bool:
+def _is_named(path: KeyPath) -> bool:
     return path[-1] in LABEL_KEYS

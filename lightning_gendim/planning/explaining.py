@@ -1,6 +1,6 @@
 """What a report says about its predictor: in words, and in notes."""
 
-from lightning_gendim._support.diagnostics import explain
+from lightning_gendim._support.faults import explain
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning.output import Returned
 from lightning_gendim.planning.predictor_finding import NoLabelsError, NotComparedError
@@ -8,9 +8,9 @@ from lightning_gendim.planning.survey import Survey
 from lightning_gendim.planning.task import Link, ScoredBatch
 from lightning_gendim.planning.task_finding import Reading
 from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.scoring.batches import UnsureOfExamplesError
 from lightning_gendim.scoring.comparisons import Form
 from lightning_gendim.scoring.differences import differences, other_threshold
-from lightning_gendim.scoring.examples import UnsureOfExamplesError
 from lightning_gendim.scoring.predictors import Predictor, SeveralPredictorsError
 from lightning_gendim.tracing.graph import Graph, Node
 from lightning_gendim.tracing.operations import MOVES, SAME_VALUES

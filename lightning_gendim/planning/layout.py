@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import Path, at
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath, at
 from lightning_gendim.options import Reducer
 
 
@@ -17,7 +17,7 @@ class Layout:
     """How to read a module's output."""
 
     reduce: Reducer
-    path: Path = ()
+    path: KeyPath = ()
     batch_axis: int = 0
     token_axis: int | None = None
     """Once the batch axis is first; None unless tokens are pooled."""
@@ -47,7 +47,7 @@ class Layout:
         if is_single and tensor.ndim < 2:
             return tensor.reshape(1, -1), mask
         if tensor.ndim <= self.batch_axis:
-            raise UnmeasurableError(misfit(tuple(tensor.shape), None))
+            raise Failure(misfit(tuple(tensor.shape), None))
         if self.batch_axis and mask is None:
             tensor = tensor.movedim(self.batch_axis, 0)
         if self.views > 1:
@@ -66,9 +66,7 @@ def misfit(shape: tuple[int, ...], size: int | None) -> str:
 
 def _reduced_by_the_user(result: Any) -> Tensor:
     if not isinstance(result, Tensor) or result.ndim == 0:
-        raise UnmeasurableError(
-            f"`reduce` must return one vector a sample, and returned {result!r:.60}"
-        )
+        raise Failure(f"`reduce` must return one vector a sample, and returned {result!r:.60}")
     return result.detach()
 
 

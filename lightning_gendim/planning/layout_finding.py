@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import Path, at, candidate_tensors
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath, at, candidate_tensors
 from lightning_gendim.options import Options, Reducer
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.results.records import OUTPUT
@@ -46,7 +46,7 @@ def reducer_for(options: Options, call: Call) -> Reducer:
     return "auto"
 
 
-class SquareBatchError(UnmeasurableError):
+class SquareBatchError(Failure):
     """A time-first model's tensor has as many time steps as sequences."""
 
 
@@ -76,7 +76,7 @@ class LayoutFinder:
         reduce: Reducer,
         views: int,
         size: int,
-        path: Path | None = None,
+        path: KeyPath | None = None,
     ) -> Layout:
         """With an axis of `size` samples if there is one, and else along the first axis."""
         if callable(reduce):
@@ -85,7 +85,7 @@ class LayoutFinder:
         if path is not None:
             paths = [path]
         if not paths:
-            raise UnmeasurableError(
+            raise Failure(
                 f"its output, of type {type(output).__name__}, has no floating-point tensor; "
                 "pass a `reduce` function for it"
             )
@@ -99,7 +99,7 @@ class LayoutFinder:
                     return self._pooling(value, Layout(reduce, candidate, axis, views=copies))
         return self._pooling(at(output, paths[0]), Layout(reduce, paths[0]))
 
-    def along(self, axis: int, tensor: Tensor, reduce: Reducer, path: Path) -> Layout:
+    def along(self, axis: int, tensor: Tensor, reduce: Reducer, path: KeyPath) -> Layout:
         return self._pooling(tensor, Layout(reduce, path, axis))
 
     def by_position(self, layout: Layout, output: Any) -> Layout | None:
@@ -145,9 +145,7 @@ class LayoutFinder:
         elif self.has_sequences and not self.has_channels_first(tensor.shape):
             reduce = _or_else(layout.reduce, "mean")
         if tensor.ndim > 3 and reduce in ("first", "last"):
-            raise UnmeasurableError(
-                f"reduce={reduce!r} needs a sequence, not {tuple(tensor.shape)}"
-            )
+            raise Failure(f"reduce={reduce!r} needs a sequence, not {tuple(tensor.shape)}")
         if tensor.ndim == 3 and reduce != "flatten":
             return replace(layout, reduce=reduce, token_axis=self._token_axis(tensor.shape))
         return replace(layout, reduce=reduce)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import Path, candidate_tensors
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath, candidate_tensors
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.layout_finding import SquareBatchError, reducer_for_output
 from lightning_gendim.planning.lining_up import sharing_the_grid
@@ -27,7 +27,7 @@ class Returned:
     """One tensor of one call's result."""
 
     call: Call
-    path: Path
+    path: KeyPath
     tensor: Tensor
     node: Node | None
 
@@ -54,7 +54,7 @@ class OutputFinder:
             what, name = "no module", self._survey.options.output
             if name is not None:
                 what = f"`output={name!r}` never ran, or never"
-            raise UnmeasurableError(
+            raise Failure(
                 f"{what} returned a floating-point tensor with an axis of {self._size} samples; "
                 "pass `output`, and `reduce={'output': function}` if it has no such axis"
             )

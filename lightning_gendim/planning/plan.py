@@ -4,37 +4,37 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from lightning_gendim._support.structures import Path
+from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.options import Targets
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.task import Link, Task
 from lightning_gendim.results.notes import Note
-from lightning_gendim.scoring.examples import Examples, expected_examples
+from lightning_gendim.scoring.batches import Examples, expected_examples
 from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.naming import CallKey
 from lightning_gendim.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
-class Turn:
+class CallPlace:
     """Where a call stands in a step. A forward pass ends when the output module returns."""
 
     forward: int
     call: CallKey
     """The module, and which of its calls within that forward pass."""
 
-    def moved(self, forwards: int) -> "Turn":
-        return Turn(self.forward + forwards, self.call)
+    def moved(self, forwards: int) -> "CallPlace":
+        return CallPlace(self.forward + forwards, self.call)
 
 
 @dataclass(frozen=True)
-class RowPlan:
+class LayerPlan:
     """Which call makes a hidden row, and how to read its result."""
 
     name: str
     key: CallKey
     """In the first batch."""
-    turn: Turn
+    place: CallPlace
     layout: Layout | None
     """None if the row cannot be captured; `problem` then says why."""
     problem: str = ""
@@ -58,7 +58,7 @@ class OutputPlan:
     key: CallKey
     layout: Layout
     link: Link | None = None
-    is_a_row: bool = True
+    is_read_as_returned: bool = True
     """False if the last row is made from the scored predictions instead."""
 
     @property
@@ -74,7 +74,7 @@ class OutputPlan:
 class InputPlan:
     """Where the model's input is in a batch, and how to read that tensor."""
 
-    path: Path = ()
+    path: KeyPath = ()
     layout: Layout | None = None
     """None if it cannot be captured; `problem` then says why."""
     node: Node | None = field(default=None, compare=False)
@@ -85,11 +85,11 @@ class InputPlan:
 class BatchParts:
     """What is kept of the batch itself."""
 
-    classes: Path | Targets | None = None
+    classes: KeyPath | Targets | None = None
     """Labels for the probes, where the step scores none that they could use."""
     seeing_labels: frozenset[str] = frozenset()
     """The rows that those labels go into."""
-    fed: frozenset[Path] = frozenset()
+    fed: frozenset[KeyPath] = frozenset()
     """The tensors that the output is made from."""
     is_in_order: bool = False
     """Whether row i of the layers is example i of the batch."""
@@ -103,12 +103,12 @@ class BatchParts:
 class Plan:
     """The rows, the task, and how little of a step must be recorded to read that task."""
 
-    hidden: tuple[RowPlan, ...]
+    hidden: tuple[LayerPlan, ...]
     """In execution order."""
     output: OutputPlan
     task: Task
     examples: Examples
-    graph_index: Path | None
+    graph_index: KeyPath | None
     sequence_first: bool
     has_graphs: bool = False
     in_parts: bool = False
@@ -126,15 +126,15 @@ class Plan:
             return expected_examples(batch, self.sequence_first, None).count(batch)
 
     @property
-    def link_of_the_last_row(self) -> Link | None:
-        if self.output.is_a_row:
+    def output_link(self) -> Link | None:
+        if self.output.is_read_as_returned:
             return self.output.link
         return self.task.link
 
     @cached_property
     def pools_tokens(self) -> bool:
         layouts = [row.layout for row in self.hidden]
-        if self.output.is_a_row:
+        if self.output.is_read_as_returned:
             layouts.append(self.output.layout)
         if self.parts.input is not None:
             layouts.append(self.parts.input.layout)

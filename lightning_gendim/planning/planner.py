@@ -3,30 +3,30 @@
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning import explaining
 from lightning_gendim.planning.batch_parts import BatchPartFinder
+from lightning_gendim.planning.layer_finding import LayerFinder, Shapes, Target
 from lightning_gendim.planning.layout_finding import reducer_for_output
 from lightning_gendim.planning.lining_up import is_a_window
 from lightning_gendim.planning.output import OutputFinder, Returned, link_of
-from lightning_gendim.planning.plan import OutputPlan, Plan, RowPlan
+from lightning_gendim.planning.plan import LayerPlan, OutputPlan, Plan
 from lightning_gendim.planning.predictor_finding import (
     NoLabelsError,
     NotComparedError,
     StepEnd,
 )
 from lightning_gendim.planning.replay import Replay
-from lightning_gendim.planning.rows import RowFinder, Shapes, Target
 from lightning_gendim.planning.scored import Scored, ScoredFinder, link_before
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.planning.task import Link, Task
 from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.scoring.batches import Examples
 from lightning_gendim.scoring.comparisons import Form
-from lightning_gendim.scoring.examples import Examples
 from lightning_gendim.scoring.given import NoFittingLossError
 from lightning_gendim.scoring.pairs import Pairs
-from lightning_gendim.scoring.selection import ways_of
+from lightning_gendim.scoring.selection import routes_of
 from lightning_gendim.tracing.graph import Node, Weight
 from lightning_gendim.tracing.hooks import MOST_CALLS_AFTER_A_LOSS
 from lightning_gendim.tracing.operations import LOSS_CALLS
@@ -35,7 +35,7 @@ _APART = "the scored predictions cannot be matched with the layers' samples"
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlanningResult:
     """A plan, and what else its batch has shown."""
 
     plan: Plan
@@ -50,7 +50,7 @@ class Planned:
     """Whether the step may only have skipped this batch's loss."""
 
 
-def make_plan(survey: Survey, shapes: Shapes, end: StepEnd) -> Planned:
+def make_plan(survey: Survey, shapes: Shapes, end: StepEnd) -> PlanningResult:
     options = survey.options
     if options.loss == "none":
         return _label_free_plan(survey, shapes, [])
@@ -59,7 +59,7 @@ def make_plan(survey: Survey, shapes: Shapes, end: StepEnd) -> Planned:
     except Exception as caught:
         error = caught
         if end.was_cut and isinstance(error, NoLabelsError):
-            error = UnmeasurableError(
+            error = Failure(
                 f"{error}, and what follows {MOST_CALLS_AFTER_A_LOSS} model calls after a loss "
                 "is not read"
             )
@@ -74,7 +74,7 @@ def make_plan(survey: Survey, shapes: Shapes, end: StepEnd) -> Planned:
     return _scored_plan(survey, shapes, scored)
 
 
-def _label_free_plan(survey: Survey, shapes: Shapes, notes: list[Note]) -> Planned:
+def _label_free_plan(survey: Survey, shapes: Shapes, notes: list[Note]) -> PlanningResult:
     outputs, examples, count = OutputFinder(survey, survey.size), survey.examples, survey.size
     output = found = outputs.find(None)
     graphs = survey.graphs
@@ -88,11 +88,11 @@ def _label_free_plan(survey: Survey, shapes: Shapes, notes: list[Note]) -> Plann
         output, link = logits, link_before(link)
     forwards = [output.call.occurrence]
     target = Target(output.call, found.node, count, forwards)
-    rows, row_notes = RowFinder(survey, shapes, target).find()
+    rows, layer_notes = LayerFinder(survey, shapes, target).find()
     last = OutputPlan(output.call.key, outputs.layout(output), link)
-    plan = _plan(survey, rows, last, Task(), examples, [*notes, *row_notes])
+    plan = _plan(survey, rows, last, Task(), examples, [*notes, *layer_notes])
     plan = _with_batch_parts(plan, survey, target, count)
-    return Planned(plan, count, None, forwards, output.node, _replay(survey, plan))
+    return PlanningResult(plan, count, None, forwards, output.node, _replay(survey, plan))
 
 
 def _with_batch_parts(plan: Plan, survey: Survey, target: Target, count: int) -> Plan:
@@ -108,7 +108,7 @@ def _link_of_a_row(output: Returned, outputs: OutputFinder) -> Link | None:
 
 def _plan(
     survey: Survey,
-    rows: list[RowPlan],
+    rows: list[LayerPlan],
     output: OutputPlan,
     task: Task,
     examples: Examples,
@@ -132,7 +132,7 @@ def _plan(
     )
 
 
-def _scored_plan(survey: Survey, shapes: Shapes, scored: Scored) -> Planned:
+def _scored_plan(survey: Survey, shapes: Shapes, scored: Scored) -> PlanningResult:
     task, pairs, output = scored.reading.task, scored.reading.pairs, scored.output
     count, scores, notes = scored.batch.count, scored.reading.scores, list(scored.notes)
     outputs = OutputFinder(survey, count)
@@ -145,24 +145,24 @@ def _scored_plan(survey: Survey, shapes: Shapes, scored: Scored) -> Planned:
         target = Target(output.call, output.node, size, forwards)
         if task.by_position:
             target = replace(target, grid=pairs.grid, scores=scores)
-        rows, row_notes = RowFinder(survey, shapes, target).find()
-        is_a_row = reducer_for_output(survey.options) != "auto" and size == count
-        last = OutputPlan(output.call.key, layout, is_a_row=is_a_row)
+        rows, layer_notes = LayerFinder(survey, shapes, target).find()
+        is_read_as_returned = reducer_for_output(survey.options) != "auto" and size == count
+        last = OutputPlan(output.call.key, layout, is_read_as_returned=is_read_as_returned)
     elif size == count and not _is_pasted(
         survey, scored
     ):  # the layers have their own samples, without labels
         task, scores = replace(task, lined_up=False), output.node
         target = Target(output.call, scores, count, forwards)
-        rows, row_notes = RowFinder(survey, shapes, target).find()
+        rows, layer_notes = LayerFinder(survey, shapes, target).find()
         last = OutputPlan(output.call.key, layout, _link_of_a_row(output, outputs))
         notes.append(_not_lined_up(task, is_pooled))
     else:  # the scored predictions are the only row, and so line up with their labels
         task, scores, rows = replace(task, lined_up=True), None, []
         target = Target(output.call, None, 0, [])
         text, is_asked = f"no hidden layer is measured: {_APART}", bool(survey.selection.layers)
-        row_notes = [Note(Code.LAYERS, text, warns=is_asked, subject=text)]
-        last = OutputPlan(output.call.key, layout, is_a_row=False)
-    plan = _plan(survey, rows, last, task, scored.batch.examples, [*notes, *row_notes])
+        layer_notes = [Note(Code.LAYERS, text, warns=is_asked, subject=text)]
+        last = OutputPlan(output.call.key, layout, is_read_as_returned=False)
+    plan = _plan(survey, rows, last, task, scored.batch.examples, [*notes, *layer_notes])
     results = _results(scored)
     plan = replace(
         _with_batch_parts(plan, survey, target, count),
@@ -176,7 +176,7 @@ def _scored_plan(survey: Survey, shapes: Shapes, scored: Scored) -> Planned:
         results=tuple(results),
         prediction=scored.predictor.first.prediction,
     )
-    return Planned(plan, count, pairs, forwards, scores, replay)
+    return PlanningResult(plan, count, pairs, forwards, scores, replay)
 
 
 def _is_pasted(survey: Survey, scored: Scored) -> bool:
@@ -198,7 +198,7 @@ def _results(scored: Scored) -> list[Node | Weight]:
     first, consumers = scored.predictor.first, scored.batch.step.consumers
     if first.form is Form.GIVEN:
         return [first.prediction, first.target]
-    ways = [way for each in scored.predictor.comparisons for way in ways_of(each, consumers)]
+    ways = [way for each in scored.predictor.comparisons for way in routes_of(each, consumers)]
     return list(dict.fromkeys(way.nodes[-1] for way in ways))
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import Path
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.bound.theorem import LossConstants
 from lightning_gendim.planning.survey import Survey
+from lightning_gendim.scoring.batches import Examples, examples_of_labels
 from lightning_gendim.scoring.comparisons import Form
-from lightning_gendim.scoring.examples import Examples, examples_of_labels
 from lightning_gendim.scoring.label_origins import root_of
 from lightning_gendim.scoring.predictors import (
     Predictor,
@@ -25,11 +25,11 @@ _SMALLEST_RECONSTRUCTION = 16
 _COMPARES = names("cosine_similarity pairwise_distance cdist sub mul matmul mm einsum")
 
 
-class NoLabelsError(UnmeasurableError):
+class NoLabelsError(Failure):
     """The step plainly has no labels, so there is nothing to warn of."""
 
 
-class NotComparedError(UnmeasurableError):
+class NotComparedError(Failure):
     """The batch has labels that the step did not score. It may score those of the next."""
 
 
@@ -89,7 +89,7 @@ def examples_of(survey: Survey, predictor: Predictor) -> Examples:
 
 def labels_in_the_batch(
     survey: Survey, step: StepScores, output: Node | None, size: int, two_views: bool
-) -> Path:
+) -> KeyPath:
     """The likeliest labels, for a step that compares none with the output in a known way.
 
     `size` is the number of the output's values.
@@ -101,7 +101,7 @@ def labels_in_the_batch(
                 raise NoLabelsError("the model reconstructs its input")
             return root.source
     if not insists and any(map(is_chosen_by_the_model, step.all)):
-        raise UnmeasurableError("the model's own output chooses which labels count")
+        raise Failure("the model's own output chooses which labels count")
     if not insists and any(comparison.form is Form.CALL for comparison in step.all):
         raise NoLabelsError("the step makes its targets itself")
     if not insists and two_views:

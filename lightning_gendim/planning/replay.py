@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_gendim._support.structures import Path, at, children
+from lightning_gendim._support.structures import KeyPath, at, children
 from lightning_gendim.tracing.graph import Node, Weight
 from lightning_gendim.tracing.naming import ROOT
 from lightning_gendim.tracing.recorder import Recorder
@@ -30,7 +30,7 @@ def default_forward(module: nn.Module, batch: Any) -> Any:
 class _PartOfTheBatch:
     """An argument that is the batch itself, or one of its items."""
 
-    path: Path
+    path: KeyPath
 
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import Path
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.options import Targets
 from lightning_gendim.planning import explaining
 from lightning_gendim.planning.output import OutputFinder, Returned
@@ -47,18 +47,18 @@ class ScoredFinder:
         """Raises the reason why nothing can be certified."""
         end, survey = self._end, self._survey
         if end.problem:
-            raise UnmeasurableError(end.problem)
+            raise Failure(end.problem)
         if end.scored is not None:
             task, predictor = self._given(Task(source="scored"), *end.scored)
             return self._read(task, predictor)
         failure = survey.tracer.recorder.failure
         if failure and end.is_the_users and not vouches_for_the_output(survey):
-            raise UnmeasurableError(f"the step could not be followed ({failure})")
+            raise Failure(f"the step could not be followed ({failure})")
         predictors = step_predictors(survey, self._step)
         if predictors:
             try:
                 return self._from_the_step(predictors)
-            except UnmeasurableError:
+            except Failure:
                 is_weak = all(p.first.form is not Form.CALL for p in predictors)
                 if not (is_weak and vouches_for_the_output(survey)):
                     raise
@@ -81,14 +81,12 @@ class ScoredFinder:
         scored = self._read(task, main, has_rivals=len(losses) > 1)
         level = explaining.decision_threshold(scored.batch, scored.reading, main)
         if level is not None and main.first.form is Form.ACCURACY:
-            raise UnmeasurableError(
-                f"the step has no loss, and decides at a probability of {level:.3g}"
-            )
+            raise Failure(f"the step has no loss, and decides at a probability of {level:.3g}")
         return scored
 
     def _from_the_output(self) -> Scored:
         survey, labels = self._survey, self._end.targets
-        targets: Path | Targets | None = self._options.targets
+        targets: KeyPath | Targets | None = self._options.targets
         outputs = OutputFinder(survey, survey.size)
         output = outputs.find(None)
         if labels is None:

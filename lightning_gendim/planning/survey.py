@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.faults import Failure, explain
 from lightning_gendim._support.structures import candidate_tensors, leaves, map_tensors
 from lightning_gendim.options import Options
-from lightning_gendim.planning.choosing import merges_paths, repeated_modules
+from lightning_gendim.planning.default_layers import merges_paths, repeated_modules
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.layout_finding import (
     LayoutFinder,
@@ -22,7 +22,7 @@ from lightning_gendim.planning.layout_finding import (
 )
 from lightning_gendim.planning.lining_up import sharing_the_grid
 from lightning_gendim.planning.replay import Arguments, describe_arguments
-from lightning_gendim.scoring.examples import Examples, GraphBatch, expected_examples
+from lightning_gendim.scoring.batches import Examples, GraphBatch, expected_examples
 from lightning_gendim.tracing.graph import Node, Weight
 from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.naming import ROOT, CallKey, Selection
@@ -164,7 +164,7 @@ class Survey(Observer):
 
     def note_fault(self, error: Exception) -> str:
         """An unforeseen one would silently put another layer in a row's place."""
-        if self.selection.layers is None and not isinstance(error, UnmeasurableError):
+        if self.selection.layers is None and not isinstance(error, Failure):
             self.faults.append(explain(error))
         return explain(error)
 

@@ -7,11 +7,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import Path
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.options import Targets
+from lightning_gendim.scoring.batches import Examples
 from lightning_gendim.scoring.comparisons import Comparison, Form
-from lightning_gendim.scoring.examples import Examples
 from lightning_gendim.scoring.label_origins import root_of, sources_of, trace_back
 from lightning_gendim.scoring.pairs import Arrangement, PairReader, Pairs
 from lightning_gendim.scoring.predictors import Predictor, Signature, StepScores
@@ -32,7 +32,7 @@ class Task:
     signature: Signature | None = None
     choice: tuple[int, int] = (0, 1)
     """Which of how many predictors with that signature."""
-    targets: Path | Targets | None = None
+    targets: KeyPath | Targets | None = None
     """Labels that are taken from the batch before the step runs."""
     ignore_index: int = -100
     link: Link | None = None
@@ -49,7 +49,7 @@ class Task:
     """Whether the pairs' rows are the layers' samples, so that the bound can use their labels."""
     masked: bool = False
     """Whether the step leaves some pairs out."""
-    masks: frozenset[Path] = frozenset()
+    masks: frozenset[KeyPath] = frozenset()
     predictor: str | None = None
     is_assumed: bool = False
     """Whether only its shape says that the output holds logits for these labels."""
@@ -106,7 +106,7 @@ class ScoredBatch:
             rows = torch.arange(len(labels), device=labels.device)
             owners = rows.view(-1, *[1] * (labels.ndim - 1)).expand(labels.shape)
         else:
-            raise UnmeasurableError(
+            raise Failure(
                 f"labels of shape {tuple(labels.shape)} cannot be told apart into "
                 f"{self.count} examples"
             )
@@ -125,7 +125,7 @@ def with_labels(predictor: Predictor, labels: Node) -> Predictor:
                 replace(first, target=labels, broadcasts=False), predictor.signature
             )
     if not sources_of(labels) & sources_of(first.target):
-        raise UnmeasurableError("the labels that `targets` names do not fit what the step scores")
+        raise Failure("the labels that `targets` names do not fit what the step scores")
     return predictor  # the step takes its own part of those very labels
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.lining_up import keeps_the_samples
@@ -60,7 +60,7 @@ class TaskFinder:
         if task.source != "output" and task.loss != DECISIONS:
             try:
                 return self._on_the_output(task, predictor)
-            except UnmeasurableError:
+            except Failure:
                 if first.prediction not in self._batch.step.values or first.form is Form.ACCURACY:
                     raise
         return self._as_passed(task, predictor)
@@ -69,24 +69,24 @@ class TaskFinder:
         first, node = predictor.first, self._output.node
         steps = [step.op for step in steps_from(self._nodes, first)[1:]]
         if node is None or callable(self._layout.reduce) or self._layout.views > 1:
-            raise UnmeasurableError("the step scores a part of the output")
+            raise Failure("the step scores a part of the output")
         problem = "the output has no axis of classes"
         for arrangement in self._arrangements(task.loss, node.shape, first):
             tried = replace(task, arrangement=arrangement, on_output=True)
             try:
                 pairs = self._batch.pairs(tried, predictor, self._nodes, with_owners=False)
-            except UnmeasurableError as error:
+            except Failure as error:
                 problem = str(error)
                 continue
             if _leaves_columns_out(pairs, predictor):
-                raise UnmeasurableError("the step scores some columns of the output")
+                raise Failure("the step scores some columns of the output")
             link = link_of(task.loss, node, pairs.scores, [*steps, first.node.op])
             # Pixels are drawn before it is known how the parts fit together.
             lined_up = len(pairs.outputs) == 1 or len(pairs.grid) < 2
             return self._finished(
                 replace(tried, link=link, lined_up=lined_up), predictor, pairs, node
             )
-        raise UnmeasurableError(problem)
+        raise Failure(problem)
 
     def _arrangements(
         self, loss: str, shape: tuple[int, ...], first: Comparison
@@ -147,7 +147,7 @@ class TaskFinder:
         self, task: Task, predictor: Predictor, pairs: Pairs, scores: Node | None
     ) -> Reading:
         if predictor.signature.labels is None and task.source == "step" and not task.lined_up:
-            raise UnmeasurableError("the step's labels do not come from the batch")
+            raise Failure("the step's labels do not come from the batch")
         has_positions = bool(pairs.grid)
         rows_are_examples = task.lined_up and len(pairs.scores) == self._batch.count
         if not rows_are_examples:
@@ -158,7 +158,7 @@ class TaskFinder:
                 len(owners.unique()) < len(owners) or self._batch.examples.form == "graphs"
             )
         if task.source == "step" and not has_positions and sees_its_labels(predictor.first):
-            raise UnmeasurableError("the labels go into the scores, as in a loss with a margin")
+            raise Failure("the labels go into the scores, as in a loss with a margin")
         task = replace(
             task,
             rows_are_examples=rows_are_examples,

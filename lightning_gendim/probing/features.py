@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import at
 from lightning_gendim.capture.masks import MaskFinder, may_reveal_padding
-from lightning_gendim.pipeline.standalone import Standalone
-from lightning_gendim.probing.planned_batch import PlannedBatch, options_for
+from lightning_gendim.probing.first_batch import TrialRun, options_for
 from lightning_gendim.probing.tap import Reached, run_until
+from lightning_gendim.validation.standalone import Standalone
 
 
 def features(
@@ -52,8 +52,8 @@ def features(
     runner = Standalone(model, dataloader, options_for(layer, options | {"unit": "example"}))
     selection, parts = runner.run.selection, list[Tensor]()
     with runner.batches("Taking features", progress) as batches:
-        first = PlannedBatch.of(runner, batches)
-        tap, call = first.tap(first.row_named(layer))
+        first = TrialRun.of(runner, batches)
+        tap, call = first.tap(first.layer_named(layer))
         watched = {name: m for name, m in selection.modules.items() if may_reveal_padding(m)}
 
         def reach(batch: Any) -> Reached:
@@ -69,11 +69,11 @@ def features(
             examples = first.plan.count(batch)
             parts.append(tap.by_example(reach(batch), lambda vectors: vectors).cpu())
             if len(parts[-1]) != examples:
-                raise UnmeasurableError(
+                raise Failure(
                     f"{layer!r} gives {len(parts[-1])} vectors for a batch of {examples} examples"
                 )
             if parts[-1].shape[1] != parts[0].shape[1]:
-                raise UnmeasurableError(
+                raise Failure(
                     f"the size of {layer!r} differs between batches; pool it, with "
                     f"`reduce={{{layer!r}: 'mean'}}` for example"
                 )

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gendim._support.diagnostics import Failure, UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.snapshot import reachable
 from lightning_gendim._support.structures import leaves
 from lightning_gendim.geometry.cloud import make_cloud
 from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.measure.probes import ProbeResult, ProbeSplit, probe_column
-from lightning_gendim.pipeline.loader_pass import RankResult
-from lightning_gendim.pipeline.standalone import Standalone
-from lightning_gendim.probing.planned_batch import PlannedBatch, copy_of, options_for
+from lightning_gendim.probing.first_batch import TrialRun, copy_of, options_for
 from lightning_gendim.probing.probe import Cut, Probe
 from lightning_gendim.results.notes import Code
 from lightning_gendim.tracing.hooks import Call, Observer, Watch
+from lightning_gendim.validation.loader_pass import RankResult
+from lightning_gendim.validation.standalone import Standalone
 
 _CHECKED_SAMPLES = 8
 _ROWS_OF_A_REPORT = 8
@@ -70,51 +70,51 @@ def fit_probe(
     """
     runner = Standalone(model, dataloader, options_for(layer, options))
     with runner.batches("Fitting a probe", progress) as batches:
-        first = PlannedBatch.of(runner, batches)
-        names = first.samples.captured_rows[::-1]  # a tie goes to the deepest
+        first = TrialRun.of(runner, batches)
+        names = first.samples.captured_layers[::-1]  # a tie goes to the deepest
         if layer is not None:
-            names = [first.row_named(layer)]
+            names = [first.layer_named(layer)]
         split = _split(runner.collect(chain([copy_of(first.batch)], batches)))
         if split.shortage:
             runner.run.warner.warn("shortage", split.shortage)
         # A layer that is named was most likely chosen on this very data.
-        rows = len(split.samples.rows) if layer is None else _ROWS_OF_A_REPORT
+        rows = len(split.samples.layers) if layer is None else _ROWS_OF_A_REPORT
         results, problems = dict[str, ProbeResult](), dict[str, str]()
         for name in names:
             try:
                 results[name] = split.probe(name, runner.run.options.delta, rows)
-            except UnmeasurableError as error:
+            except Failure as error:
                 problems[name] = str(error)
         for name in sorted(results, key=lambda name: results[name].certified_error):
             try:
                 if layer is None and _is_collapsed(split, name, runner.run.options.neighbors):
-                    raise UnmeasurableError("it has collapsed")
+                    raise Failure("it has collapsed")
                 return _probe(runner, first, name, results[name])
-            except UnmeasurableError as error:
+            except Failure as error:
                 problems[name] = str(error)
     reasons = "; ".join(f"on {name!r}, {problem}" for name, problem in problems.items())
-    raise UnmeasurableError(f"no probe can be made: {reasons}")
+    raise Failure(f"no probe can be made: {reasons}")
 
 
 def _split(collected: RankResult | Failure | None) -> ProbeSplit:
     if isinstance(collected, Failure):
-        raise UnmeasurableError(collected.reason)
+        raise Failure(collected.reason)
     if collected is None:
-        raise UnmeasurableError("the loader gave no samples")
+        raise Failure("the loader gave no samples")
     split = ProbeSplit.of(collected.held)
     if split is None:
         notes = [n.text for n in collected.facts.notes if n.code is Code.NO_VALUE or n.warns]
         reason = "; ".join(notes) or "if the batches have some, name them with `targets`"
-        raise UnmeasurableError(f"a probe needs class labels, and none were found: {reason}")
+        raise Failure(f"a probe needs class labels, and none were found: {reason}")
     return split
 
 
 def _is_collapsed(split: ProbeSplit, name: str, neighbors: int) -> bool:
-    rounding = split.samples.rows[name].rounding
+    rounding = split.samples.layers[name].rounding
     return make_cloud(split.samples[name], neighbors, rounding).has_few_points
 
 
-def _probe(runner: Standalone, first: PlannedBatch, name: str, result: ProbeResult) -> Probe:
+def _probe(runner: Standalone, first: TrialRun, name: str, result: ProbeResult) -> Probe:
     """The probe's model is the outermost module around the layer."""
     tap, call = first.tap(name)
     outer = _outermost(call or first.calls[first.plan.output.key])
@@ -132,7 +132,7 @@ def _probe(runner: Standalone, first: PlannedBatch, name: str, result: ProbeResu
         runner.run.warner.warn("prepared", _PREPARED)
     found = cut.vectors(model, *arguments)
     if len(first.samples) and not _holds(found, first.samples[probe_column(first.samples, name)]):
-        raise UnmeasurableError(_NOT_REPRODUCED)
+        raise Failure(_NOT_REPRODUCED)
     return Probe(model, cut, result.head, name, result.error, result.certified_error)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import leaves
 from lightning_gendim.capture.masks import MaskFinder, may_reveal_padding
 from lightning_gendim.capture.sketch import Sketcher
@@ -39,7 +39,7 @@ class Cut:
         if self.key is None:
             tensors = [tensor for _, tensor in leaves(given)]
             if not tensors:
-                raise UnmeasurableError("the model was given no tensor")
+                raise Failure("the model was given no tensor")
             largest = max(tensors, key=lambda t: (t.is_floating_point(), t.numel()))
             return Reached(largest, None, MaskFinder(given), given)
         modules = {name: m for name, m in model.named_modules() if may_reveal_padding(m)}
@@ -100,7 +100,7 @@ class Probe(nn.Module):
             vectors = self._cut.vectors(self._model, args, kwargs)
         head = Head(*(self.get_buffer(f"_{name}") for name in Head.__dataclass_fields__))
         if vectors.shape[-1] != len(head.centre):
-            raise UnmeasurableError(
+            raise Failure(
                 f"{self.layer!r} has another size on this input than the head was fitted on"
             )
         seen = head.scores(vectors)

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.precision import at_least_float32
 from lightning_gendim._support.structures import at, map_tensors
 from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.pixels import Points
-from lightning_gendim.capture.reducing import ActivationReader, Places
+from lightning_gendim.capture.reducing import ActivationReader, SampleLocations
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.task import Link
-from lightning_gendim.scoring.examples import GraphBatch, expected_examples
+from lightning_gendim.scoring.batches import GraphBatch, expected_examples
 from lightning_gendim.tracing.hooks import Call, Observer, Watch
 from lightning_gendim.tracing.naming import CallKey
 
@@ -76,7 +76,7 @@ def run_until(
     finally:
         watch.finish()
     if stopper.found is None:
-        raise UnmeasurableError(f"{key[0]!r} did not run on this input")
+        raise Failure(f"{key[0]!r} did not run on this input")
     return Reached(*stopper.found, masks, batch)
 
 
@@ -111,7 +111,7 @@ class Tap:
         count = len(activation.values)
         if graphs is not None:
             count = graphs.graphs
-        places = Places(np.arange(count))
+        places = SampleLocations(np.arange(count))
         return reader.vectors(activation, self.layout, places, self.sequence_first)[0]
 
     def by_position(self, reached: Reached, narrow: Callable[[Tensor], Tensor]) -> Tensor:

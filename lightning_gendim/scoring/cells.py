@@ -12,7 +12,7 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.scoring.comparisons import (
     CHOICES,
     FORMS_OF_SCORES,
@@ -23,12 +23,12 @@ from lightning_gendim.scoring.comparisons import (
     before_optional_sigmoid,
 )
 from lightning_gendim.tracing.graph import Node, Weight
+from lightning_gendim.tracing.kept_tensors import ValueKeeper
 from lightning_gendim.tracing.operations import CLAMPS, MOVES, RESHAPES, names
 from lightning_gendim.tracing.rerun import rerun
-from lightning_gendim.tracing.values import ValueKeeper
 
 
-class NotTheOutputError(UnmeasurableError):
+class NotTheOutputError(Failure):
     """The prediction is something else than the output's own values."""
 
     def __init__(self, node: Node) -> None:

@@ -14,7 +14,7 @@ from lightning_gendim.scoring.comparisons import (
 )
 from lightning_gendim.scoring.label_origins import root_of
 from lightning_gendim.scoring.predictors import StepScores
-from lightning_gendim.scoring.selection import ways_of, weights_of
+from lightning_gendim.scoring.selection import routes_of, weights_of
 from lightning_gendim.tracing.graph import Node, Weight, lineage, origin_of, source_of
 from lightning_gendim.tracing.operations import ROBUST_LOSSES, SAME_VALUES
 
@@ -55,7 +55,7 @@ def differences(step: StepScores, comparison: Comparison) -> list[Note]:
 
 
 def _is_reweighted(step: StepScores, comparison: Comparison) -> bool:
-    way = ways_of(comparison, step.consumers)[0]
+    way = routes_of(comparison, step.consumers)[0]
     if way.is_weighed_by_the_model or way.choices_of_the_model:
         return True
     if not way.selects or way.unknown_steps:

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import Path, at
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath, at
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.options import Targets
 from lightning_gendim.scoring.comparisons import Comparison, Form
 from lightning_gendim.tracing.graph import Node
 
 
-class NoFittingLossError(UnmeasurableError):
+class NoFittingLossError(Failure):
     """The labels are plainly there, so the user is warned."""
 
 
-def fetch_labels(batch: Any, targets: Path | Targets) -> Tensor:
+def fetch_labels(batch: Any, targets: KeyPath | Targets) -> Tensor:
     if callable(targets):
         labels = targets(batch)
     elif isinstance(targets, tuple):
@@ -45,7 +45,7 @@ def given_comparison(kind: str, prediction: Node, labels: Node, channels_first: 
     elif prediction.size == labels.size:
         fits |= prediction.shape[:1] == labels.shape[:1]
     if not fits:
-        raise UnmeasurableError(
+        raise Failure(
             f"labels of shape {labels.shape} do not fit {kind} "
             f"on outputs of shape {prediction.shape}"
         )

@@ -10,12 +10,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import Path
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.tracing.graph import Node, Weight, lineage
+from lightning_gendim.tracing.kept_tensors import ValueKeeper
 from lightning_gendim.tracing.operations import COPIES, MOVES, RESHAPES
 from lightning_gendim.tracing.rerun import rerun
-from lightning_gendim.tracing.values import ValueKeeper
 
 _FIRST_TAG = 2**32
 
@@ -45,7 +45,7 @@ def history_of(node: Node) -> list[Node]:
     return list(found)
 
 
-def sources_of(node: Node | Weight) -> frozenset[Path]:
+def sources_of(node: Node | Weight) -> frozenset[KeyPath]:
     """The places in the batch that a tensor depends on."""
     if isinstance(node, Weight):
         return frozenset()
@@ -108,7 +108,7 @@ def _along_shared_axes(node: Node, tags: Callable[[Node], Tensor]) -> Tensor:
     if parent.size == 1 or (shared == 0 and len(node.shape) > len(parent.shape)):
         return tags(parent).expand(node.shape)
     if shared == 0:
-        raise UnmeasurableError(f"the labels cannot be followed through the step's `{node.op}`")
+        raise Failure(f"the labels cannot be followed through the step's `{node.op}`")
     leading = node.shape[:shared]
     first = tags(parent).reshape(*leading, math.prod(parent.shape[shared:]))[..., 0]
     return first.reshape(*leading, *[1] * (len(node.shape) - shared)).expand(node.shape)

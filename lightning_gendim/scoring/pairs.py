@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.scoring.cells import Cells, NotTheOutputError, cells_of, steps_from
 from lightning_gendim.scoring.comparisons import Comparison, Consumers, Form, masks_in_the_arguments
-from lightning_gendim.scoring.selection import counted_by, ways_of
+from lightning_gendim.scoring.selection import counted_by, routes_of
 from lightning_gendim.tracing.graph import Node
+from lightning_gendim.tracing.kept_tensors import ValueKeeper
 from lightning_gendim.tracing.operations import JOINS, PICKS
 from lightning_gendim.tracing.rerun import tensor_arguments
-from lightning_gendim.tracing.values import ValueKeeper
 
 OwnersOf = Callable[[Comparison], Tensor]
 """The example of each of a comparison's labels."""
@@ -147,7 +147,7 @@ class PairReader:
         by_class = comparisons[0].kind == "cross_entropy"
         parts = [self._arrangement.apply(self._values[node]) for node in nodes]
         if len({part.shape[1:] for part in parts}) > 1:
-            raise UnmeasurableError("the step scores outputs of several shapes")
+            raise Failure("the step scores outputs of several shapes")
         scores, device = _concatenated(parts), parts[0].device
         cells, total = {}, 0
         for node in nodes:
@@ -188,7 +188,7 @@ class PairReader:
         """Which of the comparison's pairs the step counts, or None for all."""
         if comparison.form is Form.GIVEN:
             return None
-        counted = counted_by(ways_of(comparison, self._consumers), self._values, device)
+        counted = counted_by(routes_of(comparison, self._consumers), self._values, device)
         for mask in masks_in_the_arguments(comparison):
             weighed = (self._values[mask] != 0).expand(comparison.prediction.shape)
             if counted is not None:
@@ -216,7 +216,7 @@ def _like_the_prediction(tensor: Tensor, comparison: Comparison) -> Tensor:
         return tensor.expand(shape)
     broadcasts = axis is None and comparison.broadcasts
     if broadcasts and math.prod(torch.broadcast_shapes(tensor.shape, shape)) > math.prod(shape):
-        raise UnmeasurableError(
+        raise Failure(
             f"the step broadcasts a prediction of shape {tuple(shape)} against labels of shape "
             f"{tuple(tensor.shape)}, which compares each with all; give both the same shape"
         )
@@ -225,7 +225,7 @@ def _like_the_prediction(tensor: Tensor, comparison: Comparison) -> Tensor:
     if broadcasts and tensor.numel() < math.prod(shape):
         return tensor.expand(shape)
     if tensor.numel() != math.prod(shape):
-        raise UnmeasurableError(
+        raise Failure(
             f"labels of shape {tuple(tensor.shape)} do not fit {comparison.kind} on outputs of "
             f"shape {comparison.prediction.shape}"
         )
@@ -251,7 +251,7 @@ def joined(parts: Sequence[Pairs]) -> Pairs:
     if len(parts) == 1:
         return parts[0]
     if len({part.width for part in parts}) > 1:
-        raise UnmeasurableError("the step scores predictions of several widths")
+        raise Failure("the step scores predictions of several widths")
     scores = torch.cat([part.scores.flatten(0, -2) for part in parts])
     labels = torch.cat([part.labels for part in parts if part.labels is not None])
     counted = owners = None

@@ -9,12 +9,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
-from lightning_gendim._support.structures import Path
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath
+from lightning_gendim.scoring.batches import Examples
 from lightning_gendim.scoring.comparisons import VIEWS, Comparison, Form, find_comparisons
-from lightning_gendim.scoring.examples import Examples
 from lightning_gendim.scoring.label_origins import history_of, root_of, sources_of, trace_back
-from lightning_gendim.scoring.selection import ways_of
+from lightning_gendim.scoring.selection import routes_of
 from lightning_gendim.tracing.graph import Node, Weight, lineage, source_of
 from lightning_gendim.tracing.operations import MIXING, PICKS, RANDOM, ROBUST_LOSSES
 from lightning_gendim.tracing.recorder import Recorder
@@ -30,7 +30,7 @@ class Signature:
     form: Form
     kind: str
     name: str
-    labels: Path | None
+    labels: KeyPath | None
     classes: int | None
     ignore_index: int
 
@@ -53,7 +53,7 @@ class Predictor:
         return self.comparisons[0]
 
 
-class SeveralPredictorsError(UnmeasurableError):
+class SeveralPredictorsError(Failure):
     """The step scores several predictions of the same labels, and none stands out."""
 
 
@@ -190,7 +190,7 @@ class StepScores:
             self._labels[comparison] = found[found >= 0]
         return self._labels[comparison]
 
-    def masks(self, predictor: Predictor) -> frozenset[Path]:
+    def masks(self, predictor: Predictor) -> frozenset[KeyPath]:
         """The batch's tensors, other than the labels, that choose what is scored."""
         choices = set()
         for comparison in predictor.comparisons:
@@ -198,7 +198,7 @@ class StepScores:
             if isinstance(comparison.target, Node):
                 steps = lineage(comparison.target, lambda step: step.op in VIEWS)
                 picks = [parent for n in steps if n.op in PICKS for parent in n.parents[1:]]
-            for way in ways_of(comparison, self.consumers):
+            for way in routes_of(comparison, self.consumers):
                 masks = [m for m in (*picks, *way.masks) if isinstance(m, Node)]
                 sources = {s for mask in masks if not mask.computed for s in sources_of(mask)}
                 columns = {
@@ -208,9 +208,7 @@ class StepScores:
         if frozenset() in choices:
             return frozenset()
         if len(choices) > 1:
-            raise UnmeasurableError(
-                "the step scores several subsets of the batch, by several masks"
-            )
+            raise Failure("the step scores several subsets of the batch, by several masks")
         return choices.pop()
 
     def main(self, predictors: Sequence[Predictor], returned: Collection[Node]) -> Predictor:

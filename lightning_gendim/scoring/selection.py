@@ -10,9 +10,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.scoring.comparisons import Comparison, Consumers, Form
 from lightning_gendim.tracing.graph import Node, Weight, origin_of
+from lightning_gendim.tracing.kept_tensors import ValueKeeper
 from lightning_gendim.tracing.operations import (
     CASTS,
     CLAMPS,
@@ -25,7 +26,6 @@ from lightning_gendim.tracing.operations import (
     names,
 )
 from lightning_gendim.tracing.rerun import rerun, tensor_arguments
-from lightning_gendim.tracing.values import ValueKeeper
 
 _SUMS = names("sum mean nansum nanmean norm linalg_norm linalg_vector_norm")
 _ELEMENTWISE = (
@@ -39,7 +39,7 @@ _MOST_WAYS = 256
 
 
 @dataclass(frozen=True)
-class Way:
+class LossRoute:
     """The operations from a comparison's result towards one number."""
 
     nodes: tuple[Node, ...]
@@ -93,10 +93,10 @@ class Way:
         return bool(self.unknown_steps) and not (takes_data or self.masks)
 
 
-def ways_of(comparison: Comparison, consumers: Consumers) -> list[Way]:
+def routes_of(comparison: Comparison, consumers: Consumers) -> list[LossRoute]:
     """Those that end in one number, or if there are none, those that the step leaves unfinished."""
     start = comparison.node
-    ways: list[Way] = []
+    ways: list[LossRoute] = []
     pending: list[tuple[Node, ...]] = [(start,)]
     while pending and len(ways) < _MOST_WAYS:
         nodes = pending.pop()
@@ -104,10 +104,10 @@ def ways_of(comparison: Comparison, consumers: Consumers) -> list[Way]:
         if steps and nodes[-1].shape:
             pending += [(*nodes, step) for step in reversed(steps)]
         else:
-            ways.append(Way(nodes, comparison.form))
+            ways.append(LossRoute(nodes, comparison.form))
     ways = [way for way in ways if not way.is_a_side_statistic]
     finished = [way for way in ways if not way.nodes[-1].shape]
-    return finished or ways or [Way((start,), comparison.form)]
+    return finished or ways or [LossRoute((start,), comparison.form)]
 
 
 def _continues(start: Node, before: Node, step: Node) -> bool:
@@ -116,14 +116,14 @@ def _continues(start: Node, before: Node, step: Node) -> bool:
     return step.op not in MOVES or before in step.data_arguments
 
 
-def counted_by(ways: list[Way], values: ValueKeeper, device: torch.device) -> Tensor | None:
+def counted_by(ways: list[LossRoute], values: ValueKeeper, device: torch.device) -> Tensor | None:
     """The values that some way counts; None if one of them counts all."""
     for way in ways:
         # Counting only what the model finds easy would flatter it, so all count instead.
         if way.choices_of_the_model and (
             way.masks or any(map(_joins_a_mask, way.choices_of_the_model))
         ):
-            raise UnmeasurableError("the model's own output helps to choose which losses count")
+            raise Failure("the model's own output helps to choose which losses count")
         if way.choices_of_the_model:
             return None
     if not all(way.selects or way.unknown_steps for way in ways):
@@ -139,10 +139,10 @@ def _joins_a_mask(choice: Node) -> bool:
     return any(_joins_a_mask(parent) for parent in parents if parent.computed)
 
 
-def weights_of(way: Way, values: ValueKeeper, device: torch.device) -> Tensor:
+def weights_of(way: LossRoute, values: ValueKeeper, device: torch.device) -> Tensor:
     """What each value of the comparison's result adds to the way's end."""
     for step in way.unknown_steps:
-        raise UnmeasurableError(f"it is not known which losses count after the step's `{step.op}`")
+        raise Failure(f"it is not known which losses count after the step's `{step.op}`")
     with torch.inference_mode(False), torch.enable_grad():
         shape = way.nodes[0].shape
         value = ones = torch.ones(shape, dtype=torch.float32, device=device, requires_grad=True)
@@ -165,7 +165,7 @@ def _apply(step: Node, before: Node, value: Tensor, values: ValueKeeper) -> Tens
     if step.op in RESHAPES:
         return value.reshape(step.shape)
     if step.op in ("mul", "and"):
-        for factor in Way((before, step), Form.CALL).masks:
+        for factor in LossRoute((before, step), Form.CALL).masks:
             value = value * tensor_for(factor)
     elif step.op in _RUN_AGAIN:
         return rerun(step, tensor_for)

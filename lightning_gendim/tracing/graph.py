@@ -26,6 +26,8 @@ class Weight:
     is_pattern: bool = False
     """Made in the step from nothing, by `arange`, `ones` and the like."""
     is_trained: bool = False
+    parameter_id: int | None = None
+    """The `id` of the parameter that this is, to recognise it in another batch."""
 
 
 @dataclass(eq=False, repr=False)

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from lightning_gendim._support.compiling import eager_execution
-from lightning_gendim._support.diagnostics import UnmeasurableError, explain
+from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.isolation import eager_execution
 from lightning_gendim.tracing.modes import is_being_traced, unrecorded
 from lightning_gendim.tracing.naming import CallKey
 from lightning_gendim.tracing.recorder import Recorder
@@ -124,7 +124,7 @@ class Watch:
     def finish(self) -> None:
         self.close()
         if self._failure:
-            raise UnmeasurableError(self._failure)
+            raise Failure(self._failure)
 
     def _forget(self) -> None:
         self._thread = None

@@ -16,7 +16,7 @@ CallKey = tuple[str, int]
 """A module's name, and which of its calls in a batch."""
 
 ROOT = ""
-AUTOMATIC_ROWS = 8
+AUTOMATIC_LAYERS = 8
 # What torch.compile, FSDP and activation checkpointing insert into names.
 _WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -71,7 +71,7 @@ def _joined_call(name: str, call: int | None) -> str:
     return f"{name}#{call}"
 
 
-def row_name(key: CallKey, calls: Container[CallKey]) -> str:
+def layer_name(key: CallKey, calls: Container[CallKey]) -> str:
     name = key[0] or "model"
     if (key[0], 1) in calls or name == OUTPUT:
         return f"{name}#{key[1]}"
@@ -141,7 +141,7 @@ def select(model: nn.Module, options: Options, *, check_size: bool = True) -> Se
             if not (pattern == INPUT and options.include_input):
                 _resolve(pattern, everything, parts, "reduce")
     if check_size:
-        rows = AUTOMATIC_ROWS
+        rows = AUTOMATIC_LAYERS
         if layers is not None:
             rows = len(layers) + 1
         if options.include_input:

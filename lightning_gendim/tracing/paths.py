@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_gendim._support.structures import Path, leaves, tensors_in
+from lightning_gendim._support.structures import KeyPath, leaves, tensors_in
 from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.modes import PausableMode, is_being_traced, unrecorded
 from lightning_gendim.tracing.operations import operation_name
@@ -38,7 +38,7 @@ class Paths(PausableMode, Observer):
         self.operations: list[Operation] = []
         self.returns: dict[Call, int] = {}
         """How many operations there were when each call returned."""
-        self.results: dict[Call, dict[Path, int]] = {}
+        self.results: dict[Call, dict[KeyPath, int]] = {}
         """And when each tensor that it returned was made: a model may go on to compute its loss."""
         self._starts, self._end = starts, end
         self._is_on = self._is_wanted = False

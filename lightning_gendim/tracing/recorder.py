@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_gendim._support.diagnostics import explain
+from lightning_gendim._support.faults import explain
 from lightning_gendim._support.structures import storage_address, tensors_in
 from lightning_gendim.tracing.graph import INPUT, UNTRACED, Graph, Node
+from lightning_gendim.tracing.kept_tensors import ValueKeeper, WeightKeeper
 from lightning_gendim.tracing.modes import PausableMode, is_being_traced, unrecorded
 from lightning_gendim.tracing.operations import (
     DROPOUTS,
@@ -29,8 +30,6 @@ from lightning_gendim.tracing.operations import (
     WRITING_OPERATORS,
     operation_name,
 )
-from lightning_gendim.tracing.values import ValueKeeper
-from lightning_gendim.tracing.weights import WeightKeeper
 
 _CONSTANT, _PATTERN = object(), object()
 _FROM_PYTHON_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.diagnostics import UnmeasurableError
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import at, tensors_in
 from lightning_gendim.tracing.graph import Node, Weight
 from lightning_gendim.tracing.modes import unrecorded
@@ -28,7 +28,7 @@ def substituted(value: Any, tensor_for: Callable[[Node | Weight], Tensor]) -> An
 def rerun(node: Node, tensor_for: Callable[[Node | Weight], Tensor]) -> Tensor:
     """The result of `node`'s operation on the tensors that `tensor_for` gives."""
     if node.func is None or node.op in RANDOM:
-        raise UnmeasurableError(f"the step uses {_described(node)}, which cannot be run again")
+        raise Failure(f"the step uses {_described(node)}, which cannot be run again")
     args, kwargs = substituted((node.args, node.kwargs), tensor_for)
     result = node.func(*args, **kwargs)
     if node.op in WRITES_FIRST_ARGUMENT:
@@ -86,7 +86,7 @@ class Rerun:
     def __call__(self, node: Node | Weight) -> Tensor:
         if isinstance(node, Weight):
             if node.tensor is None:
-                raise UnmeasurableError("a constant of the step was too large to keep")
+                raise Failure("a constant of the step was too large to keep")
             if node.is_pattern:  # the step may write into it
                 return _made_anew(node.tensor, self._sizes)
             return node.tensor
@@ -143,7 +143,7 @@ def _resized(before: tuple[int, ...], after: tuple[int, ...], actual: tuple[int,
     ([21, 5], [5, 1, 2, 3])
     """
     if len(actual) != len(before):
-        raise UnmeasurableError("a batch has other axes than the first")
+        raise Failure("a batch has other axes than the first")
     shape, i, j = list(after), 0, 0
     while i < len(before) and j < len(after):
         if after[j] == 1 != before[i]:
@@ -157,7 +157,7 @@ def _resized(before: tuple[int, ...], after: tuple[int, ...], actual: tuple[int,
             else:
                 last_j += 1
             if last_i > len(before) or last_j > len(after):
-                raise UnmeasurableError("a reshape of an empty tensor cannot be run again")
+                raise Failure("a reshape of an empty tensor cannot be run again")
         shape[j] = math.prod(actual[i:last_i]) // math.prod(after[j + 1 : last_j])
         i, j = last_i, last_j
     return shape

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_gendim._support.structures import Path, candidate_tensors, leaves
+from lightning_gendim._support.structures import KeyPath, candidate_tensors, leaves
 from lightning_gendim.tracing.graph import ATTENTION, Node
 from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.naming import CallKey
@@ -38,8 +38,8 @@ class TracedCall:
     inputs: list[Node]
     first_node: int
     end_node: int = 0
-    main_path: Path = ()
-    outputs: dict[Path, Node] = field(default_factory=dict)
+    main_path: KeyPath = ()
+    outputs: dict[KeyPath, Node] = field(default_factory=dict)
 
 
 class Tracer(Observer):
@@ -60,7 +60,7 @@ class Tracer(Observer):
     def of_everything(cls, model: nn.Module, batch: Any) -> "Tracer":
         return cls(Recorder(model, copy_weights=is_sharded(model)), batch)
 
-    def node(self, key: CallKey, path: Path) -> Node | None:
+    def node(self, key: CallKey, path: KeyPath) -> Node | None:
         if self.recorder.failure or key not in self.calls:
             return None
         return self.calls[key].outputs.get(path)

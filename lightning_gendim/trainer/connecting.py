@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from lightning_gendim._support.diagnostics import UnmeasurableError, explain
-from lightning_gendim.pipeline.link import Link
-from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim._support.faults import Failure, explain
 from lightning_gendim.trainer import roll_call
+from lightning_gendim.validation.link import Link
+from lightning_gendim.validation.ranks import Ranks
 
 PATIENCE = timedelta(minutes=2)
 _connected: WeakKeyDictionary[object, Ranks] = WeakKeyDictionary()
@@ -37,5 +37,5 @@ def _connect(timeout: timedelta) -> Ranks:
     own_store = dist.PrefixStore(f"lightning_gendim/{name}/gloo", store)  # type: ignore[attr-defined]
     ranks = Ranks(rank, size, Link(dist.ProcessGroupGloo(own_store, rank, size, PATIENCE), timeout))
     if not roll_call.everyone_is_present(ranks, name):
-        raise UnmeasurableError("a rank did not answer")
+        raise Failure("a rank did not answer")
     return ranks

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from lightning_gendim.capture.sampling import Numbering
-from lightning_gendim.pipeline.host import LoaderFacts, announced_batch_size
-from lightning_gendim.pipeline.ranks import Ranks
-from lightning_gendim.pipeline.subsets import reading_order
 from lightning_gendim.trainer.connecting import connected_ranks
 from lightning_gendim.trainer.facts import evaluation_loaders
+from lightning_gendim.validation.host import LoaderFacts, announced_batch_size
+from lightning_gendim.validation.ranks import Ranks
+from lightning_gendim.validation.subsets import reading_order
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

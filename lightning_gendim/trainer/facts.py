@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, SequentialSampler
 
-from lightning_gendim.pipeline.host import Host
-from lightning_gendim.pipeline.subsets import dataset_indices
 from lightning_gendim.storage.hyperparameters import flattened
+from lightning_gendim.validation.host import Host
+from lightning_gendim.validation.subsets import dataset_indices
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

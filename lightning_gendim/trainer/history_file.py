@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_gendim._support.diagnostics import Warner
+from lightning_gendim._support.faults import Warner
 from lightning_gendim.report import Report, as_report
 from lightning_gendim.storage import formats, loading
 

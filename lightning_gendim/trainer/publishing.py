@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from lightning_gendim._support.diagnostics import Warner
+from lightning_gendim._support.faults import Warner
 from lightning_gendim.display.board import Board
 from lightning_gendim.display.scalars import scalars
 from lightning_gendim.options import Options

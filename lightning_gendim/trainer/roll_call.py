@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from lightning_gendim.pipeline.ranks import Ranks
+from lightning_gendim.validation.ranks import Ranks
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

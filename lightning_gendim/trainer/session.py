@@ -9,14 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from lightning_gendim._support.diagnostics import Warner, explain
+from lightning_gendim._support.faults import Warner, explain
 from lightning_gendim.findings.diagnosis import urgent_findings
 from lightning_gendim.findings.verdict import series_of
 from lightning_gendim.measure.inputs import ReportHeader
 from lightning_gendim.options import Options
-from lightning_gendim.pipeline.ranks import Ranks
-from lightning_gendim.pipeline.run import MonitoredRun
-from lightning_gendim.pipeline.training_inputs import TrainingInputs
 from lightning_gendim.report import Report
 from lightning_gendim.tracing.hooks import close_all_watches
 from lightning_gendim.trainer import facts, watched
@@ -25,6 +22,9 @@ from lightning_gendim.trainer.publishing import Publisher
 from lightning_gendim.trainer.roll_call import Attendance
 from lightning_gendim.trainer.time_budget import TimeBudget
 from lightning_gendim.trainer.validation import Validation
+from lightning_gendim.validation.ranks import Ranks
+from lightning_gendim.validation.run import MonitoredRun
+from lightning_gendim.validation.training_inputs import TrainingInputs
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

@@ -5,16 +5,16 @@ from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from lightning_gendim._support.diagnostics import Failure, explain
+from lightning_gendim._support.faults import Failure, explain
 from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.measure.inputs import ReportHeader
-from lightning_gendim.pipeline.loader_pass import LoaderPass
-from lightning_gendim.pipeline.ranks import Ranks
-from lightning_gendim.pipeline.reporting import make_report
-from lightning_gendim.pipeline.run import MonitoredRun
 from lightning_gendim.report import Report
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.trainer import distribution, facts
+from lightning_gendim.validation.loader_pass import LoaderPass
+from lightning_gendim.validation.ranks import Ranks
+from lightning_gendim.validation.reporting import make_report
+from lightning_gendim.validation.run import MonitoredRun
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

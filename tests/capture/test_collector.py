@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from scipy.spatial.distance import pdist
 from torch import nn
 
-from lightning_gendim.capture.sampling import Picks, Reservoir
+from lightning_gendim.capture.sampling import HostIndices, Reservoir
 from tests.helpers import (
     analyzed,
     assert_same_numbers,
@@ -62,7 +62,7 @@ def test_a_row_of_many_megabytes_is_kept_whole():
 @torch.no_grad()
 def test_a_large_row_has_its_own_pages():
     reservoir, values = Reservoir(300), torch.randn(10, 4096)
-    reservoir.write("row", Picks(reservoir.admit(np.arange(10))[1]), values)
+    reservoir.write("row", HostIndices(reservoir.admit(np.arange(10))[1]), values)
     assert not reservoir.columns["row"].untyped_storage().resizable()
     torch.testing.assert_close(reservoir.columns["row"][:10], values)
 

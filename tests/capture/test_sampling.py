@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from lightning_gendim.capture.sampling import Picks, Reservoir, position_keys
+from lightning_gendim.capture.sampling import HostIndices, Reservoir, position_keys
 from tests.helpers import analyzed, assert_same_numbers, blobs, loader
 
 
@@ -16,7 +16,7 @@ def test_the_sample_is_the_same_at_any_batch_size(batch_size):
 def test_the_reservoir_is_bounded_and_uniform():
     reservoir = Reservoir(500)
     for positions in np.array_split(np.arange(20_000), 61):
-        rows, slots = map(Picks, reservoir.admit(position_keys(positions, 3)))
+        rows, slots = map(HostIndices, reservoir.admit(position_keys(positions, 3)))
         reservoir.write("position", slots, rows.of(torch.from_numpy(positions)))
     kept = reservoir.columns["position"].numpy()
     assert set(kept) == set(np.argsort(position_keys(np.arange(20_000), 3))[:500])

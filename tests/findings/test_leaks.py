@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler, d
 from lightning_gendim import GeneralizationMonitor, diagnose
 from lightning_gendim.capture.fingerprints import Fingerprinter
 from lightning_gendim.cli import main
-from lightning_gendim.pipeline import training_inputs
+from lightning_gendim.validation import training_inputs
 from tests.helpers import (
     Wrapped,
     analyzed,

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from sklearn.linear_model import RidgeCV
 
+from lightning_gendim.geometry.dimension import effective_rank
 from lightning_gendim.geometry.heads import PENALTIES, fit_head
-from lightning_gendim.geometry.rank import effective_rank
 from tests.helpers import blobs
 
 

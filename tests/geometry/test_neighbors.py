@@ -3,8 +3,7 @@ import pytest
 import torch
 from scipy.spatial.distance import cdist
 
-from lightning_gendim.geometry import neighbors
-from lightning_gendim.geometry.distances import self_distances
+from lightning_gendim.geometry.distances import nearest, self_distances
 from tests.geometry.clouds import CLOUDS
 
 
@@ -14,7 +13,7 @@ def test_neighbours_are_those_of_a_full_sort(kind, n, count):
     points = CLOUDS[kind](n)
     distances = self_distances(points)
     before = distances.clone()
-    radii, indices = neighbors.nearest(distances, count)
+    radii, indices = nearest(distances, count)
     assert torch.equal(distances, before)
     truth = cdist(points.double(), points.double()) + np.diag(np.full(n, np.inf))
     expected = np.sort(truth)[:, :count]
@@ -25,5 +24,5 @@ def test_neighbours_are_those_of_a_full_sort(kind, n, count):
 
 def test_neighbours_within_a_corner_of_a_larger_matrix():
     points = torch.randn(1280, 5).double()
-    radii, _ = neighbors.nearest(self_distances(points)[256:, 256:], 20)
+    radii, _ = nearest(self_distances(points)[256:, 256:], 20)
     np.testing.assert_allclose(radii, np.sort(cdist(points[256:], points[256:]))[:, 1:21])

@@ -10,7 +10,7 @@ import pytest
 
 from lightning_gendim import ClassResult, LayerResult, Report
 from lightning_gendim.display import frames, plots, tables
-from lightning_gendim.display.layout import layout_for
+from lightning_gendim.display.custom_scalars import layout_for
 from lightning_gendim.display.scalars import scalars
 from lightning_gendim.results import quantities
 from lightning_gendim.results.quantities import Display, Quantity

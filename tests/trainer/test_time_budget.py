@@ -9,8 +9,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_gendim import GeneralizationMonitor, dashboard, load_history
 from lightning_gendim.cli import main
-from lightning_gendim.pipeline import reporting
 from lightning_gendim.trainer import time_budget
+from lightning_gendim.validation import reporting
 from tests.browser import browser_page
 from tests.distributed_runs import tagged_sentences, tagger
 from tests.helpers import blobs, events, fit, loader, one_warning
@@ -23,7 +23,7 @@ class Clock:
         self.now = self.in_the_monitor = 0.0
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         monkeypatch.setattr(time_budget, "perf_counter", lambda: self.now)
-        monkeypatch.setattr(reporting, "measure_rows", self.taking(1, reporting.measure_rows))
+        monkeypatch.setattr(reporting, "measure_layers", self.taking(1, reporting.measure_layers))
         monkeypatch.setattr(reporting, "gather", self.taking(report_seconds, reporting.gather))
         self.epochs = LambdaCallback(
             on_train_epoch_start=lambda *_: vars(self).update(now=self.now + 10)

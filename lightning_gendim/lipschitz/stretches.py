@@ -1,0 +1,61 @@
+"""Holds a claimed upper bound against pairs of samples, which can prove it wrong."""
+
+import torch
+from torch import Tensor
+
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.precision import rounding_of, to_float64
+from lightning_gendim.geometry.cloud import Cloud
+from lightning_gendim.geometry.distances import cross_distances, row_blocks
+from lightning_gendim.lipschitz.suffix import Spectral
+
+_ANCHORS = 64
+_ROUNDINGS = 8  # room for those of a whole tail
+# Of a vector's norm. Autocast and TF32 can round inside a tail whose two ends are float32.
+_ERROR = _ROUNDINGS * rounding_of(torch.bfloat16)
+# By Chebyshev's inequality, a sketch distorts a ratio this much in under 1% of the pairs.
+_SKETCH_DISTORTION, _SKETCH_SHARE = 1.5, 0.05
+
+
+class StretchCheck:
+    """Every kept sample's output, paired with those of the first few, whose order is random."""
+
+    def __init__(self, outputs: Tensor, rounding: float) -> None:
+        self._sizes, self._rounding = to_float64(outputs).abs(), rounding
+        errors = _ERROR * torch.linalg.vector_norm(self._sizes, dim=1)
+        self._least_distances = cross_distances(outputs[:_ANCHORS], outputs) - _in_pairs(errors)
+
+    def refute(self, spectral: Spectral, cloud: Cloud, sketched: bool) -> bool:
+        """Whether outputs are further apart than the constant, rounding and sketching allow."""
+        assert spectral.value is not None
+        norms = torch.linalg.vector_norm(cloud.points, dim=1).to(cloud.distances)
+        errors = spectral.value * _ERROR * norms
+        if spectral.link_rounding:  # a probability near 0 or 1 keeps few digits of its logit
+            rounding = _ROUNDINGS * max(spectral.link_rounding, self._rounding)
+            errors += rounding * torch.linalg.vector_norm(self._sizes.exp(), dim=1).to(errors)
+        allowed = spectral.value * cloud.distances[:_ANCHORS] + _in_pairs(errors)
+        seen = self._least_distances.to(allowed)
+        if sketched:
+            return float((seen > _SKETCH_DISTORTION * allowed).double().mean()) > _SKETCH_SHARE
+        return bool((seen > allowed).any())
+
+
+def _in_pairs(errors: Tensor) -> Tensor:
+    return errors[:_ANCHORS, None] + errors
+
+
+# Of the median K-th neighbour distance. In closer pairs the ratio is mostly rounding.
+_TOO_CLOSE = 0.1
+
+
+def empirical_constant(cloud: Cloud, output_distances: Tensor) -> float:
+    """max ‖u_i − u_j‖ / ‖z_i − z_j‖ over the pairs that are not too close."""
+    if cloud.collapsed:
+        raise Failure("a collapsed layer has no pair to compare")
+    n = len(cloud.distances)
+    largest = cloud.distances.new_zeros(())
+    for part in row_blocks(n, 4 * n):
+        gaps = cloud.distances[part, part.start :]
+        gaps = torch.threshold(gaps, _TOO_CLOSE * cloud.scale, torch.inf)
+        largest = torch.maximum(largest, (output_distances[part, part.start :] / gaps).amax())
+    return float(largest)

@@ -1,0 +1,197 @@
+"""Chooses the hidden rows of a plan, and the way to read each."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from lightning_gendim._support.limits import MAX_LAYERS
+from lightning_gendim.planning.default_layers import choose_layers
+from lightning_gendim.planning.layout import Layout, misfit
+from lightning_gendim.planning.lining_up import is_reordered, permutations_of, sharing_the_grid
+from lightning_gendim.planning.plan import CallPlace, LayerPlan
+from lightning_gendim.planning.survey import Survey
+from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.results.records import INPUT
+from lightning_gendim.tracing.graph import Node, origin_of
+from lightning_gendim.tracing.hooks import Call
+from lightning_gendim.tracing.naming import CallKey, layer_name
+from lightning_gendim.tracing.operations import LINKS, SAME_VALUES
+
+Shapes = Mapping[CallKey, tuple[int, ...] | str]
+"""Of each candidate as it was read, with the batch first, or why it could not be."""
+
+_TOO_OFTEN = "it is called too often to keep every call; choose one of the first or last two"
+_REORDERED = (
+    "the model reorders the batch around it, so its vectors match neither labels nor outputs; "
+    "for packed sequences, use enforce_sorted=False in place of sorting"
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the hidden rows must match."""
+
+    output: Call
+    node: Node | None
+    size: int
+    """The number of samples in that call's forward pass."""
+    forwards: Sequence[int]
+    """The forward passes that make up the batch."""
+    grid: tuple[int, ...] | None = None
+    """If the samples are positions, the output's grid."""
+    scores: Node | None = None
+
+
+def places_of_calls(calls: Sequence[Call], output_module: str) -> dict[CallKey, CallPlace]:
+    """`calls` are in the order in which they returned."""
+    turns, forward, counts = {}, 0, Counter[str]()
+    for call in calls:
+        turns[call.key] = CallPlace(forward, (call.name, counts[call.name]))
+        counts[call.name] += 1
+        if call.name == output_module:
+            forward, counts = forward + 1, Counter()
+    return turns
+
+
+class LayerFinder:
+    """Fits each of a survey's candidates to the target, and chooses among those that fit."""
+
+    def __init__(self, survey: Survey, shapes: Shapes, target: Target) -> None:
+        self._survey, self._tracer, self._target = survey, survey.tracer, target
+        self._turns = places_of_calls(survey.returned, target.output.name)
+        self._all_turns = set(self._turns.values())
+        self._calls_in = Counter((turn.forward, turn.call[0]) for turn in self._all_turns)
+        graph = self._tracer.graph
+        # A recurrent layer that packs its own input also restores the order itself.
+        recurrent = [
+            range(traced.first_node, traced.end_node)
+            for traced in self._tracer.calls.values()
+            if isinstance(traced.call.module, nn.RNNBase)
+        ]
+        self._permutations = [
+            node
+            for node in permutations_of(graph, target.size, survey.packings)
+            if not any(node.index in span for span in recurrent)
+        ]
+        self._on_the_grid: set[Node] = set()
+        if target.grid is not None and target.scores is not None:
+            self._on_the_grid = sharing_the_grid(graph, target.scores, len(target.grid))
+        calls = [call for call in survey.returned if call.key in survey.candidates]
+        if len(target.forwards) > 1:
+            calls = list(filter(self._is_in_every_part, calls))
+        self._layouts = {
+            call: self._fitted(call, shapes.get(call.key, _TOO_OFTEN)) for call in calls
+        }
+
+    def _is_in_every_part(self, call: Call) -> bool:
+        turn, forwards = self._turns[call.key], self._target.forwards
+        if turn.forward != forwards[0]:
+            return False
+        return len({self._calls_in[forward, call.name] for forward in forwards}) == 1
+
+    def _fitted(self, call: Call, shape: tuple[int, ...] | str) -> Layout | str:
+        layout, target = self._survey.candidates[call.key], self._target
+        if isinstance(layout, str):
+            return layout
+        if isinstance(shape, str):
+            return shape
+        nodes = self._tracer.calls[call.key].outputs.values()
+        if target.node and any(
+            is_reordered(n, self._tracer.graph, target.node, self._permutations) for n in nodes
+        ):
+            return _REORDERED
+        dense = self._survey.by_position.get(call.key)
+        if self._tracer.node(call.key, layout.path) not in self._on_the_grid:
+            dense = None
+        if (
+            dense
+            and target.grid == ()
+            and dense.token_axis == 1
+            and math.prod(shape[:2]) == target.size
+        ):
+            return replace(dense, folded=True)
+        if layout.token_axis == 1 and shape[0] != target.size == shape[1]:
+            # Time was taken for the batch until the labels showed otherwise.
+            layout = replace(layout, batch_axis=1 - layout.batch_axis)
+            shape = (shape[1], shape[0], *shape[2:])
+        if shape[0] == target.size:
+            if dense and target.grid and _covers(dense, shape, target.grid):
+                return replace(dense, batch_axis=layout.batch_axis)
+            return layout
+        graphs = self._survey.graphs
+        if (
+            graphs
+            and (shape[0], target.size) == (graphs.nodes, graphs.graphs)
+            and not layout.pooled
+        ):
+            return replace(layout, by_graph=True)
+        if target.grid is not None:
+            return f"its output, of shape {shape}, cannot be matched with the scored positions"
+        return misfit(shape, target.size)
+
+    def find(self) -> tuple[list[LayerPlan], list[Note]]:
+        calls, problems = list(self._layouts), []
+        if self._survey.selection.layers is None:
+            usable = [
+                self._tracer.calls[c.key] for c in calls if isinstance(self._layouts[c], Layout)
+            ]
+            calls = choose_layers(
+                usable,
+                self._survey.blocks,
+                self._tracer.graph,
+                self._target.node,
+                fills_up=self._has_few_cuts(),
+            )
+            reasons = {c.name: why for c, why in self._layouts.items() if isinstance(why, str)}
+            if _REORDERED in reasons.values():
+                problems.append(f"some layers are left out: {_REORDERED}")
+            elif reasons and not calls:
+                name, reason = next(iter(reasons.items()))
+                problems.append(f"no hidden layer can be measured. In {name!r}, {reason}")
+        else:
+            if len(calls) >= MAX_LAYERS:
+                problems.append(
+                    f"the layers were called {len(calls)} times a batch; only the last "
+                    f"{MAX_LAYERS - 1} calls have rows. Choose calls with 'name#0'"
+                )
+                calls = calls[1 - MAX_LAYERS :]
+            problems += self._never_ran()
+        problems += [f"a layer could not be read: {fault}" for fault in self._survey.faults[:1]]
+        notes = [Note(Code.LAYERS, problem, warns=True, subject=problem) for problem in problems]
+        return list(map(self._row, calls)), notes
+
+    def _has_few_cuts(self) -> bool:
+        return self._target.grid is not None or self._survey.graphs is not None
+
+    def _never_ran(self) -> list[str]:
+        selection = self._survey.selection
+        missing = selection.never_ran(self._tracer.calls)
+        if not missing:
+            return []
+        problem = f"{', '.join(missing)} did not run in the step"
+        if any(isinstance(module, nn.MultiheadAttention) for module in selection.modules.values()):
+            problem += " (torch's fused attention calls no submodule: watch the whole layer)"
+        return [f"{problem}; remove it from `layers`"]
+
+    def _row(self, call: Call) -> LayerPlan:
+        turn, layout, output = self._turns[call.key], self._layouts[call], self._target.node
+        name = layer_name(call.key, self._tracer.calls)
+        if len(self._target.forwards) > 1:  # the parts of one batch count as one call
+            name = layer_name(turn.call, {other.call for other in self._all_turns})
+        if name == INPUT and self._survey.options.include_input:
+            name += "#0"
+        if isinstance(layout, str):
+            return LayerPlan(name, call.key, turn, None, layout)
+        node, same = self._tracer.node(call.key, layout.path), SAME_VALUES | LINKS
+        is_alias = bool(node and output and origin_of(node, same) is origin_of(output, same))
+        return LayerPlan(name, call.key, turn, layout, aliases_output=is_alias)
+
+
+def _covers(layout: Layout, shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
+    """Maps may be coarser than the output. Tokens of another length are other tokens."""
+    if layout.token_axis is None:
+        return len(shape) == len(grid) + 2
+    return len(grid) == 1 and (layout.token_axis == 2 or shape[1] == grid[0])

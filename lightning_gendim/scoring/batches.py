@@ -1,0 +1,207 @@
+"""What the examples of a batch are: rows of a tensor, items of a list, or graphs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath, at, children, leaves
+from lightning_gendim.tracing.graph import Node
+
+_MOST_COLUMNS = 4
+"""A longer list of like items holds examples, whatever the loader says."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The place in a batch that tells how many examples it has."""
+
+    path: KeyPath = ()
+    axis: int = 0
+    form: Literal["rows", "items", "graphs"] = "rows"
+    """For "items", `path` leads to a list; for "graphs", to the graph of each node."""
+    function: Callable[[Any], int] | None = None
+    """The `batch_size` option, which overrides the rest."""
+
+    def count(self, batch: Any) -> int:
+        if self.function is not None:
+            return _counted_by_the_user(self.function, batch)
+        value = at(batch, self.path)
+        if self.form == "graphs":
+            starts = dict(children(at(batch, self.path[:-1]))).get("ptr")
+            if starts is not None:  # which spares waiting for the device
+                return len(starts) - 1
+            return int(value.max()) + 1
+        if isinstance(value, PackedSequence):
+            return int(value.batch_sizes[0])
+        if isinstance(value, Tensor):
+            return value.size(self.axis)
+        return len(value)
+
+    def item_of(self, source: KeyPath) -> int | None:
+        """Which item of the list of examples a tensor belongs to."""
+        depth = len(self.path)
+        if self.form == "items" and len(source) > depth and isinstance(source[depth], int):
+            return int(source[depth])
+        return None
+
+    def column_of(self, source: KeyPath) -> KeyPath:
+        """A tensor's place, the same for all items."""
+        if self.item_of(source) is None:
+            return source
+        return (*source[: len(self.path)], ..., *source[len(self.path) + 1 :])
+
+    def numbers(
+        self, tensor: Node, count: int, graph_of: Tensor | None, device: torch.device
+    ) -> Tensor:
+        """The example that each value of a batch's tensor belongs to."""
+        shape, item, axis = tensor.shape, self.item_of(tensor.source or ()), 0
+        if item is not None:
+            return torch.full(shape, item, device=device)
+        if shape[self.axis : self.axis + 1] == (count,):
+            numbers, axis = torch.arange(count, device=device), self.axis
+        elif graph_of is not None and shape[:1] == graph_of.shape:
+            numbers = graph_of.to(device, torch.long)
+        elif shape and (shape[0] == count or (self.function and shape[0] % count == 0)):
+            numbers = torch.arange(shape[0], device=device) // (shape[0] // count)
+        else:
+            raise Failure(
+                f"labels of shape {shape} do not divide into {count} examples; "
+                "`scored` can give them padded, in one row for each example"
+            )
+        return numbers.view(-1, *[1] * (len(shape) - axis - 1)).expand(shape)
+
+
+def _counted_by_the_user(function: Callable[[Any], int], batch: Any) -> int:
+    try:
+        count = int(function(batch))
+    except Exception as error:
+        raise Failure(f"`batch_size(batch)` raised {error!r:.200}") from error
+    if count < 1:
+        raise Failure(f"`batch_size(batch)` must be at least 1, and was {count}")
+    return count
+
+
+@dataclass(frozen=True)
+class GraphBatch:
+    """Where a batch in the style of PyTorch Geometric says which graph each node is in."""
+
+    index: KeyPath | None
+    """None for a single graph."""
+    nodes: int | None = None
+    graphs: int = 1
+
+    @classmethod
+    def find(cls, batch: Any) -> "GraphBatch | None":
+        tensors = {path: tensor for path, tensor in leaves(batch) if path}
+        for path, tensor in tensors.items():
+            if path[-1] == "batch" and tensor.ndim == 1 and not tensor.is_floating_point():
+                return cls(path, len(tensor), int(tensor.max()) + 1)
+        if any(path[-1] in ("edge_index", "adj_t") for path in tensors):
+            return cls(None)
+        return None
+
+
+def expected_examples(batch: Any, sequence_first: bool, announced: int | None) -> Examples:
+    """What the batch suggests before its step has run. `announced` is the loader's batch size."""
+    tensors = [(path, tensor) for path, tensor in leaves(batch) if tensor.ndim]
+    if batch is None:
+        raise Failure("a step that takes `dataloader_iter` hides its batches")
+    if (path := _list_of_examples(batch, announced)) is not None:
+        return Examples(path, form="items")
+    if not tensors:  # raw text, say
+        columns = [key for key, item in children(batch) if isinstance(item, list | tuple)]
+        return Examples(tuple(columns[:1]))
+    path, first = tensors[0]
+    if first.is_nested or isinstance(at(batch, path), PackedSequence):
+        return Examples(path)
+    if len(first) == announced and not sequence_first:
+        return Examples(path)
+    # One value a sample, such as a label or a length, is right in every layout.
+    for vector_path, vector in reversed(tensors):
+        if vector.ndim == 1 and len(vector) <= max(first.shape[:2]):
+            return Examples(vector_path)
+    if sequence_first and first.ndim > 1:
+        by_label = any(t.ndim == 2 and len(t) == first.shape[1] for _, t in tensors[1:])
+        is_shared = all(t.shape[1:2] == first.shape[1:2] for _, t in tensors)
+        differ_in_time = is_shared and any(len(t) != len(first) for _, t in tensors)
+        if len(first) != first.shape[1] and (
+            first.shape[1] == announced or by_label or differ_in_time
+        ):
+            return Examples(path, 1)
+    return Examples(path)
+
+
+def _list_of_examples(batch: Any, announced: int | None) -> KeyPath | None:
+    """A list of like items that a collate function has left unstacked."""
+    tensors = [tensor for _, tensor in leaves(batch)]
+    if all(not tensor.is_nested and tensor.shape[:1] == (announced,) for tensor in tensors):
+        return None
+    for path, value in [((), batch), *(((key,), child) for key, child in children(batch))]:
+        if not isinstance(value, list | tuple) or isinstance(value, PackedSequence):
+            continue
+        forms = {tuple((p, t.ndim, t.dtype) for p, t in leaves(item)) for item in value}
+        lengths = {tensor.shape[:1] for _, tensor in leaves(value) if not tensor.is_nested}
+        is_long = len(value) > _MOST_COLUMNS and len(lengths) > 1
+        if len(forms) == 1 and forms != {()} and (len(value) == announced or is_long):
+            return path
+    return None
+
+
+def examples_of_labels(
+    labels: Node,
+    inputs: Sequence[Node],
+    expected: Examples,
+    count: int,
+    graphs: GraphBatch | None,
+    announced: int | None,
+    sequences: int | None,
+    is_time_first: bool,
+) -> Examples:
+    """The examples as the scored labels show them, or an error where they could be positions.
+
+    Args:
+        labels: The batch's tensor that the labels are made from.
+        inputs: The batch's tensors that the prediction is made from.
+        expected: What the batch suggested, and `count` the number that this gave.
+        graphs: The batch's graphs, if it has any.
+        announced: The loader's batch size.
+        sequences: How many sequences a time-first module was given.
+        is_time_first: Whether that module got them as they are in the batch.
+    """
+    source, shape = labels.source or (), labels.shape
+    if expected.function is not None:
+        if shape[1:2] == (count,) and (shape[0] != count or is_time_first):
+            return replace(expected, axis=1)
+        return expected
+    if expected.form == "items" or not shape:
+        return expected
+    if graphs is not None and (graphs.graphs == 1 or shape[0] == graphs.graphs):
+        return Examples(source)
+    if graphs is not None and graphs.index is not None and shape[0] == graphs.nodes:
+        return Examples(graphs.index, form="graphs")
+    if shape[1:2] == (sequences,) and (shape[0] != sequences or is_time_first):
+        return Examples(source, axis=1)
+    # A loader with a batch size of 1 often hands on batches that its data set has made.
+    is_too_long = announced is not None and 1 < announced < shape[0]
+    if is_too_long and shape[1:2] == (announced,):
+        return Examples(source, axis=1)
+    fits_an_input = not inputs or any(_counts(shape[0], node.shape) for node in inputs)
+    if is_too_long or not fits_an_input:
+        raise UnsureOfExamplesError(
+            f"it is not clear how many examples the {shape[0]} labels of a batch belong to"
+        )
+    return Examples(source)
+
+
+def _counts(size: int, shape: tuple[int, ...]) -> bool:
+    """The examples of an input lie along its first axis, or along the second after time."""
+    return shape[:1] == (size,) or (shape[1:2] == (size,) and shape[0] > 1)
+
+
+class UnsureOfExamplesError(Failure):
+    """Counting positions as examples would make a certificate false."""

@@ -1,0 +1,81 @@
+"""What lasts from one validation to the next."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from lightning_gendim._support.faults import Failure, Warner
+from lightning_gendim._support.isolation import private_randomness
+from lightning_gendim.lipschitz.norms import NormCache
+from lightning_gendim.options import Options
+from lightning_gendim.results.notes import Note
+from lightning_gendim.tracing.naming import select
+from lightning_gendim.tracing.tracer import is_sharded
+from lightning_gendim.validation.host import Host
+from lightning_gendim.validation.subsets import FixedSubset
+from lightning_gendim.validation.training_inputs import TrainingInputs
+
+
+class MonitoredRun:
+    """A model with its options, and the norms and subsets that are kept for it.
+
+    Construction raises a ValueError if the options do not fit the model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options,
+        warner: Warner,
+        training_inputs: TrainingInputs | None = None,
+        *,
+        measures_layers: bool = True,
+    ) -> None:
+        self.measures_layers = measures_layers
+        self.model, self.options, self.warner = model, options, warner
+        self.training_inputs = training_inputs or TrainingInputs()
+        self.selection = select(model, options)
+        self._modules = list(model.modules())
+        self.norms = NormCache()
+        self._subsets: dict[str, FixedSubset] = {}
+        if self.needs_extra_passes and is_sharded(model):
+            raise ValueError(
+                "`train_data`, `reference_data`, `unlabeled_data` and lipschitz='jacobian' run "
+                "the model outside the wrapper that gathers its sharded weights, which is not "
+                "supported. Use `analyze` on a checkpoint."
+            )
+
+    @property
+    def needs_extra_passes(self) -> bool:
+        return self.options.extra_sets > 0 or self.options.lipschitz == "jacobian"
+
+    def follow_the_model(self) -> None:
+        """A module may have been added or replaced since the last validation."""
+        modules = list(self.model.modules())
+        if list(map(id, modules)) != list(map(id, self._modules)):
+            self.selection, self._modules = select(self.model, self.options), modules
+
+    def warn_about(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            if note.warns:
+                self.warner.warn(note.topic, note.warning)
+
+    def subset(self, name: str, source: Any, host: Host) -> FixedSubset:
+        """The fixed samples of some extra data."""
+        if name not in self._subsets:
+            with private_randomness(self.options.seed, host.device):
+                self._subsets[name] = self._draw_subset(source, host)
+        return self._subsets[name]
+
+    def _draw_subset(self, source: Any, host: Host) -> FixedSubset:
+        if isinstance(source, str):
+            source = host.train_loader
+            if source is None:
+                raise Failure("'trainer' needs a fit with a single DataLoader")
+        if callable(source) and not hasattr(source, "__iter__"):
+            source = source()
+        limit = None
+        if source is host.train_loader:
+            limit = host.trained_samples
+        return FixedSubset(source, self.options.max_samples, self.options.seed, limit)
