@@ -23,7 +23,7 @@ from benchmarks.timing import added_seconds, timed
 from lightning_gendim import GeneralizationMonitor, analyze
 from lightning_gendim._support.faults import explain
 from lightning_gendim.functional import wasserstein
-from lightning_gendim.validation import analyze as analyzing
+from lightning_gendim.run import run as running
 
 Row = tuple[str, str, str, bool]
 """The work, what was measured, the target, and whether that was met."""
@@ -108,7 +108,7 @@ def wide_rows(sizes: Sizes) -> Iterator[Row]:
 
 def memory(sizes: Sizes) -> Iterator[Row]:
     net, names = wide_model(sizes)
-    peaks, make_report = [0], analyzing.make_report
+    peaks, make_report = [0], running.make_report
 
     def watched(*arguments: object) -> object:
         if sizes.device != "cuda":
@@ -123,7 +123,7 @@ def memory(sizes: Sizes) -> Iterator[Row]:
         "with `train_data` and `splits=8`": ({"train_data": made_up(sizes), "splits": 8}, 300),
     }
     for name, (options, limit) in cases.items():
-        with patch.object(analyzing, "make_report", watched):
+        with patch.object(running, "make_report", watched):
             analyze(net.to(sizes.device), made_up(sizes), names, progress=False, **options)
         size = peaks[-1] / 2**20
         yield (

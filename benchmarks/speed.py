@@ -26,10 +26,10 @@ from benchmarks.by_hand import ByHand, geomloss_w1, paper_w1
 from benchmarks.stopwatch import PARTS, stopwatch
 from benchmarks.timing import added_seconds, mean_and_error, timed
 from lightning_gendim import GeneralizationMonitor, analyze
-from lightning_gendim.capture.sampling import position_keys
 from lightning_gendim.display import plots
 from lightning_gendim.functional import intrinsic_dimension
-from lightning_gendim.trainer.session import Session
+from lightning_gendim.outcomes.numbering import position_keys
+from lightning_gendim.run.run import Run
 
 
 def show(*cells: str) -> None:
@@ -177,7 +177,7 @@ def _fit_on_a_budget(share: float, data: Path, device: str) -> None:
     plain = models.quiet_trainer(accelerator=device, max_epochs=2, limit_val_batches=0)
     epoch = timed(lambda: plain.fit(module, train))[0] / 2
     held = models.batches(x_test[:2000], y_test[:2000], size=500)
-    parts = {**PARTS, "The end": [(Session, "finish"), (Session, "see_training_batch")]}
+    parts = {**PARTS, "The end": [(Run, "close"), (Run, "see_training_batch")]}
     with tempfile.TemporaryDirectory() as folder, stopwatch(parts) as seconds:
         settings = {"accelerator": device, "max_epochs": 300, "logger": TensorBoardLogger(folder)}
         trainer = models.quiet_trainer(monitor, limit_train_batches=min(1.0, 1 / epoch), **settings)

@@ -11,10 +11,10 @@ from lightning_gendim.display.board import Board
 from lightning_gendim.geometry.transport import TransportQueue
 from lightning_gendim.measure import layers
 from lightning_gendim.measure.probes import ProbeSplit
+from lightning_gendim.run.run import Run
 from lightning_gendim.tracing.hooks import Watch
 from lightning_gendim.tracing.recorder import Recorder
-from lightning_gendim.trainer.publishing import Publisher
-from lightning_gendim.trainer.session import Session
+from lightning_gendim.trainer.runner import TrainerRunner
 from lightning_gendim.validation import loader_pass
 
 Parts = dict[str, list[tuple[object, str]]]
@@ -25,15 +25,15 @@ PARTS: Parts = {
     "Probes and effective rank": [(ProbeSplit, "probe"), (layers, "effective_rank")],
     "Spectral constants": [(loader_pass, "find_tails")],
     "Hooks, tracing, sketching and labels": [
-        (Session, "start_evaluation"),
-        (Session, "start_batch"),
-        (Session, "end_batch"),
+        (Run, "start_validation"),
+        (Run, "start_batch"),
+        (Run, "end_batch"),
         (Watch, "enter"),
         (Watch, "exit"),
         (Recorder, "_safely"),
     ],
-    "Logging the keys": [(Publisher, "log")],
-    "Other terms, the report and its files": [(Session, "end_epoch"), (Session, "end_evaluation")],
+    "Logging the keys": [(TrainerRunner, "log")],
+    "Other terms, the report and its files": [(Run, "end_validation"), (Run, "write_reports")],
     "Figures": [(Board, "draw")],
 }
 

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from lightning_gendim.probing.probe import Probe
     from lightning_gendim.report import ClassResult, LayerResult, Report, load_history
     from lightning_gendim.results.examples import Suspect, UnlabeledResult
+    from lightning_gendim.standalone import analyze
     from lightning_gendim.sweeps import Dashboard, dashboard, runs_dataframe
-    from lightning_gendim.validation.analyze import analyze
 
 __all__ = [
     "ClassResult",
@@ -57,7 +57,7 @@ _HOMES = {
     "Report": "report",
     "Suspect": "results.examples",
     "UnlabeledResult": "results.examples",
-    "analyze": "validation.analyze",
+    "analyze": "standalone",
     "dashboard": "sweeps",
     "diagnose": "findings.diagnosis",
     "features": "probing.features",

@@ -1,8 +1,8 @@
-"""Lightning's hooks, and nothing else."""
+"""The Lightning callback. Its hooks only pass each event on to a `Run`."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -20,16 +20,26 @@ from lightning_gendim.options import (
     TransportMethod,
     Unit,
 )
+from lightning_gendim.outcomes.leaks import TrainingInputs
 from lightning_gendim.report import Report
-from lightning_gendim.trainer.distribution import ranks_of
-from lightning_gendim.trainer.history import History
-from lightning_gendim.trainer.roll_call import Attendance
-from lightning_gendim.trainer.session import Session
-from lightning_gendim.validation.ranks import Ranks
-from lightning_gendim.validation.training_inputs import TrainingInputs
+from lightning_gendim.run.history import History
+from lightning_gendim.run.run import Run
+from lightning_gendim.trainer.runner import TrainerRunner
 
 
-class GeneralizationMonitor(Callback):
+def _callback_classes() -> tuple[type, ...]:
+    """`pytorch_lightning` has its own Callback class. Importing it for everyone would be slow."""
+    other = getattr(sys.modules.get("pytorch_lightning"), "Callback", None)
+    return (Callback,) if other is None else (Callback, other)
+
+
+if TYPE_CHECKING:
+    _Callback = Callback
+else:
+    _Callback = type("_Callback", _callback_classes(), {})
+
+
+class GeneralizationMonitor(_Callback):
     """Measures each chosen layer's generalization bound at every validation, and logs it.
 
     Bad options raise before training starts. After that, a fault becomes one
@@ -37,7 +47,7 @@ class GeneralizationMonitor(Callback):
 
     Args:
         layers: Module names, globs (`*` stops at a dot, `**` does not) or module classes. By
-            default, up to seven cuts spread over the depth. The output is always the last row.
+            default, up to seven cuts spread over the depth. The output is always the last layer.
         output: The module whose result is the prediction. By default it is found from the step.
         targets: An index, key or function that takes the labels from a batch.
         loss: The loss that the bound is about, "none" for a label-free one, or a `LossConstants`.
@@ -67,7 +77,7 @@ class GeneralizationMonitor(Callback):
         batch_size: `batch_size(batch)` says how many independent examples a batch holds.
         unit: What a layer's samples are. "auto" is "position" where the loss has a label for
             each token or pixel, and else "example".
-        include_input: Whether the first row is the model's input, the paper's k = 0.
+        include_input: Whether the first layer is the model's input, the paper's k = 0.
         unlabeled_data: A loader, a function that returns one, or a dict of them by name. Gives
             an estimate of the error on each, and where it parts from the held-out data.
         verbose: Whether to print the findings and the verdict when a fit ends.
@@ -118,12 +128,12 @@ class GeneralizationMonitor(Callback):
         time_budget: float | None = None,
     ) -> None:
         given = {k: v for k, v in locals().items() if k in Options.__dataclass_fields__}
-        _accept_pytorch_lightning()
+        self.__class__ = _with_bases(type(self), _callback_classes())
         self._options = Options(**given)
         self._history = History()
         self._stage = "fit"
-        self._attendance = Attendance(Ranks())
-        self._session: Session | None = None
+        self._runner: TrainerRunner | None = None
+        self._run: Run | None = None
         self._training_inputs: WeakKeyDictionary[nn.Module, TrainingInputs] = WeakKeyDictionary()
 
     @property
@@ -153,49 +163,43 @@ class GeneralizationMonitor(Callback):
         self._history.load_state_dict(state_dict, resuming=self._stage == "fit")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_attendance": None, "_training_inputs": None}
+        return {**vars(self), "_runner": None, "_run": None, "_training_inputs": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            state, _attendance=Attendance(Ranks()), _training_inputs=WeakKeyDictionary()
-        )
+        vars(self).update(state, _training_inputs=WeakKeyDictionary())
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._stage, self._session = str(getattr(stage, "value", stage)), None
-        # Here, since a rank whose loader is empty may get no later hook.
-        self._attendance = Attendance(ranks_of(trainer))
+        self._stage, self._run = str(getattr(stage, "value", stage)), None
+        # The ranks connect here, since one whose loader is empty may get no later hook.
+        self._runner = TrainerRunner(trainer, pl_module, self._stage, self._options)
         self._history.start_call()
 
-    def _started(self, trainer: Trainer, module: LightningModule) -> Session:
-        # Not in `setup`: the module may build its layers only in `configure_model`.
-        if self._session is None:
+    def _started(self, module: LightningModule) -> Run:
+        """The run starts after `setup`: a module may build its layers only in `configure_model`."""
+        if self._run is None:
+            assert self._runner is not None
             # A later `test` of the module compares with the fit's training inputs.
             if self._stage == "fit" or module not in self._training_inputs:
                 self._training_inputs[module] = TrainingInputs()
-            self._session = Session(
-                trainer,
-                module,
-                self._options,
-                self._history,
-                self._stage,
-                self._attendance,
-                self._training_inputs[module],
-            )
-        return self._session
+            inputs = self._training_inputs[module]
+            self._run = Run(module, self._options, self._runner, self._history, inputs)
+        return self._run
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started(trainer, pl_module)
+        self._started(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started(trainer, pl_module).start_training()
+        self._started(pl_module).start_training()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._started(trainer, pl_module).see_training_batch(batch)
+        self._started(pl_module).see_training_batch(batch)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started(trainer, pl_module).start_evaluation()
+        run = self._started(pl_module)
+        if not trainer.sanity_checking:
+            run.start_validation()
 
     def on_validation_batch_start(
         self,
@@ -205,7 +209,7 @@ class GeneralizationMonitor(Callback):
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        self._started(trainer, pl_module).start_batch(batch, dataloader_idx)
+        self._started(pl_module).start_batch(batch, dataloader_idx)
 
     def on_validation_batch_end(
         self,
@@ -216,13 +220,13 @@ class GeneralizationMonitor(Callback):
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        self._started(trainer, pl_module).end_batch(outputs, dataloader_idx)
+        self._started(pl_module).end_batch(outputs, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started(trainer, pl_module).end_epoch()
+        self._started(pl_module).end_validation()  # `log` is not allowed any later
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started(trainer, pl_module).end_evaluation()
+        self._started(pl_module).write_reports()
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -233,21 +237,24 @@ class GeneralizationMonitor(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            session.abandon()
+        run, self._run, self._runner = self._run, None, None
+        if run is not None:
+            run.abandon()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            session.finish()
+        run, self._run, self._runner = self._run, None, None
+        if run is not None:
+            run.close()
 
 
-def _accept_pytorch_lightning() -> None:
-    """`pytorch_lightning` has its own Callback class. Importing it for everyone would be slow."""
-    other = getattr(sys.modules.get("pytorch_lightning"), "Callback", None)
-    if other is not None and not issubclass(GeneralizationMonitor, other):
-        GeneralizationMonitor.__bases__ += (other,)
+def _with_bases(kind: type[Any], bases: tuple[type, ...]) -> type[Any]:
+    """A subclass that `pytorch_lightning` accepts, if that was imported after this module."""
+    missing = tuple(base for base in bases if not issubclass(kind, base))
+    if not missing:
+        return kind
 
+    def pickled_as_the_original(self: Any) -> tuple[Any, ...]:
+        return object.__new__, (kind,), self.__getstate__()
 
-_accept_pytorch_lightning()
+    members = {"__module__": kind.__module__, "__reduce__": pickled_as_the_original}
+    return type(kind.__name__, (kind, *missing), members)

@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_gendim.capture.sampling import Numbering, position_keys
 from lightning_gendim.functional import intrinsic_dimension, wasserstein
 from lightning_gendim.options import (
     DimensionEstimator,
@@ -17,6 +16,7 @@ from lightning_gendim.options import (
     check_integer,
     check_max_samples,
 )
+from lightning_gendim.outcomes.numbering import Numbering, position_keys
 
 __all__ = ["IntrinsicDimension", "WassersteinDistance"]
 

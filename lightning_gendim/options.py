@@ -203,13 +203,13 @@ class Options:
         is_function = self.forward_fn is None or callable(self.forward_fn)
         _expect("forward_fn", self.forward_fn, is_function, "a function of (module, batch)")
 
-    def check_size(self, rows: int) -> None:
+    def check_size(self, layers: int) -> None:
         """Refuse a selection of layers that could take more memory than the stated limit."""
-        size = rows * (1 + self.extra_sets) * self.max_samples * SKETCH_WIDTH * 4
-        if rows > MAX_LAYERS or size > MAX_EMBEDDING_BYTES:
+        size = layers * (1 + self.extra_sets) * self.max_samples * SKETCH_WIDTH * 4
+        if layers > MAX_LAYERS or size > MAX_EMBEDDING_BYTES:
             raise ValueError(
-                f"{rows:,} rows of {self.max_samples:,} samples would take up to "
-                f"{size / 2**30:,.1f} GiB. The limits are {MAX_LAYERS} rows and "
+                f"{layers:,} layers of {self.max_samples:,} samples would take up to "
+                f"{size / 2**30:,.1f} GiB. The limits are {MAX_LAYERS} layers and "
                 f"{MAX_EMBEDDING_BYTES // 2**30} GiB: narrow `layers` or lower `max_samples`."
             )
 

@@ -10,9 +10,8 @@ from unittest import mock
 import torch.distributed as dist
 
 from lightning_gendim import GeneralizationMonitor, GeneralizationWarning
-from lightning_gendim.capture import collector
-from lightning_gendim.trainer import connecting, distribution, facts
-from lightning_gendim.validation import gathering, merging, ranks, reporting
+from lightning_gendim.trainer import facts
+from lightning_gendim.validation import collecting, connecting, gathering, merging, ranks, reporting
 from tests.helpers import Wrapped, blobs, loader, trainer
 
 # Where memory can run out, and at which calls: early in a validation it is the offers that
@@ -31,10 +30,10 @@ STAGES = {
 def failing(rank, owner, name, call=0):
     original, calls = getattr(owner, name), itertools.count()
 
-    def replacement(*args):
+    def replacement(*args, **kwargs):
         if next(calls) == call and rank == int(os.environ.get("LOCAL_RANK", 0)):
             raise MemoryError
-        return original(*args)
+        return original(*args, **kwargs)
 
     with mock.patch.object(owner, name, replacement):
         yield
@@ -58,7 +57,7 @@ def observed(validations=1):
 def unconnected():
     """Must come first, before there is a group to use again."""
     with (
-        mock.patch.object(connecting, "PATIENCE", timedelta(seconds=1)),
+        mock.patch.object(connecting, "CONNECTING_PATIENCE", timedelta(seconds=1)),
         failing(1, dist, "PrefixStore"),
     ):
         return observed()
@@ -67,18 +66,23 @@ def unconnected():
 def faults():
     results = {"no fault": observed()["reports"][0]}
     for name, place in {
-        "preparing fails": (distribution, "loader_facts"),
-        "capture fails": (collector.Collector, "add"),
+        "preparing fails": (facts, "loader_facts"),
+        "capture fails": (collecting.Collector, "add"),
         "measuring fails": (reporting, "measure_layers"),
     }.items():
         with failing(1, *place):
             results[name] = observed()["reports"][0]
-    with failing(0, collector.Collector, "add"):
+    with failing(0, collecting.Collector, "add"):
         results["first rank's capture fails"] = observed()
+    first, second = (connecting.connected_ranks(None) for _ in range(2))
+    return results | {"one link": first.connection is second.connection is not None}
+
+
+def every_stage():
+    results = {"no fault": observed()["reports"][0]}
     for (stage, (owner, name, calls)), rank in itertools.product(STAGES.items(), (0, 1)):
         runs = results[f"{stage} on {rank}"] = []
         for call in calls:
             with failing(rank, owner, name, call):
                 runs.append(observed(validations=2))
-    first, second = (distribution.ranks_of(trainer(strategy="ddp", devices=2)) for _ in range(2))
-    return results | {"one link": first.link is second.link is not None}
+    return results

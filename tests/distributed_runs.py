@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gendim import GeneralizationMonitor
 from lightning_gendim.metrics import IntrinsicDimension
-from lightning_gendim.trainer import roll_call
-from lightning_gendim.trainer.time_budget import TimeBudget
-from tests.distributed_faults import faults, unconnected
+from lightning_gendim.run.time_budget import TimeBudget
+from lightning_gendim.validation import connecting
+from tests.distributed_faults import every_stage, faults, unconnected
 from tests.distributed_sharding import sharded, tensor_parallel
 from tests.helpers import Wrapped, analyzed, blobs, fit, loader, trainer
 
@@ -102,7 +102,7 @@ def with_a_budget():
 
 
 def empty_loader_on_second_rank():
-    roll_call.PATIENCE = timedelta(seconds=1)
+    connecting.ROLL_CALL_PATIENCE = timedelta(seconds=1)
     module = Wrapped()
     module.allow_zero_length_dataloader_with_multiple_devices = True
     validate(loader(), module, {"use_distributed_sampler": False})  # its answers must not count
@@ -119,23 +119,35 @@ def metrics():
     return [float(shared.compute()), float(lonely.compute())]
 
 
-def main():
-    results = {"unconnected": unconnected()} | whole_fit() | leak_and_new_data()
-    results |= {
+def usual_cases():
+    return {
+        **whole_fit(),
+        **leak_and_new_data(),
         "jacobian": validate(odd_loader(), lipschitz="jacobian"),
         "no batches": validate(DataLoader(OnFirstRank(), 20)),
         "unsplit": validate(loader(), settings={"use_distributed_sampler": False}, max_samples=64),
         "whole batches": validate(DataLoader(list(loader()), batch_size=None)),
         "tokens": validate(tagged_sentences(8), tagger(), max_samples=100),
         "tokens, a batch of padding": validate(tagged_sentences(10), tagger(), max_samples=100),
-        "empty loader": empty_loader_on_second_rank(),
         "metrics": metrics(),
         "budget": with_a_budget(),
         "groups of the user's": dist.get_pg_count(),
         **faults(),
+    }
+
+
+def rare_cases():
+    return {
+        "unconnected": unconnected(),
+        "empty loader": empty_loader_on_second_rank(),
+        **every_stage(),
         **sharded(),
         **tensor_parallel(),
     }
+
+
+def main():
+    results = {"usual": usual_cases, "rare": rare_cases}[sys.argv[2]]()
     Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.barrier()
 

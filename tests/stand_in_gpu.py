@@ -131,7 +131,7 @@ def moved(net):
 @contextlib.contextmanager
 def measuring(device):
     """Counts only what follows the pass, and the memory beside the kept samples."""
-    from lightning_gendim.validation import analyze
+    from lightning_gendim.run import run
 
     def make_report(*arguments):
         before = device.peak = device.live
@@ -140,6 +140,6 @@ def measuring(device):
         device.peak -= before
         return report
 
-    original = analyze.make_report
-    with patch.object(analyze, "make_report", make_report), device:
+    original = run.make_report
+    with patch.object(run, "make_report", make_report), device:
         yield device

@@ -10,8 +10,10 @@ from torch import nn
 from lightning_gendim import GeneralizationMonitor
 from lightning_gendim.measure import layers
 from lightning_gendim.planning.layout import Layout
+from lightning_gendim.run import publishing
+from lightning_gendim.storage import formats
 from lightning_gendim.tracing import recorder
-from lightning_gendim.trainer import publishing
+from lightning_gendim.trainer import runner
 from lightning_gendim.validation import reporting
 from tests.helpers import (
     Wrapped,
@@ -32,13 +34,13 @@ from tests.networks import Apply, Encoder, ResNet, sentences
 
 def test_fit_validate_test_and_analyze_agree():
     monitor, module = GeneralizationMonitor(max_samples=100), Wrapped()
-    runner = fit(monitor, module=module)
-    runner.validate(module, loader(), verbose=False)
-    runner.test(module, loader(), verbose=False)
+    fitted = fit(monitor, module=module)
+    fitted.validate(module, loader(), verbose=False)
+    fitted.test(module, loader(), verbose=False)
     assert [report.stage for report in monitor.history] == ["fit", "validate", "test"]
     for report in monitor.history:
         assert_same_numbers(report, analyzed(module, max_samples=100), rel=1e-12)
-    assert "gendim_test_bound/net.1" in runner.callback_metrics
+    assert "gendim_test_bound/net.1" in fitted.callback_metrics
 
 
 def test_the_sanity_check_leaves_nothing():
@@ -84,9 +86,9 @@ def test_training_is_bit_identical(make_net, make_data):
         if options.get("train_data"):
             options["reference_data"] = val
         monitors = [GeneralizationMonitor(**options)] if options else []
-        runner = fit(*monitors, module=module, train=train, val=val, max_epochs=2)
+        fitted = fit(*monitors, module=module, train=train, val=val, max_epochs=2)
         assert all(monitor.report.min_bound for monitor in monitors)
-        return module.state_dict(), runner.callback_metrics["val_loss"], torch.get_rng_state()
+        return module.state_dict(), fitted.callback_metrics["val_loss"], torch.get_rng_state()
 
     plain = run()
     torch.testing.assert_close(run(seed=0), plain, rtol=0, atol=0)
@@ -123,10 +125,10 @@ def test_a_non_finite_layer_gives_one_warning_and_the_rest_goes_on(value):
     both = Apply(lambda x, side, main: side(x) + main(x), net, mlp(8, 16, 8))
     monitor = GeneralizationMonitor(["net.parts.0.0", "net.parts.1.1"])
     with one_warning(r"net\.parts\.0\.0.*NaN or inf"):
-        runner = fit(monitor, module=Wrapped(both), max_epochs=2)
+        fitted = fit(monitor, module=Wrapped(both), max_epochs=2)
     assert monitor.report["net.parts.0.0"].bound is None
     assert monitor.report["net.parts.1.1"].bound > 0
-    assert all(value.isfinite() for value in runner.callback_metrics.values())
+    assert all(value.isfinite() for value in fitted.callback_metrics.values())
 
 
 def test_a_diverged_model_logs_no_nan():
@@ -156,9 +158,9 @@ def test_a_huge_constant_is_logged_as_its_logarithm():
         (layers, "make_cloud", True),
         (Layout, "batch_first", False),
         (reporting, "measure_layers", True),
-        (publishing, "scalars", True),
+        (runner, "scalars", True),
         (publishing.Board, "show", True),
-        (publishing.formats, "write_atomically", True),
+        (formats, "write_atomically", True),
     ],
 )
 def test_a_fault_anywhere_leaves_training_alone(owner, name, still_reports, monkeypatch):

@@ -11,17 +11,16 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gendim._support import precision
-from lightning_gendim._support.faults import Warner
 from lightning_gendim.capture.batch import Sampler
-from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import LABELS
-from lightning_gendim.capture.sampling import Numbering
 from lightning_gendim.geometry import sinkhorn, transport
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.options import Options
+from lightning_gendim.outcomes.numbering import Numbering
+from lightning_gendim.validation.collecting import Collector
 from lightning_gendim.validation.host import Host
-from lightning_gendim.validation.run import MonitoredRun
-from lightning_gendim.validation.steps import FirstStep, LaterStep, PlannedPass, modules_to_watch
+from lightning_gendim.validation.monitored_model import MonitoredModel
+from lightning_gendim.validation.steps import FirstStep, LaterStep, StepSetup
 from tests.helpers import analyzed, blobs, mlp
 from tests.networks import Encoder, Recurrent, ResNet, sentences
 
@@ -93,20 +92,18 @@ def test_hooks_never_wait_for_the_device(make_net, make_data):
 def test_embeddings_stay_on_the_models_device(make_net, make_data):
     """The meta device holds no values: a read, a copy to the host or a stray CPU tensor fails."""
     net, batch = make_net().eval(), make_data()
-    run = MonitoredRun(net, Options(max_samples=16), Warner())
+    run = MonitoredModel(net, Options(max_samples=16))
     first = FirstStep(run.selection, run.options, HOST, Sampler(16, 0, Numbering()), batch, None)
     F.cross_entropy(net(batch[0]), batch[1])
     plan = first.finish(None)[0].plan
     net, batch = net.to("meta"), [tensor.to("meta") for tensor in batch]
-    collector = Collector(plan, Sampler(16, 0, Numbering()), None)
-    shared = PlannedPass(
-        collector, modules_to_watch(run.selection, plan), run.selection.wrapped, None
-    )
+    collector = Collector(plan, run.options, Sampler(16, 0, Numbering()))
+    shared = StepSetup(collector, run.selection, None)
     for _ in range(2):
         step = LaterStep(shared, batch)
         F.cross_entropy(net(batch[0]), batch[1])
         collector.add(step.finish(None))
-    collector._labels.flush()
+    collector._outcomes._scorer._score_the_waiting()
     columns = collector.sampler.reservoir.columns
     assert {"output", LABELS, *(row.name for row in plan.hidden)} <= columns.keys()
     assert {column.device.type for column in columns.values()} == {"meta"}

@@ -1,1 +1,1 @@
-"""A plan and batches to samples: reducing, sampling and labels."""
+"""The second track of a validation: the vectors of each layer, for a sample of the examples."""

@@ -1,30 +1,24 @@
 """A batch before its step runs, and what is left of it afterwards."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.faults import explain
+from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim._support.structures import KeyPath, at, leaves
-from lightning_gendim.capture.fingerprints import Fingerprinter
 from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.pixels import Points
 from lightning_gendim.capture.reducing import Activation, ActivationReader
-from lightning_gendim.capture.sampling import (
-    HostIndices,
-    Indices,
-    Numbering,
-    Reservoir,
-    position_keys,
-)
+from lightning_gendim.capture.sampling import HostIndices, Reservoir
 from lightning_gendim.capture.sketch import Sketcher
+from lightning_gendim.outcomes.fingerprints import Fingerprinter
+from lightning_gendim.outcomes.numbering import Indices, Numbering, position_keys
 from lightning_gendim.planning.plan import BatchParts, InputPlan
 from lightning_gendim.results.records import INPUT
 from lightning_gendim.scoring.given import fetch_labels
 from lightning_gendim.scoring.pairs import Pairs
-from lightning_gendim.tracing.paths import Operation
 
 Activations = dict[str, list[Activation] | str]
 Keeping = Literal["examples", "some examples", "positions", "unknown"]
@@ -50,14 +44,12 @@ class CapturedBatch:
     opened: OpenBatch
     size: int
     layers: dict[str, list[Activation] | str]
-    """For each row, its activation in each forward pass that counts, or why it has none."""
+    """For each layer, its activation in each forward pass that counts, or why it has none."""
     excerpt: Tensor | None = None
     """A few output values of each sample, if they were asked for."""
     pairs: Pairs | None = None
     label_problem: str = ""
     is_skipped: bool = False
-    paths: list[dict[str, list[Operation]]] = field(default_factory=list)
-    """For each scored forward pass and hidden row, the operations from it to the output."""
     classes: Tensor | None = None
     """The batch's own label for each example, if the plan asks for it."""
     inputs: Activation | None = None
@@ -118,9 +110,9 @@ def read_classes(parts: BatchParts, batch: Any, size: int) -> Tensor | None:
     """-1 stands for no label."""
     if parts.classes is None:
         return None
-    try:
-        labels = fetch_labels(batch, parts.classes).detach().reshape(size)
-    except Exception:  # extra data may come without the labels
+    place = parts.classes
+    labels = attempt(lambda: fetch_labels(batch, place).detach().reshape(size))
+    if isinstance(labels, Failure):  # extra data may come without the labels
         return torch.full((size,), -1)
     if labels.is_floating_point():
         labels = torch.where(labels == labels.round(), labels, -1)
@@ -146,9 +138,8 @@ def read_compared_input(parts: BatchParts, batch: Any, opened: OpenBatch) -> Act
 
 
 def _read(plan: InputPlan, batch: Any, opened: OpenBatch) -> Activation | str:
-    if plan.layout is None:
+    layout = plan.layout
+    if layout is None:
         return plan.problem
-    try:
-        return opened.reader.read(None, at(batch, plan.path), plan.layout)
-    except Exception as error:
-        return explain(error)
+    found = attempt(lambda: opened.reader.read(None, at(batch, plan.path), layout))
+    return found.reason if isinstance(found, Failure) else found

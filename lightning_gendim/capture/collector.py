@@ -1,184 +1,138 @@
-"""Collects the samples of one pass over a loader, one batch at a time."""
+"""Keeps a sample of each layer's vectors, and their labels, one batch at a time."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, on_failure
+from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import at_least_float32, rounding_of, widest_float
-from lightning_gendim._support.structures import KeyPath
-from lightning_gendim.capture.batch import CapturedBatch, Keeping, Sampler
+from lightning_gendim.capture.batch import CapturedBatch, Sampler
 from lightning_gendim.capture.contenders import Contenders, examples_at, labelled_positions
-from lightning_gendim.capture.example_log import LogWriter
-from lightning_gendim.capture.fingerprints import combined, input_paths
-from lightning_gendim.capture.label_store import LabelStore, blocks, counting_positions
-from lightning_gendim.capture.labels import to_logits
-from lightning_gendim.capture.own_labels import why_not_its_own
 from lightning_gendim.capture.reducing import Activation, SampleLocations
-from lightning_gendim.capture.samples import BATCH_CLASSES, INPUTS, LayerInfo, Samples, coarse
-from lightning_gendim.capture.sampling import HostIndices, Indices
-from lightning_gendim.capture.totals import Totals
+from lightning_gendim.capture.samples import (
+    BATCH_CLASSES,
+    INPUTS,
+    LABELLED,
+    LABELS,
+    SAMPLE_LOSSES,
+    LayerInfo,
+    Samples,
+    coarse,
+)
+from lightning_gendim.capture.sampling import HostIndices
+from lightning_gendim.losses import LOSSES
+from lightning_gendim.options import Options
+from lightning_gendim.outcomes.labels import (
+    blocks,
+    counting_positions,
+    labels_of,
+    loss_dtype,
+    pair_losses,
+    to_logits,
+)
+from lightning_gendim.outcomes.numbering import Indices
+from lightning_gendim.outcomes.table import Outcomes
 from lightning_gendim.planning.layout import Layout, misfit
 from lightning_gendim.planning.plan import Plan
 from lightning_gendim.results.records import INPUT, OUTPUT
 from lightning_gendim.scoring.pairs import Pairs
 
-_NONE: Indices = np.empty(0, dtype=np.int64)
 
+class LayerCollector:
+    """Fills the sampler's reservoir with what a plan asks for."""
 
-class Collector:
-    """Stores what a plan asks for, from each batch that is added."""
-
-    def __init__(self, plan: Plan, sampler: Sampler, loss_clip: float | None) -> None:
-        self.plan, self.sampler = plan, sampler
-        self.n = 0
-        self._task, self._reservoir, self._loss_clip = plan.task, sampler.reservoir, loss_clip
-        self._layouts = {row.name: row.layout for row in plan.hidden} | {OUTPUT: plan.output.layout}
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        sampler: Sampler,
+        on_bad_labels: Callable[[Failure], None],
+    ) -> None:
+        self._plan, self._task, self._on_bad_labels = plan, plan.task, on_bad_labels
+        self._sampler, self._reservoir = sampler, sampler.reservoir
+        self._layouts = {layer.name: layer.layout for layer in plan.hidden}
+        self._layouts[OUTPUT] = plan.output.layout
         if plan.parts.input is not None:
             self._layouts = {INPUT: plan.parts.input.layout} | self._layouts
-        self._checksum: Tensor | None = None
-        self._rows: dict[str, LayerInfo] = {}
-        self._labels: LabelStore | None = None
-        self._label_problem = ""
+        self._infos: dict[str, LayerInfo] = {}
         self._label_width = 1
-        self._scored_batches = 0
         self._has_inputs = plan.parts.compared_input is not None
-        # With a mask that picks the held-out examples, a batch holds the training ones too.
-        self._has_fingerprints = plan.task.has_positions or not plan.task.masks
-        self._fingerprints = LogWriter(sampler.numbering.ranks)
-        self._input_paths: tuple[KeyPath, ...] = ()
+        self._keeps_losses = options.per_class or options.train_data is not None
 
-    @property
-    def keeping(self) -> Keeping:
-        if self._task.by_position:
-            return "positions"
-        if self._task.masked and not self._task.has_positions:
-            return "some examples"
-        return "examples"
-
-    def add(self, captured: CapturedBatch) -> None:
-        positions = self.sampler.advance(captured.size)
-        if len(positions) == 0:
+    def add(self, captured: CapturedBatch, positions: Indices, counted: Indices) -> None:
+        """`positions` are those of the batch's examples, and `counted` the rows that are scored."""
+        contenders, pairs = self._contenders(captured, positions, counted), captured.pairs
+        chosen, free_slots = self._reservoir.admit(contenders.keys)
+        if len(chosen) == 0:
             return
-        self._label_problem = self._label_problem or captured.label_problem
-        if captured.is_skipped:
-            return
-        self._scored_batches += 1
-        self._add_to_checksum(captured.excerpt)
-        pairs, padded = captured.pairs, positions
-        if len(positions) < captured.size:
-            padded = np.pad(positions, (0, captured.size - len(positions)), constant_values=-1)
-        self._add_fingerprints(captured.opened.fingerprints, padded)
-        if pairs is not None and (len(positions) < captured.size or pairs.owners is not None):
-            pairs = pairs.of_the_first(len(positions))
-        contenders, examples = self._contenders(captured, pairs, positions)
-        self.n += examples
-        chosen, slots = self._reservoir.admit(contenders.keys)
-        places, kept = contenders.places.only(chosen), _NONE
-        if len(slots):
-            self._store_rows(captured, places, HostIndices(slots))
-        if len(slots) and self._has_inputs:
-            self._store_inputs(captured, places, HostIndices(slots))
-        if len(slots) and captured.classes is not None:
+        places, slots = contenders.places.only(chosen), HostIndices(free_slots)
+        self._store_layers(captured, places, slots)
+        if self._has_inputs:
+            self._store_inputs(captured, places, slots)
+        if captured.classes is not None:
             classes = HostIndices(places.rows).of(captured.classes)
-            self._reservoir.write(BATCH_CLASSES, HostIndices(slots), classes)
-        if pairs is not None and self._task.lined_up:
-            kept = _pair_indices(places)
-        if pairs is not None and len(kept) and not self.plan.output.is_read_as_returned:
-            self._store_predictions(pairs, HostIndices(kept), HostIndices(slots))
-        if pairs is not None and pairs.labels is not None and not self._label_problem:
+            self._reservoir.write(BATCH_CLASSES, slots, classes)
+        if pairs is None or not self._task.lined_up:
+            return
+        kept = HostIndices(_pair_indices(places)).on(pairs.scores.device)
+        if not self._plan.output.is_read_as_returned:
+            self._store_predictions(pairs, kept, slots)
+        if pairs.labels is not None:
             self._label_width = pairs.labels.shape[1]
-            with self._reading_labels():
-                if self._labels is None:
-                    self._labels = LabelStore(
-                        self._task,
-                        pairs.width,
-                        self._loss_clip,
-                        self._reservoir,
-                        self.sampler.sketcher,
-                        LogWriter(self.sampler.numbering.ranks),
-                    )
-                self._labels.add(pairs, padded, kept, slots[: len(kept)])
+            with on_failure(self._on_bad_labels):
+                self._store_labels(pairs, kept, slots)
 
     def _contenders(
-        self, captured: CapturedBatch, pairs: Pairs | None, positions: Indices
-    ) -> tuple[Contenders, int]:
-        """The samples that may be kept, and the number of examples that count."""
-        task, seed, rows = self._task, self.sampler.seed, np.arange(len(positions))
-        examples = len(positions)
-        if pairs is not None and pairs.counted is not None and not task.has_positions:
-            counted = pairs.counted.any(dim=1)
-            if task.lined_up:
-                rows = counted.nonzero()[:, 0].cpu().numpy()
-            else:
-                rows = pairs.owner_of_each()[counted].unique().cpu().numpy()
-            examples = len(rows)
+        self, captured: CapturedBatch, positions: Indices, counted: Indices
+    ) -> Contenders:
+        """The samples of this batch that may be kept."""
+        task, seed, pairs = self._task, self._sampler.seed, captured.pairs
         if task.by_position and pairs is not None:
             labelled = counting_positions(pairs, task)
             capacity, points = self._reservoir.capacity, captured.opened.points
             contenders = labelled_positions(pairs, labelled, points, positions, capacity, seed)
-        elif task.by_position or (pairs is None and not self.plan.output.is_read_as_returned):
-            contenders = examples_at(_NONE, positions, seed)
+        elif task.by_position or (pairs is None and not self._plan.output.is_read_as_returned):
+            contenders = examples_at(counted[:0], positions, seed)
         else:
-            contenders = examples_at(rows[rows < len(positions)], positions, seed)
+            contenders = examples_at(counted[counted < len(positions)], positions, seed)
         for parts in captured.layers.values():
             if not isinstance(parts, str) and parts[0].rows is not None:  # the same for all
                 is_copied = np.zeros(parts[0].shape[0] + 1, dtype=bool)
                 is_copied[parts[0].rows.indices] = True
                 chosen = is_copied.take(contenders.places.rows, mode="clip")
-                return contenders.only(chosen.nonzero()[0]), examples
-        return contenders, examples
-
-    def _add_fingerprints(self, taken: dict[KeyPath, Tensor], positions: Indices) -> None:
-        self._input_paths = input_paths(self.plan.parts.fed, taken)
-        columns = [taken[path] for path in self._input_paths]
-        if {len(column) for column in columns} != {len(positions)}:
-            self._has_fingerprints = False
-        elif self._has_fingerprints:
-            self._fingerprints.add(positions, torch.stack(columns, dim=1))
+                return contenders.only(chosen.nonzero()[0])
+        return contenders
 
     def _store_inputs(
         self, captured: CapturedBatch, places: SampleLocations, slots: HostIndices
     ) -> None:
-        try:
+        def give_up(_: Failure) -> None:  # the first layer then stands in for the input
+            self._has_inputs = False
+            self._reservoir.drop(INPUTS)
+
+        with on_failure(give_up):
             assert captured.inputs is not None
             part, layout = captured.inputs, captured.inputs.layout
             vectors, _ = self._vectors(captured, [part], layout, places, captured.size)
             self._reservoir.write(INPUTS, slots, vectors)
-        except Exception:  # the first row stands in for it
-            self._has_inputs = False
-            self._reservoir.drop(INPUTS)
 
-    def _add_to_checksum(self, excerpt: Tensor | None) -> None:
-        if excerpt is not None and self.sampler.numbering.may_repeat:
-            values = widest_float(excerpt)
-            sums = torch.stack([values.sum(), values.abs().sum(), values.square().sum()])
-            if self._checksum is not None:
-                sums += self._checksum
-            self._checksum = sums
+    def _storing(self, name: str) -> AbstractContextManager[None]:
+        """A fault costs this one layer."""
 
-    @contextmanager
-    def _reading_labels(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._label_problem = explain(error)
-
-    @contextmanager
-    def _storing(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._rows[name] = LayerInfo(problem=explain(error))
+        def give_up(failure: Failure) -> None:
+            self._infos[name] = LayerInfo(problem=failure.reason)
             self._reservoir.drop(name)
             self._reservoir.drop(coarse(name))
 
-    def _store_rows(
+        return on_failure(give_up)
+
+    def _store_layers(
         self, captured: CapturedBatch, places: SampleLocations, slots: HostIndices
     ) -> None:
         size = captured.size
@@ -186,18 +140,14 @@ class Collector:
             size = len(captured.pairs.scores)
         for name, parts in captured.layers.items():
             layout = self._layouts[name]
-            if name in self._rows and self._rows[name].problem:
+            if name in self._infos and self._infos[name].problem:
                 continue
             with self._storing(name):
                 if isinstance(parts, str) or layout is None:
                     raise Failure(parts)
                 vectors, unmasked = self._vectors(captured, parts, layout, places, size)
-                self._write(
-                    name,
-                    slots,
-                    vectors,
-                    LayerInfo(parts[0].width, parts[0].rounding, unmasked, layout.pooled),
-                )
+                info = LayerInfo(parts[0].width, parts[0].rounding, unmasked, layout.pooled)
+                self._write(name, slots, vectors, info)
                 maps = [replace(p, values=p.coarse) for p in parts if p.coarse is not None]
                 if maps:
                     vectors, _ = self._vectors(captured, maps, layout, places, size)
@@ -211,7 +161,7 @@ class Collector:
         places: SampleLocations,
         size: int,
     ) -> tuple[Tensor, bool]:
-        reader, sequence_first = captured.opened.reader, self.plan.sequence_first
+        reader, sequence_first = captured.opened.reader, self._plan.sequence_first
         sizes = [reader.rows_of(part, layout) for part in parts]
         if sum(sizes) != size and not layout.by_graph:
             raise Failure(misfit(parts[0].shape, size))
@@ -224,70 +174,62 @@ class Collector:
             start += rows
         return torch.cat([vectors for vectors, _ in found]), all(unmasked for _, unmasked in found)
 
-    def _store_predictions(self, pairs: Pairs, kept: HostIndices, slots: HostIndices) -> None:
-        if OUTPUT in self._rows and self._rows[OUTPUT].problem:
+    def _store_predictions(self, pairs: Pairs, kept: Tensor, slots: HostIndices) -> None:
+        if OUTPUT in self._infos and self._infos[OUTPUT].problem:
             return
         with self._storing(OUTPUT):
             dtype, parts = pairs.scores.dtype, []
-            for block in blocks(kept.on(pairs.scores.device), pairs.width):
+            for block in blocks(kept, pairs.width):
                 logits = to_logits(pairs.take(block), self._task.link)
-                parts.append(self.sampler.sketcher(logits).to(at_least_float32(dtype)))
+                parts.append(self._sampler.sketcher(logits).to(at_least_float32(dtype)))
             self._write(OUTPUT, slots, torch.cat(parts), LayerInfo(pairs.width, rounding_of(dtype)))
 
+    def _store_labels(self, pairs: Pairs, kept: Tensor, slots: HostIndices) -> None:
+        width = pairs.width if self._keeps_losses else self._label_width
+        parts = [self._label_terms(pairs, block) for block in blocks(kept, width)]
+        for column in parts[0]:
+            self._reservoir.write(column, slots, torch.cat([part[column] for part in parts]))
+
+    def _label_terms(self, pairs: Pairs, indices: Tensor) -> dict[object, Tensor]:
+        task, dtype = self._task, loss_dtype(pairs)
+        labels = labels_of(pairs, task, indices, dtype)
+        values, terms = labels.values, dict[object, Tensor]()
+        if values.ndim == 2 and values.shape[1] > SKETCH_WIDTH:
+            # A last column says whether the values that are sketched were all 0 or 1.
+            is_binary = (values * (1 - values)).abs_().amax(dim=1, keepdim=True) == 0
+            values = torch.cat([self._sampler.sketcher(values), is_binary], dim=1)
+        terms[LABELS], terms[LABELLED] = values, labels.labelled
+        if labels.present is not None:
+            terms[LABELLED] = labels.labelled & labels.present.all(dim=1)
+        if self._keeps_losses:
+            logits = to_logits(pairs.take(indices), task.link).to(dtype)
+            terms[SAMPLE_LOSSES] = widest_float(pair_losses(LOSSES[task.loss], logits, labels))
+        return terms
+
     def _write(self, name: str, slots: HostIndices, vectors: Tensor, info: LayerInfo) -> None:
-        before = self._rows.get(name, info)
+        before = self._infos.setdefault(name, info)
         if before.width != info.width:
             raise Failure(
                 "its size differs between batches; pool it, with `reduce='mean'` for example"
             )
         self._reservoir.write(name, slots, vectors)
-        if (
-            before.unmasked or name not in self._rows
-        ):  # a mask in any batch shows that there are some
-            self._rows[name] = info
+        if before.unmasked:  # a mask in any batch shows that there are some
+            self._infos[name] = info
 
-    def samples(self) -> Samples:
-        task, totals, clip, checksum = self._task, Totals(), None, None
-        fingerprints = decisions = None
-        if self._has_fingerprints and (log := self._fingerprints.log()):
-            columns = dict(zip(self._input_paths, log.values.T, strict=True))
-            fingerprints = replace(log, values=combined(columns, self._input_paths))
-        if self._labels is not None:
-            with self._reading_labels():
-                self._labels.flush()
-                decisions = self._labels.decisions.log()
-            totals, clip = self._labels.tally.totals(), self._labels.tally.clip
-        problem = self._label_problem
-        if totals.invalid:
-            problem = f"some labels are out of range for {task.loss}; pass `scored` or `loss`"
-        if self._checksum is not None:
-            checksum = tuple(self._checksum.tolist())
-        rows = {name: self._rows.get(name, LayerInfo()) for name in self._layouts}
-        for name in self.plan.parts.seeing_labels:
-            rows[name] = replace(rows[name], sees_labels=True)
-        samples = Samples(
-            n=self.n,
-            keys=self._reservoir.keys,
-            columns=self._reservoir.columns,
-            layers=rows,
-            loss=task.loss,
-            totals=totals,
-            loss_clip=clip,
-            label_problem=problem,
-            checksum=checksum,
-            lined_up=task.lined_up,
-            by_position=task.by_position,
-            has_positions=task.has_positions,
-            label_width=self._label_width,
-            skipped_batches=self.sampler.real_batches - self._scored_batches,
-            fingerprints=fingerprints,
-            input_paths=self._input_paths,
-            decisions=decisions,
-            has_inputs=self._has_inputs,
+    def samples(self, outcomes: Outcomes) -> Samples:
+        infos = {name: self._infos.get(name, LayerInfo()) for name in self._layouts}
+        for name in self._plan.parts.seeing_labels:
+            infos[name] = replace(infos[name], sees_labels=True)
+        return Samples(
+            outcomes,
+            self._reservoir.keys,
+            self._reservoir.columns,
+            infos,
+            self._task.lined_up,
+            self._task.by_position,
+            self._label_width,
+            self._has_inputs,
         )
-        if task.is_assumed and (reason := why_not_its_own(samples)):
-            return samples.unscored(reason)
-        return samples
 
 
 def _pair_indices(places: SampleLocations) -> Indices:

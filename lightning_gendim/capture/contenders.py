@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lightning_gendim.capture.pixels import Points
 from lightning_gendim.capture.reducing import SampleLocations
-from lightning_gendim.capture.sampling import EXAMPLE_BITS, Indices, position_keys
+from lightning_gendim.capture.sampling import EXAMPLE_BITS
+from lightning_gendim.outcomes.numbering import Indices, position_keys
 from lightning_gendim.scoring.pairs import Pairs
 
 

@@ -1,4 +1,4 @@
-"""Reads the rows of one batch, inside the hooks."""
+"""Reads the layers of one batch, inside the hooks."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -8,20 +8,19 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gendim._support.faults import explain
+from lightning_gendim._support.faults import Failure, attempt, explain
 from lightning_gendim._support.structures import at, leaves
 from lightning_gendim.capture.batch import Activations, OpenBatch
-from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.reducing import Activation
+from lightning_gendim.outcomes.labels import to_logits
 from lightning_gendim.planning.layer_finding import Shapes, places_of_calls
 from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.plan import CallPlace, OutputPlan, Plan
+from lightning_gendim.planning.plan import OutputPlan, Plan
 from lightning_gendim.planning.survey import RepeatBudget, Survey
-from lightning_gendim.results.records import INPUT, OUTPUT
+from lightning_gendim.results.records import OUTPUT
 from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.naming import CallKey
-from lightning_gendim.tracing.paths import Operation, Paths, without_data
 from lightning_gendim.tracing.tracer import Tracer
 
 _EXCERPT_WIDTH = 64
@@ -36,10 +35,8 @@ def _read(
     layout: Layout,
     reason_for: Callable[[Exception], str] = explain,
 ) -> Activation | str:
-    try:
-        return opened.reader.read(call, result, layout)
-    except Exception as error:
-        return reason_for(error)
+    found = attempt(opened.reader.read, call, result, layout)
+    return reason_for(found) if isinstance(found, Failure) else found
 
 
 def _read_output(opened: OpenBatch, call: Call, result: Any, output: OutputPlan) -> Activation:
@@ -58,27 +55,6 @@ def _excerpt(result: Any, layout: Layout) -> Tensor:
     return rows[:, :: max(1, rows.shape[1] // _EXCERPT_WIDTH)].clone()
 
 
-def paths_to_the_output(
-    paths: Paths, plan: Plan, forwards: list[int]
-) -> list[dict[str, list[Operation]]]:
-    """For each forward pass, and each hidden row that ran in it, its operations to the output."""
-    turns = places_of_calls(list(paths.returns), plan.output.module)
-    returns = {turns[call.key]: count for call, count in paths.returns.items()}
-    results = {turns[call.key]: made for call, made in paths.results.items()}
-    found = []
-    for forward in forwards:
-        last = CallPlace(forward, (plan.output.module, 0))
-        end = returns.get(last, 0)
-        made = results.get(last, {}).get(plan.output.layout.path, end)
-        shift = forward - plan.output.forward
-        starts = {row.name: returns.get(row.place.moved(shift)) for row in plan.hidden}
-        if plan.parts.input is not None:
-            starts[INPUT] = 0
-        operations = paths.operations[:made] + list(map(without_data, paths.operations[made:end]))
-        found.append({name: operations[at:] for name, at in starts.items() if at is not None})
-    return found
-
-
 def _all_or_why_not(parts: list[Activation | str]) -> list[Activation] | str:
     for part in parts:
         if isinstance(part, str):
@@ -87,7 +63,7 @@ def _all_or_why_not(parts: list[Activation | str]) -> list[Activation] | str:
 
 
 class CandidateLayers(Observer):
-    """Reads whatever the survey, which is told of each call first, holds to be a possible row."""
+    """Reads whatever the survey, which is told of each call first, holds to be a possible layer."""
 
     def __init__(self, survey: Survey, opened: OpenBatch) -> None:
         self._survey, self._opened = survey, opened
@@ -131,21 +107,22 @@ class CandidateLayers(Observer):
                 found[key] = activation.shape
         return found
 
-    def rows(self, plan: Plan, forwards: list[int]) -> tuple[Activations, Tensor]:
-        """The plan's rows, and an excerpt of the output."""
+    def activations(self, plan: Plan, forwards: list[int]) -> tuple[Activations, Tensor]:
+        """The plan's layers, and an excerpt of the output."""
         survey, rows = self._survey, Activations()
         keys = {
-            turn: key for key, turn in places_of_calls(survey.returned, plan.output.module).items()
+            place: key
+            for key, place in places_of_calls(survey.returned, plan.output.module).items()
         }
-        for row in plan.hidden:
-            if row.layout is None:
-                rows[row.name] = row.problem
+        for layer in plan.hidden:
+            if layer.layout is None:
+                rows[layer.name] = layer.problem
                 continue
             read = self._by_example
-            if row.layout.by_position:
+            if layer.layout.by_position:
                 read = read | self._by_position
-            parts = [keys[row.place.moved(forward - forwards[0])] for forward in forwards]
-            rows[row.name] = _all_or_why_not([read.get(key, _MISSING) for key in parts])
+            parts = [keys[layer.place.moved(forward - forwards[0])] for forward in forwards]
+            rows[layer.name] = _all_or_why_not([read.get(key, _MISSING) for key in parts])
         call, result = survey.tracer.calls[plan.output.key].call, survey.outputs[plan.output.key]
         if plan.output.is_read_as_returned:
             rows[OUTPUT] = [_read_output(self._opened, call, result, plan.output)]
@@ -156,14 +133,14 @@ class CandidateLayers(Observer):
 class Forward:
     """The calls of a step up to one return of the output module."""
 
-    rows: dict[CallKey, Activation | str] = field(default_factory=dict)
+    layers: dict[CallKey, Activation | str] = field(default_factory=dict)
     output: Activation | None = None
     excerpt: Tensor | None = None
     node: Node | None = None
 
 
 class ChosenLayers(Observer):
-    """Reads a plan's rows in every forward pass: which one is scored shows only afterwards."""
+    """Reads a plan's layers in every forward pass: which one is scored shows only afterwards."""
 
     def __init__(
         self, plan: Plan, opened: OpenBatch, tracer: Tracer | None, size: int, with_excerpts: bool
@@ -171,13 +148,15 @@ class ChosenLayers(Observer):
         self._size, self._with_excerpts = size, with_excerpts
         self._rows_in_parts = 0
         self.forwards = [Forward()]
+        self.returned: list[Call] = []
         self._plan, self._opened, self._tracer = plan, opened, tracer
-        self._layouts = {row.place.call: row.layout for row in plan.hidden if row.layout}
-        self._planned = {plan.output.forward, *(row.place.forward for row in plan.hidden)}
+        self._layouts = {layer.place.call: layer.layout for layer in plan.hidden if layer.layout}
+        self._planned = {plan.output.forward, *(layer.place.forward for layer in plan.hidden)}
         self._last_planned = max(self._planned)
         self._counts: Counter[str] = Counter()
 
     def exit(self, call: Call, output: Any) -> None:
+        self.returned.append(call)
         key = call.name, self._counts[call.name]
         self._counts[call.name] += 1
         task = self._plan.task
@@ -185,7 +164,7 @@ class ChosenLayers(Observer):
         if is_fixed and len(self.forwards) - 1 > self._last_planned:  # no later pass can count
             return
         if key in self._layouts:
-            self.forwards[-1].rows[key] = _read(self._opened, call, output, self._layouts[key])
+            self.forwards[-1].layers[key] = _read(self._opened, call, output, self._layouts[key])
         if call.name == self._plan.output.module:
             self._end_forward(call, output)
 
@@ -219,16 +198,16 @@ class ChosenLayers(Observer):
         if self._tracer is not None and node is not None:
             self._tracer.recorder.values.release(node)
 
-    def rows(self, forwards: list[int]) -> Activations:
+    def activations(self, forwards: list[int]) -> Activations:
         plan, rows = self._plan, Activations()
-        for row in plan.hidden:
-            turns = [row.place.moved(forward - plan.output.forward) for forward in forwards]
+        for layer in plan.hidden:
+            places = [layer.place.moved(forward - plan.output.forward) for forward in forwards]
             parts = [
-                self.forwards[turn.forward].rows.get(turn.call, _MISSING)
-                for turn in turns
-                if 0 <= turn.forward < len(self.forwards)
+                self.forwards[place.forward].layers.get(place.call, _MISSING)
+                for place in places
+                if 0 <= place.forward < len(self.forwards)
             ]
-            rows[row.name] = row.problem or _all_or_why_not(parts or [_MISSING])
+            rows[layer.name] = layer.problem or _all_or_why_not(parts or [_MISSING])
         if plan.output.is_read_as_returned:
             rows[OUTPUT] = _all_or_why_not([self.forwards[i].output or _MISSING for i in forwards])
         return rows

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_gendim.capture.sketch import hashed
+from lightning_gendim.outcomes.numbering import hashed
 
 _FEWEST_POINTS = 32
 _POINTS_FOR_EACH_KEPT = 4

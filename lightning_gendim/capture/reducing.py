@@ -18,8 +18,9 @@ from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import at_least_float32, rounding_of
 from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.pixels import Points
-from lightning_gendim.capture.sampling import HostIndices, Indices
+from lightning_gendim.capture.sampling import HostIndices
 from lightning_gendim.capture.sketch import coarsened, is_a_large_map
+from lightning_gendim.outcomes.numbering import Indices
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.tracing.hooks import Call
 

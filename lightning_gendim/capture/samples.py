@@ -1,17 +1,16 @@
-"""What a pass over a loader leaves: the kept samples, and sums over all that were seen."""
+"""`Samples`: the vectors that a pass has kept of each layer."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.structures import KeyPath
-from lightning_gendim.capture.example_log import ExampleLog
-from lightning_gendim.capture.sampling import EXAMPLE_BITS, Indices
-from lightning_gendim.capture.totals import Totals
+from lightning_gendim.capture.sampling import EXAMPLE_BITS
 from lightning_gendim.losses import DECISIONS
+from lightning_gendim.outcomes.numbering import Indices
+from lightning_gendim.outcomes.table import Outcomes, Totals
 
 LABELS, LABELLED, SAMPLE_LOSSES = ("labels",), ("labelled",), ("losses",)
 """Keys of the columns that are no layer; a tuple cannot be mistaken for a layer's name."""
@@ -21,14 +20,14 @@ INPUTS = ("inputs",)
 """The model's input, where it is compared with the training data's."""
 
 
-def coarse(row: str) -> tuple[str, str]:
-    """The key of the column that holds a row's maps, averaged down to a small grid."""
-    return "coarse", row
+def coarse(layer: str) -> tuple[str, str]:
+    """The key of the column that holds a layer's maps, averaged down to a small grid."""
+    return "coarse", layer
 
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """What is known about a row beside its vectors."""
+    """What is known about a layer beside its vectors."""
 
     width: int = 0
     rounding: float = 0.0
@@ -41,38 +40,39 @@ class LayerInfo:
 
 @dataclass(frozen=True)
 class Samples:
-    """The kept samples of `n`, as one column for each row and each label term."""
+    """The kept samples, as one column for each layer and each label term."""
 
-    n: int
+    outcomes: Outcomes
+    """Of all examples, of which these are a sample."""
     keys: Indices
     """Of the kept samples, slot by slot."""
     columns: dict[object, Tensor]
     layers: dict[str, LayerInfo]
-    loss: str = "none"
-    totals: Totals = field(default_factory=Totals)
-    loss_clip: float | None = None
-    label_problem: str = ""
-    checksum: tuple[float, ...] | None = None
-    """Of all outputs, unless a sampler is known to have split the data among the ranks."""
     lined_up: bool = True
-    """Whether the kept samples have the labels that `totals` are about."""
+    """Whether the kept samples have the labels that the outcomes are about."""
     by_position: bool = False
     """Whether an example may have several kept samples."""
-    has_positions: bool = False
-    """Whether an example has several labels."""
     label_width: int = 1
-    skipped_batches: int = 0
-    other_task: str = ""
-    """Why the labels turned out not to be the model's own, so that only the probes use them."""
-    fingerprints: ExampleLog | None = None
-    input_paths: tuple[KeyPath, ...] = ()
-    """The batch's tensors that those fingerprints are of."""
-    decisions: ExampleLog | None = None
     has_inputs: bool = False
 
-    def unscored(self, reason: str) -> "Samples":
-        unscored = replace(self, loss="none", totals=Totals(), label_problem="", decisions=None)
-        return replace(unscored, other_task=reason)
+    # TEMP
+    @property
+    def n(self) -> int:
+        return self.outcomes.n
+
+    @property
+    def loss(self) -> str:
+        return self.outcomes.loss
+
+    @property
+    def totals(self) -> Totals:
+        return self.outcomes.totals
+
+    @property
+    def has_positions(self) -> bool:
+        return self.outcomes.has_positions
+
+    # END
 
     @cached_property
     def order(self) -> Tensor:
@@ -103,16 +103,8 @@ class Samples:
         return stored.index_select(0, self.order[members].to(stored.device))
 
     @property
-    def is_scored(self) -> bool:
-        return self.loss != "none" and not self.label_problem
-
-    @property
     def has_labels(self) -> bool:
-        return self.is_scored and self.lined_up and self.loss != DECISIONS
-
-    @property
-    def has_losses(self) -> bool:
-        return self.is_scored and self.loss != DECISIONS and self.totals.labelled > 0
+        return self.outcomes.is_scored and self.lined_up and self.outcomes.loss != DECISIONS
 
     @property
     def captured_layers(self) -> list[str]:
@@ -120,10 +112,7 @@ class Samples:
 
     @property
     def input_column(self) -> object | None:
-        """The input, or for token ids and the like the first row, which is nearest to it."""
+        """The input, or for token ids and the like the first layer, which is nearest to it."""
         if self.has_inputs:
             return INPUTS
         return next(iter(self.captured_layers[:-1]), None)
-
-    def labelled_mean_loss(self) -> float:
-        return self.totals.loss / self.totals.weight

@@ -1,66 +1,19 @@
 """A uniform sample of bounded size: the samples whose positions have the smallest hashes."""
 
-import functools
 import mmap
-from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import storage_address
+from lightning_gendim.outcomes.numbering import Indices
 
-Indices = npt.NDArray[np.int64]
+_LARGE_BYTES = 2**22
 _HOST = torch.device("cpu")
 EXAMPLE_BITS = 47
 """A position's key is its rank within its example, above this many bits of the example's key."""
-
-
-def _mix(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
-    """SplitMix64."""
-    values = (values + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
-
-
-@functools.lru_cache(maxsize=16)
-def _salt(seed: int) -> np.uint64:
-    return np.uint64(_mix(np.array([seed % 2**64], dtype=np.uint64))[0])
-
-
-def position_keys(positions: Indices, seed: int) -> Indices:
-    return (_mix(positions.astype(np.uint64) + _salt(seed)) >> np.uint64(1)).view(np.int64)
-
-
-@dataclass(frozen=True)
-class Numbering:
-    """Where a rank's samples stand in the whole pass, as a DistributedSampler deals them.
-
-    Ranks with equal numberings read the same samples, as under tensor parallelism.
-    """
-
-    rank: int = 0
-    ranks: int = 1
-    total: int | None = None
-    """Positions from here on are the sampler's padding."""
-    total_batches: int | None = None
-    """The same for a sampler that deals whole batches."""
-
-    @property
-    def may_repeat(self) -> bool:
-        """Whether other ranks may read the same samples, with no sampler known to split them."""
-        return self.ranks > 1 and self.total is None and self.total_batches is None
-
-    def positions(self, first: int, count: int, batch: int = 0) -> Indices:
-        if self.total_batches is not None and batch * self.ranks + self.rank >= self.total_batches:
-            count = 0
-        start, stop = first * self.ranks + self.rank, (first + count) * self.ranks
-        if self.total is not None:
-            stop = min(stop, self.total)
-        return np.arange(start, stop, self.ranks, dtype=np.int64)
 
 
 class HostIndices:
@@ -133,10 +86,12 @@ class Reservoir:
         stored[slots.on(stored.device)] = values
 
 
-_LARGE_BYTES = 2**22
-
-
 def new_column(like: Tensor, capacity: int) -> Tensor:
+    """Allocate a large CPU column apart from the heap.
+
+    `malloc` would hand out the free blocks that activations reuse from batch to batch. Those would
+    then need fresh pages every time, which slows a ResNet's forward pass by up to a third.
+    """
     shape = torch.Size([capacity, *like.shape[1:]])
     size = shape.numel() * like.element_size()
     if not like.is_cpu or size < _LARGE_BYTES:

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import at_least_float32
 from lightning_gendim.capture.sampling import HostIndices
+from lightning_gendim.outcomes.numbering import hashed
 
 _GATHERED_AT_ONCE = 2**23
 
@@ -74,15 +75,6 @@ def _by_bucket(signs: Tensor, seed: int) -> tuple[Tensor, Tensor]:
 def _shifts(width: int, seed: int) -> tuple[int, ...]:
     draws = np.random.default_rng(seed).integers(SKETCH_WIDTH, size=width // SKETCH_WIDTH + 1)
     return tuple(draws.tolist())
-
-
-def hashed(numbers: Tensor, seed: int) -> Tensor:
-    """32 bits each, made on the device: a hook may not copy from the host, or use a generator."""
-    low_bits = 2**32 - 1
-    bits = (numbers + (seed + 1) * 0x9E3779B1 % 2**32) & low_bits
-    for _ in range(3):
-        bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & low_bits
-    return bits
 
 
 def _signs(width: int, seed: int, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Everything that a report is computed from."""
+"""What the layers of a report are measured from."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,46 +9,58 @@ from torch import Tensor
 from lightning_gendim._support.faults import Failure
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.distances import cross_distances
-from lightning_gendim.lipschitz.suffix import Tail
+from lightning_gendim.lipschitz.suffix import Tail, automatic_method
 from lightning_gendim.measure.splits import half_size
 from lightning_gendim.options import Options
 from lightning_gendim.results.records import INPUT
 
 
 class NotFiniteError(Failure):
-    """A row's vectors hold NaN or inf."""
+    """A layer's vectors hold NaN or inf."""
 
 
 @dataclass(frozen=True)
-class ReportHeader:
-    """Which pass a report is about."""
+class ExtraData:
+    """The samples of the data that the monitor runs the model on itself."""
 
-    stage: str
-    dataloader_idx: int = 0
-    epoch: int = 0
-    step: int = 0
-    validation: int | None = None
-    """t, if this is a fit's t-th validation."""
-    measures_layers: bool = True
+    train: Samples | None = None
+    reference: Samples | None = None
+    unlabeled: dict[str, Samples | Failure] = field(default_factory=dict)
+    is_augmented: bool | None = None
+    """Whether the training inputs differ from one reading to the next."""
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """The samples of the held-out, training and reference data, and what the weights tell."""
+    """All that the layers are measured from: the kept samples, and what the weights tell."""
 
     held: Samples
-    train: Samples | None
-    reference: Samples | None
+    extra: ExtraData
     tails: dict[str, Tail]
-    lipschitz_method: str
     training_size: int | None
-    output_module: str
-    predictor: str | None
     options: Options
     certificate_delta: float
-    unlabeled: dict[str, Samples | Failure] = field(default_factory=dict)
-    knows_indices: bool = False
-    is_augmented: bool | None = None
+
+    # TEMP
+    @property
+    def train(self) -> Samples | None:
+        return self.extra.train
+
+    @property
+    def reference(self) -> Samples | None:
+        return self.extra.reference
+
+    @property
+    def unlabeled(self) -> dict[str, Samples | Failure]:
+        return self.extra.unlabeled
+
+    # END
+
+    @property
+    def lipschitz_method(self) -> str:
+        if self.options.lipschitz == "auto":
+            return automatic_method(self.tails, self.held.captured_layers)[0]
+        return self.options.lipschitz
 
     @property
     def transport_size(self) -> int:
@@ -79,18 +91,19 @@ class Inputs:
     @property
     def hidden_layers(self) -> list[str]:
         """Those that were captured, and are neither the input nor the output."""
-        rows = [name for name in self.held.captured_layers if not self.tails[name].aliases_output]
-        return [name for name in rows if name != INPUT or not self.options.include_input]
+        names = [name for name in self.held.captured_layers if not self.tails[name].aliases_output]
+        return [name for name in names if name != INPUT or not self.options.include_input]
 
     @property
     def gap(self) -> float | None:
-        if self.train is None or not (self.held.has_losses and self.train.has_losses):
+        held, train = self.held.outcomes, self.train
+        if train is None or not (held.has_losses and train.outcomes.has_losses):
             return None
-        return self.held.labelled_mean_loss() - self.train.labelled_mean_loss()
+        return held.totals.mean_loss - train.outcomes.totals.mean_loss
 
 
 def vectors_of(samples: Samples, name: str, where: str = "") -> Tensor:
-    """A row's kept vectors. `where` names the data in the error."""
+    """A layer's kept vectors. `where` names the data in the error."""
     check_layer(samples, name, where)
     return samples[name]
 

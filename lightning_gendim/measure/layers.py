@@ -314,7 +314,7 @@ class _RowMeasurer:
             self._train_classes,
             (vectors_of(self._held, OUTPUT), vectors_of(train, OUTPUT)),
             row.lipschitz or 0.0,
-            self._held.totals.prediction_gradient,
+            self._held.outcomes.steepest[0],
             gap,
         )
 

@@ -13,7 +13,7 @@ from lightning_gendim._support.structures import at
 from lightning_gendim.capture.masks import MaskFinder, may_reveal_padding
 from lightning_gendim.probing.first_batch import TrialRun, options_for
 from lightning_gendim.probing.tap import Reached, run_until
-from lightning_gendim.validation.standalone import Standalone
+from lightning_gendim.standalone import Standalone
 
 
 def features(
@@ -50,9 +50,10 @@ def features(
     if layer is None:
         raise ValueError("expected `layer` to be a layer's name, received None")
     runner = Standalone(model, dataloader, options_for(layer, options | {"unit": "example"}))
-    selection, parts = runner.run.selection, list[Tensor]()
+    parts: list[Tensor] = []
     with runner.batches("Taking features", progress) as batches:
         first = TrialRun.of(runner, batches)
+        selection = first.monitored.selection
         tap, call = first.tap(first.layer_named(layer))
         watched = {name: m for name, m in selection.modules.items() if may_reveal_padding(m)}
 

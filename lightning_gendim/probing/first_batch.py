@@ -1,4 +1,4 @@
-"""The plan of a loader's first batch, and the way to tap each of its rows."""
+"""The plan of a loader's first batch, and the way to tap each of its layers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,7 +7,6 @@ from typing import Any
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import map_tensors
 from lightning_gendim.capture.batch import CapturedBatch, Sampler
-from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.options import LayerPattern, Options
 from lightning_gendim.planning.layout import Layout
@@ -15,13 +14,16 @@ from lightning_gendim.planning.plan import Plan
 from lightning_gendim.probing.tap import Tap
 from lightning_gendim.results.notes import Code
 from lightning_gendim.results.records import INPUT, OUTPUT
+from lightning_gendim.standalone import Standalone, checked_options
 from lightning_gendim.tracing.hooks import Call
-from lightning_gendim.validation.standalone import Standalone, checked_options
+from lightning_gendim.validation.collecting import Collector
+from lightning_gendim.validation.monitored_model import MonitoredModel
+from lightning_gendim.validation.ranks import Ranks
 from lightning_gendim.validation.steps import FirstStep
 
 
 def options_for(layer: LayerPattern | None, options: dict[str, Any]) -> Options:
-    """With `layer` among the rows. What would only run the model on other data is left out."""
+    """With `layer` among the layers. What would only run the model on other data is left out."""
     layers = options.pop("layers", None)
     checked = checked_options(layers, options)
     checked = replace(
@@ -45,16 +47,18 @@ class TrialRun:
     calls: dict[tuple[str, int], Call]
     samples: Samples
     captured: CapturedBatch
+    monitored: MonitoredModel
 
     @classmethod
     def of(cls, runner: Standalone, batches: Iterator[Any]) -> "TrialRun":
-        batch, options = next(batches, None), runner.run.options
+        batch, options = next(batches, None), runner.options
+        monitored, loader = MonitoredModel(runner.model, options), runner.loader(0, Ranks())
         if batch is None:
             raise Failure("the loader gave no samples")
-        sampler = Sampler(options.max_samples, options.seed, runner.loader.numbering)
+        sampler = Sampler(options.max_samples, options.seed, loader.numbering)
         used = copy_of(batch)
         step = FirstStep(
-            runner.run.selection, options, runner.host, sampler, used, runner.loader.batch_size
+            monitored.selection, options, runner.host(), sampler, used, loader.batch_size
         )
         try:
             returned = runner.forward(used)
@@ -63,35 +67,35 @@ class TrialRun:
         planned, captured = step.finish(returned)
         if planned is None:
             raise Failure("no module of the model ran")
-        collector = Collector(planned.plan, sampler, None)
+        collector = Collector(planned.plan, options, sampler)
         collector.add(captured)
         calls = {key: traced.call for key, traced in step.tracer.calls.items()}
-        return cls(batch, planned.plan, calls, collector.samples(), captured)
+        return cls(batch, planned.plan, calls, collector.samples(), captured, monitored)
 
     def layer_named(self, layer: str) -> str:
         """A report may add `#0`, or call a shared module by its other name."""
-        rows = [row.name for row in self.plan.hidden]
+        names = [hidden.name for hidden in self.plan.hidden]
         if layer in self.samples.layers:
-            rows = [layer]
-        if len(rows) > 1:
-            raise Failure(f"{layer!r} stands for several layers; choose one of {rows}")
-        if not rows:
+            names = [layer]
+        if len(names) > 1:
+            raise Failure(f"{layer!r} stands for several layers; choose one of {names}")
+        if not names:
             reasons = [note.text for note in self.plan.notes if note.code is Code.LAYERS]
             raise Failure(f"{layer!r} gives no vectors: {'; '.join(reasons)}")
-        if problem := self.samples.layers[rows[0]].problem:
+        if problem := self.samples.layers[names[0]].problem:
             raise Failure(f"{layer!r} gives no vectors: {problem}")
-        return rows[0]
+        return names[0]
 
     def tap(self, name: str) -> tuple[Tap, Call | None]:
-        """And the call that returns the row; None for the input."""
+        """The tap, and the call that returns the layer; None for the input."""
         plan = self.plan
         if name == OUTPUT:
             return self._tap_of_the_output(), self.calls[plan.output.key]
         if name == INPUT and plan.parts.input is not None:
             layout, call = plan.parts.input.layout, None
         else:
-            row = next(row for row in plan.hidden if row.name == name)
-            layout, call = row.layout, self.calls[row.key]
+            hidden = next(hidden for hidden in plan.hidden if hidden.name == name)
+            layout, call = hidden.layout, self.calls[hidden.key]
         assert layout is not None
         return Tap(layout, plan.sequence_first, None, self._is_masked_later(name, layout)), call
 

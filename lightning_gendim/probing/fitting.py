@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.faults import Failure, Warner, or_raise
 from lightning_gendim._support.snapshot import reachable
 from lightning_gendim._support.structures import leaves
 from lightning_gendim.geometry.cloud import make_cloud
@@ -17,12 +17,13 @@ from lightning_gendim.measure.probes import ProbeResult, ProbeSplit, probe_colum
 from lightning_gendim.probing.first_batch import TrialRun, copy_of, options_for
 from lightning_gendim.probing.probe import Cut, Probe
 from lightning_gendim.results.notes import Code
+from lightning_gendim.standalone import Standalone
 from lightning_gendim.tracing.hooks import Call, Observer, Watch
-from lightning_gendim.validation.loader_pass import RankResult
-from lightning_gendim.validation.standalone import Standalone
+from lightning_gendim.validation.loader_pass import LoaderPass, PassResult
+from lightning_gendim.validation.ranks import Ranks
 
 _CHECKED_SAMPLES = 8
-_ROWS_OF_A_REPORT = 8
+_LAYERS_OF_A_REPORT = 8
 _PREPARED = (
     "`forward_fn` changes the input before the model gets it, and the Probe does not: prepare its "
     "input in the same way, or its certificate does not hold"
@@ -43,7 +44,7 @@ def fit_probe(
 ) -> Probe:
     """Cut a copy of the model at a layer, and put a linear head with a certified error on it.
 
-    It is the head behind that row's `probe_error` in `analyze`: ridge regression on one half of
+    It is the head behind that layer's `probe_error` in `analyze`: ridge regression on one half of
     the kept samples, judged on the other. A larger `max_samples` gives a better head and a tighter
     certificate. The model is left as it was.
 
@@ -74,20 +75,20 @@ def fit_probe(
         names = first.samples.captured_layers[::-1]  # a tie goes to the deepest
         if layer is not None:
             names = [first.layer_named(layer)]
-        split = _split(runner.collect(chain([copy_of(first.batch)], batches)))
+        split = _split(_collected(runner, first, batches))
         if split.shortage:
-            runner.run.warner.warn("shortage", split.shortage)
+            Warner().warn("shortage", split.shortage)
         # A layer that is named was most likely chosen on this very data.
-        rows = len(split.samples.layers) if layer is None else _ROWS_OF_A_REPORT
+        candidates = len(split.samples.layers) if layer is None else _LAYERS_OF_A_REPORT
         results, problems = dict[str, ProbeResult](), dict[str, str]()
         for name in names:
             try:
-                results[name] = split.probe(name, runner.run.options.delta, rows)
+                results[name] = split.probe(name, runner.options.delta, candidates)
             except Failure as error:
                 problems[name] = str(error)
         for name in sorted(results, key=lambda name: results[name].certified_error):
             try:
-                if layer is None and _is_collapsed(split, name, runner.run.options.neighbors):
+                if layer is None and _is_collapsed(split, name, runner.options.neighbors):
                     raise Failure("it has collapsed")
                 return _probe(runner, first, name, results[name])
             except Failure as error:
@@ -96,14 +97,21 @@ def fit_probe(
     raise Failure(f"no probe can be made: {reasons}")
 
 
-def _split(collected: RankResult | Failure | None) -> ProbeSplit:
-    if isinstance(collected, Failure):
-        raise Failure(collected.reason)
-    if collected is None:
-        raise Failure("the loader gave no samples")
+def _collected(runner: Standalone, first: TrialRun, batches: Iterable[Any]) -> PassResult:
+    whole_pass = LoaderPass(first.monitored, runner.host(), runner.loader(0, Ranks()))
+    for batch in chain([copy_of(first.batch)], batches):
+        whole_pass.before_batch(batch)
+        whole_pass.after_batch(runner.forward(batch))
+        if whole_pass.failure:
+            break
+    return or_raise(whole_pass.result())
+
+
+def _split(collected: PassResult) -> ProbeSplit:
+    assert collected.held is not None
     split = ProbeSplit.of(collected.held)
     if split is None:
-        notes = [n.text for n in collected.facts.notes if n.code is Code.NO_VALUE or n.warns]
+        notes = [n.text for n in collected.notes if n.code is Code.NO_VALUE or n.warns]
         reason = "; ".join(notes) or "if the batches have some, name them with `targets`"
         raise Failure(f"a probe needs class labels, and none were found: {reason}")
     return split
@@ -119,17 +127,17 @@ def _probe(runner: Standalone, first: TrialRun, name: str, result: ProbeResult) 
     tap, call = first.tap(name)
     outer = _outermost(call or first.calls[first.plan.output.key])
     names = {id(module): inner for inner, module in outer.module.named_modules()}
-    selection, key = runner.run.selection, None
+    selection, key = first.monitored.selection, None
     if call is not None:
         within = [c for c in first.calls.values() if c.name == call.name and _outermost(c) is outer]
         key = names[id(call.module)], within.index(call)
     wrapped = (selection.modules[each] for each in selection.wrapped)
     wrapped_names = frozenset(names[id(module)] for module in wrapped if id(module) in names)
-    cut = Cut(key, wrapped_names, tap, runner.run.options.seed)
+    cut = Cut(key, wrapped_names, tap, runner.options.seed)
     model = _copied(outer.module)
-    arguments = _arguments_of(outer, runner, first.batch)
+    arguments = _arguments_of(outer, runner, first)
     if not _are_the_batchs(arguments, first.batch):
-        runner.run.warner.warn("prepared", _PREPARED)
+        Warner().warn("prepared", _PREPARED)
     found = cut.vectors(model, *arguments)
     if len(first.samples) and not _holds(found, first.samples[probe_column(first.samples, name)]):
         raise Failure(_NOT_REPRODUCED)
@@ -162,12 +170,12 @@ class _Arguments(Observer):
 
 
 def _arguments_of(
-    call: Call, runner: Standalone, batch: Any
+    call: Call, runner: Standalone, first: TrialRun
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     arguments = _Arguments()
-    watch = Watch({call.name: call.module}, runner.run.selection.wrapped, [arguments])
+    watch = Watch({call.name: call.module}, first.monitored.selection.wrapped, [arguments])
     try:
-        runner.forward(copy_of(batch))
+        runner.forward(copy_of(first.batch))
     finally:
         watch.finish()
     return arguments.by_call[call.occurrence]

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.precision import at_least_float32
 from lightning_gendim._support.structures import at, map_tensors
-from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.pixels import Points
 from lightning_gendim.capture.reducing import ActivationReader, SampleLocations
+from lightning_gendim.outcomes.labels import to_logits
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.task import Link
 from lightning_gendim.scoring.batches import GraphBatch, expected_examples

@@ -154,7 +154,8 @@ def decode(document: Any) -> list[ReportData]:
             reports = [document]
         decoded: list[ReportData] = list(map(_reader(ReportData, "report"), reports))
         for report in decoded:
-            if not report.layers or report.n <= 0 or report.transport_size <= 0:
+            has_no_sample = report.has_layers and report.transport_size <= 0
+            if not report.layers or report.n <= 0 or has_no_sample:
                 raise ValueError("a report has no layers or no samples")
             if not 0 < report.delta <= 1:
                 raise ValueError(f"`delta` is {report.delta}")

@@ -1,1 +1,1 @@
-"""What the callback needs from a Trainer and its processes."""
+"""The adapter for Lightning: facts about a Trainer, and the way to its loggers."""

@@ -1,13 +1,15 @@
-"""What the pipeline needs to know about a Trainer, of either of Lightning's two packages."""
+"""What a run needs to know about a Trainer, of either of Lightning's two packages."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
+from lightning_gendim.outcomes.numbering import Numbering
 from lightning_gendim.storage.hyperparameters import flattened
-from lightning_gendim.validation.host import Host
+from lightning_gendim.validation.host import Host, LoaderFacts
+from lightning_gendim.validation.ranks import Ranks
 from lightning_gendim.validation.subsets import dataset_indices
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ def host_of(trainer: "Trainer", module: "LightningModule") -> Host:
         _trained_samples(trainer),
         has_a_step=True,
         in_step=in_step,
+        world_size=trainer.world_size,
     )
 
 
@@ -126,3 +129,32 @@ def log_folders(trainer: "Trainer") -> list[str]:
     if not isinstance(version, str):
         version = f"version_{version}"
     return [os.path.join(logger.save_dir or trainer.default_root_dir, str(logger.name), version)]
+
+
+def loader_facts(trainer: "Trainer", index: int, ranks: Ranks) -> LoaderFacts:
+    loaders, loader = evaluation_loaders(trainer), None
+    if index < len(loaders):
+        loader = loaders[index]
+    numbering = _numbering_of(loader) or _data_parallel_place(trainer, ranks)
+    return LoaderFacts.of(loader, numbering, expected_batches(trainer)[index])
+
+
+def _data_parallel_place(trainer: "Trainer", ranks: Ranks) -> Numbering:
+    """Under tensor parallelism several ranks have one place, and read the same samples."""
+    place = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+    rank, replicas = place.get("rank", ranks.rank), place.get("num_replicas", ranks.size)
+    if rank < replicas < ranks.size:
+        return Numbering(rank, replicas)
+    return Numbering(ranks.rank, ranks.size)
+
+
+def _numbering_of(loader: Any) -> Numbering | None:
+    batcher = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader, "sampler", None)
+    if batcher is not None:
+        sampler = getattr(batcher, "sampler", None)
+    if not (isinstance(sampler, DistributedSampler) and isinstance(sampler.dataset, Sized)):
+        return None
+    if batcher is None:
+        return Numbering(sampler.rank, sampler.num_replicas, total_batches=len(sampler.dataset))
+    return Numbering(sampler.rank, sampler.num_replicas, total=len(sampler.dataset))

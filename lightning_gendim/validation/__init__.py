@@ -1,1 +1,1 @@
-"""One measurement from end to end, on one rank or several."""
+"""One validation from end to end: watching its steps, then gather, measure and share."""

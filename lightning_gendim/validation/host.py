@@ -1,4 +1,4 @@
-"""What the pipeline needs from whoever runs the model: a Trainer, or `analyze`."""
+"""What a validation needs to know from whoever runs the model."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from lightning_gendim.capture.sampling import Numbering
+from lightning_gendim.outcomes.numbering import Numbering
+from lightning_gendim.validation.subsets import reading_order
 
 
 @dataclass(frozen=True)
@@ -25,21 +26,22 @@ class Host:
     """Whether the user's own code scores the output."""
     in_step: Callable[[], bool] = lambda: True
     """False while other callbacks run the model, which must not count as calls of the step."""
+    world_size: int = 1
 
 
 @dataclass(frozen=True)
 class LoaderFacts:
     """One held-out loader, as this rank reads it."""
 
-    index: int = 0
     numbering: Numbering = field(default_factory=Numbering)
     batch_size: int | None = None
     order: Sequence[int] | None = None
     """The data set's indices as the loader reads them, where its sampler tells."""
+    expected_batches: float = 0
 
-
-def announced_batch_size(loader: Any) -> int | None:
-    for owner in (loader, getattr(loader, "batch_sampler", None)):
-        if isinstance(size := getattr(owner, "batch_size", None), int):
-            return size
-    return None
+    @classmethod
+    def of(cls, loader: Any, numbering: Numbering, expected_batches: float = 0) -> "LoaderFacts":
+        owners = loader, getattr(loader, "batch_sampler", None)
+        sizes = (getattr(owner, "batch_size", None) for owner in owners)
+        size = next((size for size in sizes if isinstance(size, int)), None)
+        return cls(numbering, size, reading_order(loader), expected_batches)

@@ -1,4 +1,4 @@
-"""The Jacobians of the output by each row, from one differentiable forward pass."""
+"""The Jacobians of the output by each layer, from one differentiable forward pass."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim._support.structures import KeyPath, at, map_tensors
-from lightning_gendim.capture.labels import to_logits
 from lightning_gendim.lipschitz.jacobian import differentiable, jacobian_norms
+from lightning_gendim.outcomes.labels import to_logits
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.plan import Plan
 from lightning_gendim.planning.replay import NEEDS_FORWARD_FN
@@ -24,10 +24,10 @@ JACOBIAN_SAMPLES = 16
 def largest_jacobians(
     selection: Selection, plan: Plan, forward: Callable[[Any], Any], batch: Any, count: int
 ) -> dict[str, float | str]:
-    """For each hidden row, the largest norm over the first `count` samples, or a reason."""
+    """For each hidden layer, the largest norm over the first `count` samples, or a reason."""
     layout, size, task = plan.output.layout, plan.count(batch), plan.task
     if task.by_position or plan.in_parts or (task.lined_up and not task.scores_the_output):
-        raise Failure("the last row is not one result of the output module for each example")
+        raise Failure("the output module does not give one prediction for each example")
     if layout.pooled and plan.output.is_read_as_returned:
         raise Failure("the output is pooled")
     shifts = _Shifts(plan)
@@ -40,7 +40,7 @@ def largest_jacobians(
 
     with differentiable():
         batch = shifts.of_the_input(map_tensors(batch, first_samples))
-        names = [plan.output.module, *(row.key[0] for row in plan.hidden)]
+        names = [plan.output.module, *(layer.key[0] for layer in plan.hidden)]
         modules = {name: selection.modules[name] for name in names}
         watch = Watch(modules, selection.wrapped, [shifts])
         try:
@@ -52,19 +52,19 @@ def largest_jacobians(
         outputs = shifts.output.movedim(layout.batch_axis, 0)
         outputs = outputs.reshape(plan.count(batch) * layout.views, -1)
         logits = to_logits(outputs, plan.output_link)
-        keys: dict[str, CallKey | None] = {row.name: row.key for row in plan.hidden}
+        keys: dict[str, CallKey | None] = {layer.name: layer.key for layer in plan.hidden}
         if plan.parts.input is not None:
             keys[INPUT] = None
         return {name: shifts.largest_norm(key, logits, count) for name, key in keys.items()}
 
 
 class _Shifts(Observer):
-    """Adds a zero to each row's activation, to differentiate the output by."""
+    """Adds a zero to each layer's activation, to differentiate the output by."""
 
     def __init__(self, plan: Plan) -> None:
         self.output: Tensor | None = None
         self._plan = plan
-        self._layouts = {row.key: row.layout for row in plan.hidden}
+        self._layouts = {layer.key: layer.layout for layer in plan.hidden}
         self._shifts: dict[CallKey | None, Tensor] = {}
         """The input's is under None."""
 
@@ -104,7 +104,5 @@ class _Shifts(Observer):
     def largest_norm(self, key: CallKey | None, outputs: Tensor, count: int) -> float | str:
         if key not in self._shifts:
             return "a Jacobian needs a dense activation that is flattened or averaged"
-        try:
-            return float(jacobian_norms(outputs, self._shifts[key])[:count].max())
-        except Exception as error:
-            return explain(error)
+        norm = attempt(lambda: float(jacobian_norms(outputs, self._shifts[key])[:count].max()))
+        return norm.reason if isinstance(norm, Failure) else norm

@@ -1,229 +1,212 @@
 """One pass over one held-out loader, on one rank."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, attempt, on_failure
 from lightning_gendim._support.isolation import is_compiled, random_state
 from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim._support.structures import map_tensors
 from lightning_gendim.capture.batch import CapturedBatch, Sampler
-from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.samples import Samples
-from lightning_gendim.lipschitz.suffix import Spectral, Tail
+from lightning_gendim.lipschitz.suffix import Tail
+from lightning_gendim.measure.inputs import ExtraData
+from lightning_gendim.outcomes.numbering import Numbering
+from lightning_gendim.outcomes.table import Outcomes
 from lightning_gendim.planning.planner import PlanningResult
 from lightning_gendim.results.notes import Code, Note
-from lightning_gendim.results.records import OUTPUT
-from lightning_gendim.tracing.paths import Operation
-from lightning_gendim.validation.extra_batches import labelled_share
-from lightning_gendim.validation.extra_passes import ExtraResults, FirstBatch, run_extra_passes
+from lightning_gendim.tracing.tracer import is_sharded
+from lightning_gendim.validation.collecting import Collector
+from lightning_gendim.validation.extra_passes import ExtraPasses, FirstBatch, labelled_share
 from lightning_gendim.validation.host import Host, LoaderFacts
-from lightning_gendim.validation.run import MonitoredRun
-from lightning_gendim.validation.steps import FirstStep, LaterStep, PlannedPass, modules_to_watch
+from lightning_gendim.validation.merging import Checksum
+from lightning_gendim.validation.monitored_model import MonitoredModel
+from lightning_gendim.validation.steps import FirstStep, LaterStep, StepSetup
 from lightning_gendim.validation.subsets import sample_count
-from lightning_gendim.validation.tails import find_tails
+from lightning_gendim.validation.tails import TailCheck, find_tails
 
-_OTHER_PATHS = "the operations after it differ between batches"
+NO_SAMPLES = "the loader gave no samples"
 _MOST_TRIES = 3
 """On how many batches a step may leave its labels unscored before it is taken to have no loss."""
+_COMPILED_AND_RANDOM = (
+    "the model is compiled, and its validation draws random numbers. The monitor runs it eagerly, "
+    "which draws them in another way, so training will differ from a run without the monitor. "
+    "Draw them under `torch.random.fork_rng()`"
+)
 
 
 @dataclass(frozen=True)
-class ModelFacts:
-    """What a rank learns on its first batch, while the weights that made it are in place."""
+class PassResult:
+    """All that a pass brings to a report."""
 
+    outcomes: Outcomes
+    held: Samples | None
+    """None in a validation without layers."""
     tails: dict[str, Tail]
+    extra: ExtraData
     notes: tuple[Note, ...]
     output_module: str
-    predictor: str | None
     training_size: int | None
-    knows_indices: bool
-
-    def merged(self, other: "ModelFacts") -> "ModelFacts":
-        tails = {
-            name: tail.merged(other.tails.get(name, tail)) for name, tail in self.tails.items()
-        }
-        return replace(self, tails=tails, notes=(*self.notes, *other.notes))
-
-
-@dataclass(frozen=True)
-class RankResult:
-    """All that one rank brings to a report."""
-
-    held: Samples
-    facts: ModelFacts
-    train: Samples | None
-    reference: Samples | None
-    unlabeled: dict[str, Samples | Failure]
-    is_augmented: bool | None
+    numbering: Numbering
+    checksum: Checksum | None
+    may_split_layers: bool
+    """Whether tensor parallelism may leave this rank with only a part of a layer."""
 
 
 class LoaderPass:
-    """Call `before_batch` and `after_batch` around each step. Neither raises.
+    """Call `before_batch` and `after_batch` around each step, and then `result`. None raises.
 
     A pass with a gap in it would give wrong numbers, so any fault ends it.
     """
 
-    def __init__(self, run: MonitoredRun, host: Host, loader: LoaderFacts) -> None:
-        run.follow_the_model()
-        self.failure = ""
-        self._run, self._host, self._loader = run, host, loader
-        self._sampler = Sampler(run.options.max_samples, run.options.seed, loader.numbering)
-        self._planned: PlannedPass | None = None
-        self._facts: ModelFacts | None = None
-        self._extra = ExtraResults()
+    def __init__(
+        self,
+        monitored: MonitoredModel,
+        host: Host,
+        loader: LoaderFacts,
+        *,
+        with_layers: bool = True,
+    ) -> None:
+        monitored.follow_the_model()
+        self.failure: Failure | None = None
+        self._monitored, self._host, self._loader = monitored, host, loader
+        self._with_layers = with_layers
+        self._options, self._selection = monitored.options, monitored.selection
+        if not with_layers:
+            self._options = self._options.without_layers()
+            self._selection = replace(self._selection, layers=())
+        self._runs_extra_passes = with_layers and monitored.needs_extra_passes
+        self._sampler = Sampler(self._options.max_samples, self._options.seed, loader.numbering)
         self._step: FirstStep | LaterStep | None = None
         self._first_batch: Any = None
-        self._tries_left = _MOST_TRIES
-        self._paths: dict[str, list[Operation]] = {}
         self._random_state: list[bytes] = []
+        self._on_the_ranks: tuple[Note, ...] = ()
+        self._batches, self._tries_left = 0, _MOST_TRIES
+        self._forget_the_plan()
 
-    def fail(self, reason: str) -> None:
-        """Frees all samples at once: running out of memory is the likeliest fault."""
-        self.failure = reason
-        self.abandon()
-        self._planned, self._extra = None, ExtraResults()
+    def _forget_the_plan(self) -> None:
+        self._setup: StepSetup | None = None
+        self._notes: list[Note] = []
+        self._tails: dict[str, Tail] = {}
+        self._tail_check: TailCheck | None = None
+        self._extra = ExtraData()
+        self._training_size: int | None = None
         self._sampler.forget_samples()
 
-    def abandon(self) -> None:
+    def note_absent_ranks(self, cause: str) -> None:
+        text = f"{cause}, so this is one rank's share of the samples"
+        self._on_the_ranks = (Note(Code.SAMPLES, text, warns=True, subject="absent ranks"),)
+
+    def fail(self, failure: Failure) -> None:
+        """End the pass and free its samples at once: the likeliest fault is a lack of memory."""
+        self.failure = failure
+        self._end_the_step()
+        self._forget_the_plan()
+
+    def _end_the_step(self) -> None:
         if self._step is not None:
             self._step.watch.close()
         self._step = self._first_batch = None
 
-    @contextmanager
-    def _ending_on_a_fault(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.fail(explain(error))
-
     def before_batch(self, batch: Any) -> None:
+        self._batches += 1
         if self.failure:
             return
-        run, announced = self._run, self._loader.batch_size
-        with self._ending_on_a_fault():
-            if self._planned is not None and not self._tries_left:
-                self._step = LaterStep(self._planned, batch)
+        with on_failure(self.fail):
+            if self._setup is not None and not self._tries_left:
+                self._step = LaterStep(self._setup, batch, self._tail_check)
                 return
-            if is_compiled(run.model):
+            if is_compiled(self._monitored.model):
                 self._random_state = random_state(self._host.device)
-            if run.needs_extra_passes:  # the step may change it
+            if self._runs_extra_passes:  # the step may change the batch
                 self._first_batch = map_tensors(batch, lambda _, tensor: tensor.clone())
+            size = self._loader.batch_size
             self._step = FirstStep(
-                run.selection, run.options, self._host, self._sampler, batch, announced
+                self._selection, self._options, self._host, self._sampler, batch, size
             )
 
     def after_batch(self, returned: Any) -> None:
         """`returned` is the step's result."""
-        with self._ending_on_a_fault():
+        with on_failure(self.fail):
             if isinstance(self._step, FirstStep):
-                self._make_the_plan(self._step, returned)
-            elif self._step is not None and self._planned is not None:
-                self._add(self._planned, self._step.finish(returned))
-        self.abandon()
+                self._finish_a_first_step(self._step, returned)
+            elif self._step is not None and self._setup is not None:
+                self._setup.collector.add(self._step.finish(returned))
+        self._end_the_step()
 
-    def _add(self, planned: PlannedPass, captured: CapturedBatch) -> None:
-        planned.collector.add(captured)
-        self._compare_paths(captured)
-
-    def _compare_paths(self, captured: CapturedBatch) -> None:
-        for name, path in self._paths.items():
-            differs = any(paths.get(name, path) != path for paths in captured.paths)
-            if differs and self._facts is not None:
-                tail = replace(self._facts.tails[name], spectral=Spectral(None, _OTHER_PATHS))
-                self._facts = replace(self._facts, tails={**self._facts.tails, name: tail})
-
-    def _make_the_plan(self, step: FirstStep, returned: Any) -> None:
+    def _finish_a_first_step(self, step: FirstStep, returned: Any) -> None:
+        """A step may skip its loss on some batches, so a plan without a loss is tried again."""
         planned, captured = step.finish(returned)
         if planned is None:
             self._sampler.advance(captured.size)
             return
         self._tries_left -= 1
-        if self._planned is None or planned.plan.task.loss != "none":
+        if self._setup is None or planned.plan.task.loss != "none":
             self._adopt(planned, captured, step)
-        elif planned.plan.hidden == self._planned.collector.plan.hidden:
-            self._add(self._planned, captured)
+        elif planned.plan.hidden == self._setup.collector.plan.hidden:
+            self._setup.collector.add(captured)
         else:
             self._sampler.advance(captured.size)
+            return
+        if self._tail_check is not None:
+            self._tail_check.compare(step.tracer, step.returned, planned.forwards)
 
     def _adopt(self, planned: PlanningResult, captured: CapturedBatch, step: FirstStep) -> None:
-        """Start collecting, and learn what needs this step's weights to be in place."""
-        run, host, tracer = self._run, self._host, step.tracer
+        """Start collecting, and learn now whatever needs this step's weights to be in place."""
+        host, options, plan = self._host, self._options, planned.plan
         if not planned.is_provisional:
             self._tries_left = 0
-        self._sampler.forget_samples()
-        plan, positions = planned.plan, self._sampler.positions(captured.size)
-        collector = Collector(plan, self._sampler, run.options.loss_clip)
+        self._forget_the_plan()
+        positions = self._sampler.positions(captured.size)
+        collector = Collector(plan, options, self._sampler, with_layers=self._with_layers)
         collector.add(captured)
-        tails = find_tails(planned, tracer, run.norms)
-        bounded = [name for name, tail in tails.items() if tail.spectral.value is not None]
-        self._paths = {name: captured.paths[0].get(name, []) for name in bounded if name != OUTPUT}
-        with_constants = None
-        if self._paths:
-            with_constants = frozenset(row.key[0] for row in plan.hidden if row.name in bounded)
-        self._planned = PlannedPass(
-            collector,
-            modules_to_watch(run.selection, plan),
-            run.selection.wrapped,
-            run.options.scored,
-            host.in_step,
-            with_constants=with_constants,
-            buffers=step.buffers,
-        )
-        notes = [*plan.notes, *self._notes_on_compiling()]
-        if run.needs_extra_passes and len(positions) and captured.excerpt is not None:
-            is_swapped = tracer.recorder.weights.overwritten
-            labelled = 1.0
-            if run.options.unlabeled_sets:
-                labelled = labelled_share(plan, captured)
+        self._setup = StepSetup(collector, self._selection, options.scored, host.in_step)
+        self._notes += plan.notes
+        if self._random_state and self._random_state != random_state(host.device):
+            note = Note(Code.APPROXIMATE, _COMPILED_AND_RANDOM, warns=True, subject="compiled")
+            self._notes.append(note)
+        self._training_size = host.trained_samples or sample_count(host.train_loader)
+        if self._with_layers:
+            self._tails = find_tails(planned, step.tracer, self._monitored.norms)
+            self._tail_check = TailCheck(planned, self._tails, step.tracer)
+        if self._runs_extra_passes and len(positions) and captured.excerpt is not None:
+            is_swapped = step.tracer.recorder.weights.overwritten
+            labelled = labelled_share(plan, captured) if options.unlabeled_sets else 1.0
             first = FirstBatch(self._first_batch, positions, captured.excerpt, is_swapped, labelled)
-            self._extra = run_extra_passes(run, host, planned, first, self._loader.numbering.ranks)
-        for name, norm in self._extra.jacobians.items():
-            tails[name] = replace(tails[name], jacobian=norm)
-        size = host.trained_samples or sample_count(host.train_loader) or self._extra.training_size
-        self._facts = ModelFacts(
-            tails,
-            (*notes, *self._extra.notes),
-            plan.output.module,
-            plan.task.predictor,
-            size,
-            self._loader.order is not None,
-        )
-        self._compare_paths(captured)
+            passes = ExtraPasses(self._monitored, host, planned, first)
+            self._extra, jacobians = passes.run(self._loader.numbering.ranks)
+            for name, norm in jacobians.items():
+                self._tails[name] = replace(self._tails[name], jacobian=norm)
+            self._notes += passes.notes
+            self._training_size = self._training_size or passes.training_size
 
-    def _notes_on_compiling(self) -> list[Note]:
-        if not self._random_state or self._random_state == random_state(self._host.device):
-            return []
-        text = (
-            "the model is compiled, and its validation draws random numbers. The monitor runs it "
-            "eagerly, which draws them in another way, so training will differ from a run without "
-            "the monitor. Draw them under `torch.random.fork_rng()`"
-        )
-        return [Note(Code.APPROXIMATE, text, warns=True, subject="compiled")]
+    def result(self) -> PassResult | Failure:
+        return self.failure or attempt(self._result)
 
-    def _indexed(self, samples: Samples) -> Samples:
-        fingerprints, decisions = (
-            log and log.indexed(self._loader.numbering, self._loader.order)
-            for log in (samples.fingerprints, samples.decisions)
+    def _result(self) -> PassResult:
+        if self._setup is None and self._sampler.real_batches:
+            raise Failure("no module of the model ran in the step")
+        if self._setup is None or not self._setup.collector.n:
+            raise Failure(NO_SAMPLES)
+        collector, loader = self._setup.collector, self._loader
+        held = collector.samples(loader.order) if self._with_layers else None
+        outcomes = collector.outcomes(loader.order) if held is None else held.outcomes
+        if outcomes.label_problem and held is not None and len(held) < MIN_SAMPLES:
+            raise Failure(outcomes.label_problem)
+        notes = (*self._notes, *self._on_the_ranks)
+        if self._batches < loader.expected_batches < math.inf:
+            text = f"this pass was cut short: {self._batches} of {loader.expected_batches} batches"
+            notes += (Note(Code.SAMPLES, text),)
+        return PassResult(
+            outcomes,
+            held,
+            {} if self._tail_check is None else self._tail_check.checked(self._tails),
+            self._extra,
+            notes,
+            collector.plan.output.module,
+            self._training_size,
+            loader.numbering,
+            None if collector.checksum is None else tuple(collector.checksum.tolist()),
+            loader.numbering.ranks < self._host.world_size and is_sharded(self._monitored.model),
         )
-        return replace(samples, fingerprints=fingerprints, decisions=decisions)
-
-    def result(self, notes: Sequence[Note] = ()) -> RankResult | Failure | None:
-        """The samples, why there are none, or None if no batch came. `notes` join the report's."""
-        with self._ending_on_a_fault():
-            if not self.failure and self._facts and self._planned and self._planned.collector.n:
-                held = self._indexed(self._planned.collector.samples())
-                if held.label_problem and len(held) < MIN_SAMPLES:
-                    raise Failure(held.label_problem)
-                facts = replace(self._facts, notes=(*self._facts.notes, *notes))
-                extra = self._extra
-                return RankResult(
-                    held, facts, extra.train, extra.reference, extra.unlabeled, extra.is_augmented
-                )
-        if self.failure:
-            return Failure(self.failure)
-        if self._sampler.real_batches and self._planned is None:
-            return Failure("no module of the model ran in the step")
-        return None

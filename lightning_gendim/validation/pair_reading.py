@@ -169,7 +169,7 @@ class StepReader:
             ) from error
 
     def without_labels(self, planned: int) -> Pairs | None:
-        """The output alone still gives the last row, where that is what the step scores."""
+        """The output alone still gives the last layer, where that is what the step scores."""
         task, node, values = (
             self._plan.task,
             self._forwards[planned].node,

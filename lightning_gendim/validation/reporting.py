@@ -1,109 +1,173 @@
-"""From each rank's pass to one report: gather, measure, summarize.
+"""From each rank's pass to one report, in three steps: `gather`, `measure` and `share`.
 
-All ranks make the same collective calls whatever has failed on them, so that none can hang.
+None of them raises: each returns its result or a `Failure`. All ranks make the same collective
+calls whatever has failed on them, so that none can hang.
 """
 
-from lightning_gendim._support.faults import Failure, explain
+from dataclasses import dataclass, replace
+
+from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim.bound.certificates import delta_at
-from lightning_gendim.capture.sampling import Numbering
-from lightning_gendim.lipschitz.suffix import automatic_method
-from lightning_gendim.measure.inputs import Inputs, ReportHeader
+from lightning_gendim.bound.theorem import LossConstants
+from lightning_gendim.measure.inputs import Inputs
 from lightning_gendim.measure.layers import MeasuredLayer, measure_layers, unmeasured_layer
-from lightning_gendim.measure.leaks import Sighting
-from lightning_gendim.measure.whole_model import summarize, summarize_without_layers
+from lightning_gendim.measure.near_copies import near_copies
+from lightning_gendim.measure.whole_model import with_layer_results
+from lightning_gendim.options import Options
+from lightning_gendim.outcomes.leaks import KnownInputs, Matches, TrainingInputs
+from lightning_gendim.outcomes.scores import with_scores
+from lightning_gendim.outcomes.suspects import with_decisions, with_leaks
 from lightning_gendim.report import Report, as_report
-from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.results.notes import Attempts, Code, Note, texts
+from lightning_gendim.results.records import OUTPUT, LayerResult, ReportData
 from lightning_gendim.validation.gathering import Gathered, gather
-from lightning_gendim.validation.loader_pass import RankResult
+from lightning_gendim.validation.loader_pass import PassResult
 from lightning_gendim.validation.ranks import Ranks
-from lightning_gendim.validation.run import MonitoredRun
+
+_ROUTINE = (Code.CHOICE, Code.LOSS)
+_NO_LAYERS = "the layers were not measured, to stay within `time_budget`"
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """Which pass of which run a report is about."""
+
+    options: Options
+    stage: str
+    dataloader_idx: int = 0
+    epoch: int = 0
+    step: int = 0
+    validation: int | None = None
+    """t, if this is a fit's t-th validation."""
+
+    @property
+    def certificate_delta(self) -> float:
+        return delta_at(self.options.delta, self.validation)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One rank's part of the work."""
+
+    layers: dict[str, MeasuredLayer]
+    copies: Matches | Failure | None
+    """The held-out inputs that are among this rank's training inputs."""
+
+
+@dataclass(frozen=True)
+class Shared:
+    """The report, and the notes in it as data, since some of them are also warnings."""
+
+    report: Report
+    notes: list[Note]
 
 
 def make_report(
-    run: MonitoredRun,
-    ranks: Ranks,
-    header: ReportHeader,
-    own: RankResult | Failure | None,
-    numbering: Numbering | None = None,
-) -> Report:
-    """Every rank must call this. It raises on all of them or on none."""
-    gathered = gather(run, ranks, own, numbering)
-    # Also on a rank that has failed, which would otherwise make its own choice later.
-    method, notes = ranks.together("choose the Lipschitz method", lambda: _method(run, gathered))
-    names = gathered.merge.rows_of(ranks.rank)
-    inputs, measured = None, dict[str, MeasuredLayer]()
-    outcome: tuple[Report, list[Note]] | Failure = Failure("no rank could make the report")
-    try:
-        if isinstance(own, RankResult) and names:
-            inputs = _inputs(run, header, method, own, gathered)
-            if gathered.problem:
-                raise Failure(gathered.problem)
-            if header.measures_layers:
-                measured = measure_layers(inputs, names)
-    except Exception as error:
-        outcome = Failure(explain(error))
-        measured = {name: unmeasured_layer(name, outcome.reason) for name in names}
-    parts = ranks.all_gather((measured, _sighting(run, gathered)))
-    rows = {name: row for part, _ in parts for name, row in part.items()}
-    sightings = [seen for _, seen in parts if isinstance(seen, Sighting)]
-    for failure in (seen for _, seen in parts if isinstance(seen, Failure)):
-        text = f"could not look for leaks: {failure.reason}"
-        notes.append(Note(Code.NO_VALUE, text, warns=True, subject="leaks"))
-    # One rank writes the report and hands it out, so that all have the very same one.
-    try:
-        if inputs is not None and ranks.rank == gathered.merge.lead:
-            if header.measures_layers:
-                data, notes = summarize(inputs, header, rows, notes, sightings)
-            else:
-                data, notes = summarize_without_layers(inputs, header, notes, sightings)
-            outcome = as_report(data), notes
-    except Exception as error:
-        outcome = Failure(explain(error))
-    outcome = ranks.all_gather(outcome)[gathered.merge.lead]
-    if isinstance(outcome, Failure):
-        raise Failure(outcome.reason)
-    report, notes = outcome
-    run.warn_about(notes)
+    ranks: Ranks, own: PassResult | Failure, trained_on: TrainingInputs, occasion: Occasion
+) -> Shared | Failure:
+    """Every rank must call this, and all get the same result."""
+    gathered = gather(ranks, own, occasion.options.max_samples)
+    if isinstance(gathered, Failure):
+        return gathered
+    return share(ranks, gathered, measure(gathered, trained_on, occasion), occasion)
+
+
+def measure(gathered: Gathered, trained_on: TrainingInputs, occasion: Occasion) -> Measured:
+    """Do this rank's work. A failure takes the place of the part that it has cost."""
+    whole, names = gathered.whole, gathered.own_layers
+
+    def copies() -> Matches | None:
+        known = trained_on.known(whole.outcomes.input_paths)
+        return None if known is None else known.look_for(whole.outcomes)
+
+    layers: dict[str, MeasuredLayer] | Failure = {}
+    if names:
+        layers = gathered.lost or attempt(measure_layers, _inputs(whole, occasion), names)
+    if isinstance(layers, Failure):
+        layers = {name: unmeasured_layer(name, layers.reason) for name in names}
+    return Measured(layers, attempt(copies))
+
+
+def share(ranks: Ranks, gathered: Gathered, own: Measured, occasion: Occasion) -> Shared | Failure:
+    """One rank writes the report and hands it out, so that all have the very same one."""
+    parts = attempt(ranks.all_gather, own)
+    if isinstance(parts, Failure):
+        return parts
+    written: Shared | Failure = Failure("another rank writes the report")
+    if ranks.rank == gathered.lead:
+        written = attempt(_write, gathered.whole, parts, occasion)
+    of_each_rank = attempt(ranks.all_gather, written)
+    return of_each_rank if isinstance(of_each_rank, Failure) else of_each_rank[gathered.lead]
+
+
+def _inputs(whole: PassResult, occasion: Occasion) -> Inputs:
+    assert whole.held is not None
+    options, delta = occasion.options, occasion.certificate_delta
+    return Inputs(whole.held, whole.extra, whole.tails, whole.training_size, options, delta)
+
+
+def _write(whole: PassResult, parts: list[Measured], occasion: Occasion) -> Shared:
+    attempts, outcomes, inputs = Attempts(), whole.outcomes, None
+    report = with_scores(_blank_report(whole, occasion), outcomes, attempts)
+    report = attempts.value("suspects", lambda: with_decisions(report, outcomes)) or report
+    of_the_layers: list[Note] = []
+    if whole.held is not None:
+        inputs = _inputs(whole, occasion)
+        layers = {name: layer for part in parts for name, layer in part.layers.items()}
+        report, of_the_layers = with_layer_results(report, inputs, layers, attempts)
+    searched = attempts.value("leaks", lambda: _with_leaks(report, whole, inputs, parts, attempts))
+    report = searched or report
+    if report.suspects and not outcomes.knows_indices:
+        text = "a suspect's index is its place in the pass: the loader's order is not known"
+        attempts.note(Code.CHOICE, text)
+    notes = [note for note in whole.notes if not (outcomes.other_task and note.code is Code.LOSS)]
+    if inputs is None:
+        notes = [Note(Code.SAMPLES, _NO_LAYERS), *(note for note in notes if note.warns)]
+    notes = sorted([*attempts.notes, *notes], key=lambda note: note.code in _ROUTINE)
+    return Shared(as_report(replace(report, notes=texts(notes))), [*notes, *of_the_layers])
+
+
+def _blank_report(whole: PassResult, occasion: Occasion) -> ReportData:
+    options, outcomes = occasion.options, whole.outcomes
+    report = ReportData(
+        stage=occasion.stage,
+        dataloader_idx=occasion.dataloader_idx,
+        epoch=occasion.epoch,
+        step=occasion.step,
+        n=outcomes.n,
+        n_kept=0,
+        transport_size=0,
+        layers=(LayerResult(OUTPUT, diverged=outcomes.diverged),),
+        has_layers=False,
+        output_module=whole.output_module,
+        unit="position" if outcomes.has_positions and options.keeps_positions else "example",
+        delta=options.delta,
+        certificate_delta=occasion.certificate_delta,
+        includes_input=options.include_input and whole.held is not None,
+        rate_epsilon=options.rate_epsilon,
+        bayes_lipschitz_ratio=options.bayes_lipschitz_ratio,
+    )
+    if isinstance(options.loss, LossConstants):
+        return replace(report, loss="custom", loss_constants=options.loss)
+    if whole.held is None and outcomes.has_losses:
+        return replace(report, loss=outcomes.loss, loss_constants=None)
     return report
 
 
-def _sighting(run: MonitoredRun, gathered: Gathered) -> Sighting | Failure | None:
-    """Each rank has trained on its own share, and looks for all held-out inputs in that."""
-    held = gathered.merge.samples
-    try:
-        known = run.training_inputs.known(held.input_paths)
-        return None if known is None else known.look_for(held)
-    except Exception as error:
-        return Failure(explain(error))
-
-
-def _method(run: MonitoredRun, gathered: Gathered) -> tuple[str, list[Note]]:
-    """The Lipschitz method, and the report's notes so far."""
-    notes = list(gathered.facts.notes)
-    method: str = run.options.lipschitz
-    if method == "auto":
-        rows = gathered.merge.samples.captured_layers
-        method, reason = automatic_method(gathered.facts.tails, rows)
-        notes.append(Note(Code.CHOICE, f"lipschitz='auto' chose {method}: {reason}"))
-    return method, notes
-
-
-def _inputs(
-    run: MonitoredRun, header: ReportHeader, method: str, own: RankResult, gathered: Gathered
-) -> Inputs:
-    facts = gathered.facts
-    return Inputs(
-        held=gathered.held(own.held),
-        train=own.train,
-        reference=own.reference,
-        tails=facts.tails,
-        lipschitz_method=method,
-        training_size=facts.training_size,
-        output_module=facts.output_module,
-        predictor=facts.predictor,
-        options=run.options,
-        certificate_delta=delta_at(run.options.delta, header.validation),
-        unlabeled=own.unlabeled,
-        knows_indices=facts.knows_indices,
-        is_augmented=own.is_augmented,
-    )
+def _with_leaks(
+    report: ReportData,
+    whole: PassResult,
+    inputs: Inputs | None,
+    parts: list[Measured],
+    attempts: Attempts,
+) -> ReportData:
+    """Copies count in the first epoch's inputs, or in `train_data` if that shows more of them."""
+    outcomes, train = whole.outcomes, whole.extra.train
+    for failure in (part.copies for part in parts if isinstance(part.copies, Failure)):
+        attempts.note(Code.NO_VALUE, f"could not look for leaks: {failure.reason}", warns=True)
+    searches = [Matches.joined([p.copies for p in parts if isinstance(p.copies, Matches)])]
+    if train is not None and train.outcomes.input_paths:
+        searches.append(KnownInputs.of(train.outcomes.rows["identity"]).look_for(outcomes))
+    copies = max(filter(None, searches), key=lambda matches: matches.found.sum(), default=None)
+    near = None if inputs is None else attempts.value("near-copies", lambda: near_copies(inputs))
+    return with_leaks(report, outcomes, copies, near, whole.training_size, whole.extra.is_augmented)

@@ -1,12 +1,13 @@
 """The hooks around one step, from before it runs until its batch is captured."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, attempt, on_failure
 from lightning_gendim._support.structures import KeyPath, at, leaves, map_tensors
 from lightning_gendim.capture.batch import (
     CapturedBatch,
@@ -16,23 +17,22 @@ from lightning_gendim.capture.batch import (
     read_compared_input,
     read_input,
 )
-from lightning_gendim.capture.collector import Collector
 from lightning_gendim.capture.masks import may_reveal_padding
-from lightning_gendim.capture.observers import CandidateLayers, ChosenLayers, paths_to_the_output
+from lightning_gendim.capture.observers import CandidateLayers, ChosenLayers
 from lightning_gendim.options import Options, ScoredFunction
-from lightning_gendim.planning.plan import Plan
 from lightning_gendim.planning.planner import PlanningResult, make_plan
 from lightning_gendim.planning.predictor_finding import StepEnd
 from lightning_gendim.planning.replay import Replay
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.tracing.graph import Node
-from lightning_gendim.tracing.hooks import Observer, Watch
+from lightning_gendim.tracing.hooks import Call, Observer, Watch
 from lightning_gendim.tracing.naming import ROOT, Selection
-from lightning_gendim.tracing.paths import Paths
 from lightning_gendim.tracing.recorder import Recorder
 from lightning_gendim.tracing.tracer import UNRECORDED, Tracer
+from lightning_gendim.validation.collecting import Collector
 from lightning_gendim.validation.host import Host
 from lightning_gendim.validation.pair_reading import RecordedStep, StepReader, scored_by, targets_of
+from lightning_gendim.validation.tails import TailCheck
 
 
 class FirstStep:
@@ -54,18 +54,15 @@ class FirstStep:
         if survey.graphs is not None:  # a mask may choose few of many nodes
             keeping = "positions"
         self._opened = sampler.open(batch, survey.size, survey.graph_of, keeping)
-        self._rows = CandidateLayers(survey, self._opened)
+        self._layers = CandidateLayers(survey, self._opened)
         self._batch_before = map_tensors(batch, _safe_from_the_step(options))
         if options.targets is not None:
-            try:
-                self._end = replace(
-                    self._end, targets=targets_of(batch, options.targets, self.tracer.recorder)
-                )
-            except Failure as error:
-                self._end = replace(self._end, problem=str(error))
-        self.buffers = {id(buffer): buffer for buffer in selection.modules[ROOT].buffers()}
-        self._paths = Paths(self.buffers, inputs=batch if options.include_input else None)
-        observers = [self.tracer, self._paths, self._opened.masks, survey, self._rows]
+            targets = attempt(targets_of, batch, options.targets, self.tracer.recorder)
+            if isinstance(targets, Failure):
+                self._end = replace(self._end, problem=targets.reason)
+            else:
+                self._end = replace(self._end, targets=targets)
+        observers = [self.tracer, self._opened.masks, survey, self._layers]
         self.watch = Watch(
             selection.modules,
             selection.wrapped,
@@ -74,6 +71,10 @@ class FirstStep:
             host.in_step,
             options.scored is None,
         )
+
+    @property
+    def returned(self) -> list[Call]:
+        return self._survey.returned
 
     def finish(self, returned: Any) -> tuple[PlanningResult | None, CapturedBatch]:
         """There is no plan yet if the step has skipped this batch."""
@@ -84,25 +85,22 @@ class FirstStep:
         nodes = [recorder.node_of(tensor) for _, tensor in leaves(returned)]
         end = replace(self._end, returned=list(filter(None, nodes)), was_cut=self.watch.was_cut)
         if survey.options.scored is not None:
-            try:
-                end = replace(
-                    end, scored=scored_by(survey.options.scored, returned, survey.batch, recorder)
-                )
-            except Failure as error:
-                end = replace(end, problem=str(error))
-        planned = make_plan(survey, self._rows.shapes, end)
-        rows, excerpt = self._rows.rows(planned.plan, planned.forwards)
-        paths = paths_to_the_output(self._paths, planned.plan, planned.forwards)
+            pair = attempt(scored_by, survey.options.scored, returned, survey.batch, recorder)
+            if isinstance(pair, Failure):
+                end = replace(end, problem=pair.reason)
+            else:
+                end = replace(end, scored=pair)
+        planned = make_plan(survey, self._layers.shapes, end)
+        layers, excerpt = self._layers.activations(planned.plan, planned.forwards)
         parts, batch = planned.plan.parts, self._batch_before
-        rows |= read_input(parts, batch, self._opened)
+        layers |= read_input(parts, batch, self._opened)
         classes = read_classes(parts, batch, planned.count)
         return planned, CapturedBatch(
             self._opened,
             planned.count,
-            rows,
+            layers,
             excerpt,
             planned.pairs,
-            paths=paths,
             classes=classes,
             inputs=read_compared_input(parts, batch, self._opened),
         )
@@ -119,128 +117,123 @@ def _safe_from_the_step(options: Options) -> Callable[[KeyPath, Tensor], Tensor]
     return copy
 
 
-def modules_to_watch(selection: Selection, plan: Plan) -> dict[str, nn.Module]:
-    names = {plan.output.module, *(row.key[0] for row in plan.hidden), *plan.opaque}
-    if plan.pools_tokens:
-        names.update(
-            name for name, module in selection.modules.items() if may_reveal_padding(module)
-        )
-    # Recording must pause for these.
-    fused = [name for name, m in selection.modules.items() if isinstance(m, UNRECORDED)]
-    names.update(name for name in fused if not name.startswith(tuple(f"{f}." for f in fused)))
-    return {name: module for name, module in selection.modules.items() if name in names}
-
-
 @dataclass(frozen=True)
-class PlannedPass:
+class StepSetup:
     """What the later steps of a pass share."""
 
     collector: Collector
-    modules: dict[str, nn.Module]
-    wrapped: frozenset[str]
+    selection: Selection
     scored: ScoredFunction | None
     in_step: Callable[[], bool] = lambda: True
     replay: Replay | None = None
-    """In the monitor's own passes, where no step of the user's scores the output."""
-    with_constants: frozenset[str] | None = None
-    """The modules whose rows have spectral constants, which hold for one path only.
-
-    None if no row has one, the input included.
-    """
-    buffers: dict[int, Tensor] = field(default_factory=dict)
+    """Scores the output in the monitor's own passes, where no step of the user's does."""
     reads_labels: bool = True
+
+    @cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        """Those that must be watched."""
+        plan, modules = self.collector.plan, self.selection.modules
+        names = {plan.output.module, *(layer.key[0] for layer in plan.hidden), *plan.opaque}
+        if plan.pools_tokens:
+            names.update(name for name, module in modules.items() if may_reveal_padding(module))
+        # Recording must pause for these.
+        fused = [name for name, module in modules.items() if isinstance(module, UNRECORDED)]
+        names.update(name for name in fused if not name.startswith(tuple(f"{f}." for f in fused)))
+        return {name: module for name, module in modules.items() if name in names}
 
 
 class LaterStep:
-    """A later step: the plan's modules are watched, and only what lies outside them is recorded."""
+    """A later step: the plan's modules are watched, and only what lies outside them is recorded.
 
-    def __init__(self, shared: PlannedPass, batch: Any) -> None:
-        collector, plan = shared.collector, shared.collector.plan
-        self._shared, self._plan, self._batch, self._size = shared, plan, batch, plan.count(batch)
+    With a `check`, all operations are recorded, to compare them with those of the first step.
+    """
+
+    def __init__(self, setup: StepSetup, batch: Any, check: TailCheck | None = None) -> None:
+        collector, plan = setup.collector, setup.collector.plan
+        self._setup, self._plan, self._batch, self._size = setup, plan, batch, plan.count(batch)
+        self._check = check if check is not None and check.wants(self._size) else None
         self._is_padded = len(collector.sampler.positions(self._size)) < self._size
-        graph_of = None
-        if plan.graph_index is not None:
-            graph_of = at(batch, plan.graph_index)
+        graph_of = None if plan.graph_index is None else at(batch, plan.graph_index)
         self._opened = collector.sampler.open(batch, self._size, graph_of, collector.keeping)
         self._input = read_input(plan.parts, batch, self._opened)
         self._inputs = self._classes = None
-        if shared.reads_labels:
+        if setup.reads_labels:
             self._inputs = read_compared_input(plan.parts, batch, self._opened)
             self._classes = read_classes(plan.parts, batch, self._size)
-        rests_at = None
-        if plan.ends_at_its_loss:
-            rests_at = self._size
-        self._recorder = Recorder(None, rests_at=rests_at)
+        self._tracer = tracer = self._new_tracer()
         self._targets: Node | None = None
         self._problem = ""
-        tracer = recorder = None
-        observers: list[Observer] = []
-        if plan.task.loss != "none":
-            tracer, recorder = Tracer(self._recorder, batch, plan.opaque), self._recorder
-            observers.append(tracer)
-        if plan.task.targets is not None and shared.reads_labels:
-            try:
-                self._targets = targets_of(batch, plan.task.targets, self._recorder)
-            except Failure as error:
-                self._problem = str(error)
-        if plan.pools_tokens or not shared.reads_labels:
+        if tracer is not None and plan.task.targets is not None and setup.reads_labels:
+            with on_failure(self._note_problem):
+                self._targets = targets_of(batch, plan.task.targets, tracer.recorder)
+        observers: list[Observer] = [] if tracer is None else [tracer]
+        if plan.pools_tokens or not setup.reads_labels:
             observers.append(self._opened.masks)
-        starts, inputs = shared.with_constants or (), None
-        if plan.parts.input is not None:
-            inputs = batch
-        self._paths = Paths(shared.buffers, starts, plan.output.module, inputs)
-        if shared.with_constants is not None:
-            observers.append(self._paths)
-        with_excerpts = shared.replay is not None or collector.sampler.numbering.may_repeat
-        self._rows = ChosenLayers(plan, self._opened, tracer, self._size, with_excerpts)
+        with_excerpts = setup.replay is not None or collector.sampler.numbering.may_repeat
+        self._layers = ChosenLayers(plan, self._opened, tracer, self._size, with_excerpts)
         self.watch = Watch(
-            shared.modules,
-            shared.wrapped,
-            [*observers, self._rows],
-            recorder,
-            shared.in_step,
-            shared.scored is None,
+            setup.modules,
+            setup.selection.wrapped,
+            [*observers, self._layers],
+            None if tracer is None else tracer.recorder,
+            setup.in_step,
+            setup.scored is None,
         )
+
+    def _new_tracer(self) -> Tracer | None:
+        if self._check is not None:
+            return Tracer.of_everything(self._setup.selection.modules[ROOT], self._batch)
+        if self._plan.task.loss == "none":
+            return None
+        rests_at = self._size if self._plan.ends_at_its_loss else None
+        return Tracer(Recorder(None, rests_at=rests_at), self._batch, self._plan.opaque)
+
+    def _note_problem(self, failure: Failure) -> None:
+        self._problem = failure.reason
 
     @property
     def has_an_output(self) -> bool:
-        return len(self._rows.forwards) > 1
+        return len(self._layers.forwards) > 1
 
     def finish(self, returned: Any) -> CapturedBatch:
         self.watch.finish()
-        plan, shared, forwards = self._plan, self._shared, self._rows.forwards[:-1]
-        step = RecordedStep(
-            self._recorder, self._batch, self._size, self._opened.graph_of, forwards, self._targets
-        )
-        reader = StepReader(plan, step, shared.scored, shared.replay)
-        skipped = CapturedBatch(self._opened, self._size, {}, is_skipped=True)
-        chosen, pairs, problem = [min(plan.output.forward, len(forwards) - 1)], None, self._problem
-        try:
-            if not forwards:
-                reader.check_nothing_was_scored()
-            elif not shared.reads_labels:
-                pairs = reader.predictions_alone(chosen[0], self._opened.masks)
-            elif plan.task.loss != "none" and not problem:
-                found = reader.read(returned, chosen[0], self._is_padded)
-                if found is None:
-                    return skipped
-                pairs, chosen = found
-        except Exception as error:
-            problem = explain(error)
-        if not forwards:
-            return replace(skipped, label_problem=problem)
-        if problem:
-            pairs = reader.without_labels(chosen[0])
-        rows, excerpt = self._rows.rows(chosen) | self._input, forwards[chosen[0]].excerpt
-        paths = paths_to_the_output(self._paths, plan, chosen)
+        plan, setup, forwards = self._plan, self._setup, self._layers.forwards[:-1]
+        chosen, pairs = [min(plan.output.forward, len(forwards) - 1)], None
+        is_skipped = not forwards
+        if self._tracer is not None and plan.task.loss != "none":
+            step = RecordedStep(
+                self._tracer.recorder,
+                self._batch,
+                self._size,
+                self._opened.graph_of,
+                forwards,
+                self._targets,
+            )
+            reader = StepReader(plan, step, setup.scored, setup.replay)
+            with on_failure(self._note_problem):
+                if not forwards:
+                    reader.check_nothing_was_scored()
+                elif not setup.reads_labels:
+                    pairs = reader.predictions_alone(chosen[0], self._opened.masks)
+                elif not self._problem:
+                    found = reader.read(returned, chosen[0], self._is_padded)
+                    pairs, chosen = found or (None, chosen)
+                    is_skipped = found is None
+            if self._problem and not is_skipped:
+                pairs = reader.without_labels(chosen[0])
+        if is_skipped:
+            return CapturedBatch(
+                self._opened, self._size, {}, label_problem=self._problem, is_skipped=True
+            )
+        if self._check is not None and self._tracer is not None:
+            self._check.compare(self._tracer, self._layers.returned, chosen)
         return CapturedBatch(
             self._opened,
             self._size,
-            rows,
-            excerpt,
+            self._layers.activations(chosen) | self._input,
+            forwards[chosen[0]].excerpt,
             pairs,
-            problem,
-            paths=paths,
+            self._problem,
             classes=self._classes,
             inputs=self._inputs,
         )

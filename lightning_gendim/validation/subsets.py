@@ -25,7 +25,7 @@ from torch.utils.data import (
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.snapshot import reachable, restored
 from lightning_gendim._support.structures import leaves
-from lightning_gendim.capture.sampling import position_keys
+from lightning_gendim.outcomes.numbering import position_keys
 
 _WHOLE_DATASET = (SequentialSampler, RandomSampler, DistributedSampler)
 

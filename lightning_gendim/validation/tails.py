@@ -1,25 +1,36 @@
-"""The spectral constant of each row of a plan, from a recorded batch."""
+"""The spectral constant of each layer, from the first batch, and whether later ones keep to it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from lightning_gendim._support.faults import on_failure
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.lipschitz.rules import is_position_wise
 from lightning_gendim.lipschitz.suffix import NO_ATTENTION_CONSTANT, Spectral, SuffixProducts, Tail
+from lightning_gendim.planning.layer_finding import places_of_calls
 from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.plan import Plan
+from lightning_gendim.planning.plan import CallPlace, Plan
 from lightning_gendim.planning.planner import PlanningResult
 from lightning_gendim.planning.task import Link
 from lightning_gendim.results.records import INPUT, OUTPUT
-from lightning_gendim.tracing.graph import Node, origin_of
+from lightning_gendim.tracing.graph import Node, Weight, origin_of
+from lightning_gendim.tracing.hooks import Call
 from lightning_gendim.tracing.operations import CLAMPS, LINKS, SAME_VALUES
 from lightning_gendim.tracing.tracer import Tracer
 
 _OTHER_POSITIONS = "a position's output also depends on other positions"
+_OTHER_PATHS = "the operations after it differ between batches"
+_SCALED_BY_INTEGERS = ("mul", "div", "pow", "add", "sub", "softplus", "leaky_relu", "elu", "celu")
+_UNSCALED_BY_WEIGHTS = ("add", "sub")
 
 
 @dataclass(frozen=True)
 class _Start:
-    """Where a tail begins: at a hidden row, or at the input."""
+    """Where a tail begins: at a hidden layer, or at the input."""
 
     layout: Layout | None
     node: Node | None
@@ -37,35 +48,36 @@ def find_tails(planned: PlanningResult, tracer: Tracer, cache: NormCache) -> dic
         products = SuffixProducts(tracer.graph, output, cache)
     tails = {}
     starts = {
-        row.name: _Start(row.layout, row.node(tracer), row.aliases_output) for row in plan.hidden
+        layer.name: _Start(layer.layout, layer.node(tracer), layer.aliases_output)
+        for layer in plan.hidden
     }
     if plan.parts.input is not None:
         starts[INPUT] = _Start(plan.parts.input.layout, plan.parts.input.node)
-    for name, row in starts.items():
-        caveat = _caveat(row, plan, tracer, output)
+    for name, layer in starts.items():
+        caveat = _caveat(layer, plan, tracer, output)
         tails[name] = Tail(
-            _spectral(row, plan, tracer, products, caveat), caveat, row.aliases_output
+            _spectral(layer, plan, tracer, products, caveat), caveat, layer.aliases_output
         )
     return {**tails, OUTPUT: Tail(Spectral(1.0), aliases_output=True, jacobian=1.0)}
 
 
-def _caveat(row: _Start, plan: Plan, tracer: Tracer, output: Node | None) -> str:
-    if row.pooled:
+def _caveat(layer: _Start, plan: Plan, tracer: Tracer, output: Node | None) -> str:
+    if layer.pooled:
         return "pooled"
-    if row.layout is None or not (plan.task.by_position and plan.task.has_positions):
+    if layer.layout is None or not (plan.task.by_position and plan.task.has_positions):
         return ""
-    node, graph = row.node, tracer.graph
-    is_one_position = row.layout.by_position or not plan.task.arrangement.grid_axes
+    node, graph = layer.node, tracer.graph
+    is_one_position = layer.layout.by_position or not plan.task.arrangement.grid_axes
     if node is not None and output is not None and is_one_position:
         tail = graph.descendants(node) & graph.ancestors(output) - {node}
-        channels_last = row.layout.token_axis == 1 or len(node.shape) == 2
+        channels_last = layer.layout.token_axis == 1 or len(node.shape) == 2
         if all(is_position_wise(step, channels_last) for step in tail):
             return ""
     return _OTHER_POSITIONS
 
 
 def _spectral(
-    row: _Start, plan: Plan, tracer: Tracer, products: SuffixProducts | None, caveat: str
+    layer: _Start, plan: Plan, tracer: Tracer, products: SuffixProducts | None, caveat: str
 ) -> Spectral:
     if products is None:
         reason = "the forward pass could not be followed"
@@ -74,15 +86,15 @@ def _spectral(
         elif plan.output_link:
             reason += f" (its {plan.output_link} is written by hand)"
         return Spectral(None, reason)
-    if products.attention_after(row.node):
+    if products.attention_after(layer.node):
         return Spectral(None, NO_ATTENTION_CONSTANT)
-    if row.pooled:
+    if layer.pooled:
         return Spectral(None, "the layer is pooled, which the weights' norms do not cover")
     if plan.output.is_read_as_returned and plan.output.layout.pooled:
         return Spectral(None, "the output is pooled, which the weights' norms do not cover")
     if caveat:
         return Spectral(None, caveat)
-    return products.of(row.node)
+    return products.of(layer.node)
 
 
 def _logits_node(node: Node | None, link: Link | None) -> Node | None:
@@ -98,3 +110,101 @@ def _logits_node(node: Node | None, link: Link | None) -> Node | None:
     if link == "log_softmax":
         return node
     return None
+
+
+class TailCheck:
+    """A constant from the first batch holds for a later one only if the same operations run.
+
+    Recording them all is slow. So it is done for the 2nd, 4th, 8th... batch and each new batch
+    size, or for every batch if the model reads a tensor's value, as a branch on the data must.
+    """
+
+    def __init__(self, planned: PlanningResult, tails: dict[str, Tail], tracer: Tracer) -> None:
+        self._plan, self._batches, self._sizes = planned.plan, 1, {planned.count}
+        self._names = [n for n, t in tails.items() if t.spectral.value is not None and n != OUTPUT]
+        end = -1 if planned.scores is None else planned.scores.index
+        self._may_branch = any(node.index < end for node in tracer.graph.escapes)
+        self._first: dict[str, tuple[list[Any], list[Tensor]]] = {}
+        self._differs: dict[str, Tensor | bool] = dict.fromkeys(self._names, False)
+
+    def wants(self, size: int) -> bool:
+        """Whether to record the next batch, which has `size` examples."""
+        self._batches += 1
+        is_due = self._batches.bit_count() == 1 or size not in self._sizes or self._may_branch
+        self._sizes.add(size)
+        return is_due and bool(self._names)
+
+    def compare(self, tracer: Tracer, returned: Sequence[Call], forwards: Sequence[int]) -> None:
+        """Compare each scored forward pass with the very first. This waits for no device."""
+        with on_failure(lambda _: self._differs.update(dict.fromkeys(self._names, True))):
+            self._compare(tracer, returned, forwards)
+
+    def _compare(self, tracer: Tracer, returned: Sequence[Call], forwards: Sequence[int]) -> None:
+        plan, graph = self._plan, tracer.graph
+        keys = {at: key for key, at in places_of_calls(returned, plan.output.module).items()}
+
+        def node_at(place: CallPlace, layout: Layout | None) -> Node | None:
+            return tracer.node(keys[place], layout.path) if layout and place in keys else None
+
+        for forward in forwards:
+            end = node_at(CallPlace(forward, (plan.output.module, 0)), plan.output.layout)
+            shift, described = forward - plan.output.forward, dict[Node, Any]()
+            starts = {x.name: node_at(x.place.moved(shift), x.layout) for x in plan.hidden}
+            if plan.parts.input is not None:
+                path = plan.parts.input.path
+                starts[INPUT] = next((node for node in graph.nodes if node.source == path), None)
+            for name in self._names:
+                start = starts[name]
+                if start is None or end is None:
+                    self._differs[name] = True
+                    continue
+                tail = graph.descendants(start) & graph.ancestors(end) - {start}
+                for node in tail - described.keys():
+                    described[node] = _described(node)
+                self._note(name, [described[n] for n in sorted(tail, key=lambda n: n.index)])
+
+    def _note(self, name: str, steps: list[tuple[list[Any], list[Tensor]]]) -> None:
+        operations, sums = [step[0] for step in steps], [x for step in steps for x in step[1]]
+        first_operations, first_sums = self._first.setdefault(name, (operations, sums))
+        if operations != first_operations:
+            self._differs[name] = True
+        else:  # one by one, since a scalar factor may be on another device than the weights
+            for ours, theirs in zip(sums, first_sums, strict=True):
+                if ours is not theirs:
+                    self._differs[name] = (ours != theirs).any() | self._differs[name]
+
+    def checked(self, tails: dict[str, Tail]) -> dict[str, Tail]:
+        """The tails, without the constants of those that have differed."""
+        withdrawn = Spectral(None, _OTHER_PATHS)
+        return {
+            name: replace(tail, spectral=withdrawn) if self._differs.get(name) else tail
+            for name, tail in tails.items()
+        }
+
+
+def _described(node: Node) -> tuple[list[Any], list[Tensor]]:
+    """An operation with its factors and parameters, and checksums of its other weights.
+
+    Most integer arguments are sizes, which rightly vary between batches.
+    """
+    operation: list[Any] = [node.op]
+    sums = []
+    for argument in (*node.args, *node.kwargs.values()):
+        if isinstance(argument, Weight) and node.op not in _UNSCALED_BY_WEIGHTS:
+            operation.append(argument.parameter_id)
+            if argument.parameter_id is None and argument.tensor is not None:
+                sums.append(_checksums(argument.tensor))
+        elif isinstance(argument, float | bool):
+            operation.append(repr(argument))  # NaN equals itself as text
+        elif isinstance(argument, int) and node.op in _SCALED_BY_INTEGERS:
+            operation.append(argument)
+    return operation, sums
+
+
+def _checksums(tensor: Tensor) -> Tensor:
+    values = torch.atleast_2d(tensor)
+    if not values.is_floating_point():
+        values = values.float()
+    norms = torch.linalg.vector_norm(values, dim=-1).flatten().float()
+    places = torch.arange(1, len(norms) + 1, device=norms.device)
+    return torch.stack([(norms * places).sum(), values.sum().float()])

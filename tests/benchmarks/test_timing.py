@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import parts, timing
 from benchmarks.stopwatch import PARTS, stopwatch
-from lightning_gendim.trainer.session import Session
+from lightning_gendim.run.run import Run
 from tests.helpers import loader, mlp
 
 
@@ -52,5 +52,5 @@ def test_every_timed_place_runs_and_every_step_of_a_validation_is_timed(monkeypa
         by_part = parts.seconds_by_part(mlp(), loader(), "cpu", 1)
     assert ticks.keys() == places.keys()
     assert min(by_part.values()) > 0
-    untimed = {name for name in vars(Session) if name[0] != "_" and (Session, name) not in places}
-    assert untimed == {"start_training", "finish", "abandon", "see_training_batch"}
+    untimed = {name for name in vars(Run) if name[0] != "_" and (Run, name) not in places}
+    assert untimed == {"start_training", "close", "abandon", "see_training_batch", "has_failed"}

@@ -7,9 +7,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler, default_collate
 
 from lightning_gendim import GeneralizationMonitor, diagnose
-from lightning_gendim.capture.fingerprints import Fingerprinter
 from lightning_gendim.cli import main
-from lightning_gendim.validation import training_inputs
+from lightning_gendim.outcomes import leaks as searching
+from lightning_gendim.outcomes.fingerprints import Fingerprinter
 from tests.helpers import (
     Wrapped,
     analyzed,
@@ -144,7 +144,7 @@ def test_all_of_a_models_inputs_must_be_the_same(new_items):
 
 
 def test_a_fault_in_the_search_costs_only_the_search(monkeypatch):
-    monkeypatch.setattr(training_inputs.TrainingInputs, "known", lambda *_: 1 / 0)
+    monkeypatch.setattr(searching.TrainingInputs, "known", lambda *_: 1 / 0)
     monitor = GeneralizationMonitor()
     with one_warning("could not look for leaks"):
         fit(monitor)
@@ -162,7 +162,7 @@ def test_padding_does_not_change_a_texts_fingerprint():
 
 
 def test_memory_is_bounded_and_the_share_is_told(monkeypatch):
-    monkeypatch.setattr(training_inputs, "MAX_FINGERPRINTS", 128)
+    monkeypatch.setattr(searching, "MAX_FINGERPRINTS", 128)
     with one_warning("32% of the training set was searched"):
         fit(GeneralizationMonitor(), train=loader(*blobs(seed=1)), val=loader(*planted()))
 

@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gendim import GeneralizationMonitor, load_history
+from lightning_gendim.run.history import History
 from lightning_gendim.storage import formats
-from lightning_gendim.trainer.history import History
 from tests.helpers import Wrapped, analyzed, blobs, fit, loader, mlp, one_warning, trainer
 
 SMALL = loader(*blobs(48))

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_gendim import GeneralizationMonitor, dashboard, load_history
 from lightning_gendim.cli import main
-from lightning_gendim.trainer import time_budget
+from lightning_gendim.run import time_budget
 from lightning_gendim.validation import reporting
 from tests.browser import browser_page
 from tests.distributed_runs import tagged_sentences, tagger

@@ -30,16 +30,24 @@ LOOPBACK = {
 }
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+def results_of_two_ranks(folder, cases):
     environment = {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, ROOT / "tests/distributed_runs.py", folder]
+    command = [sys.executable, ROOT / "tests/distributed_runs.py", folder, cases]
     result = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=240
     )
     assert result.returncode == 0, result.stderr[-4000:]
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return results_of_two_ranks(tmp_path_factory.mktemp("ranks"), "usual")
+
+
+@pytest.fixture(scope="module")
+def rare(tmp_path_factory):
+    return results_of_two_ranks(tmp_path_factory.mktemp("ranks"), "rare")
 
 
 def shared_report(ranks, name):
@@ -91,8 +99,12 @@ def test_the_ranks_agree_on_what_the_time_budget_allows(ranks):
 
 def test_a_rank_without_batches(ranks):
     assert shared_report(ranks, "no batches").n == 200
-    assert ranks[1]["empty loader"] is None
-    assert "not every rank takes part" in all_notes(decode(ranks[0]["empty loader"])[0])
+
+
+@pytest.mark.slow
+def test_a_rank_with_an_empty_loader(rare):
+    assert rare[1]["empty loader"] is None
+    assert "not every rank takes part" in all_notes(decode(rare[0]["empty loader"])[0])
 
 
 def test_an_unsplit_loader_is_counted_once(ranks):
@@ -128,9 +140,10 @@ def test_the_first_rank_warns_when_its_own_pass_fails(ranks):
 
 @pytest.mark.parametrize("faulty", [0, 1])
 @pytest.mark.parametrize("stage", STAGES)
-def test_no_memory_on_one_rank_costs_one_validation_at_most(ranks, stage, faulty):
-    whole = shared_report(ranks, "no fault")
-    first, second = (rank[f"{stage} on {faulty}"] for rank in ranks)
+@pytest.mark.slow
+def test_no_memory_on_one_rank_costs_one_validation_at_most(rare, stage, faulty):
+    whole = shared_report(rare, "no fault")
+    first, second = (rank[f"{stage} on {faulty}"] for rank in rare)
     assert len(first) == len(STAGES[stage][2])
     for ours, theirs in zip(first, second, strict=True):
         assert ours["reports"] == theirs["reports"]
@@ -144,10 +157,11 @@ def test_no_memory_on_one_rank_costs_one_validation_at_most(ranks, stage, faulty
                 assert row.bound in (None, expected.bound)
 
 
-def test_ranks_that_cannot_connect_report_their_own_shares(ranks):
-    for rank in ranks:
+@pytest.mark.slow
+def test_ranks_that_cannot_connect_report_their_own_shares(rare):
+    for rank in rare:
         assert decode(rank["unconnected"]["reports"][0])[0].n == 100
-    (warning,) = ranks[0]["unconnected"]["warnings"]
+    (warning,) = rare[0]["unconnected"]["warnings"]
     assert "could not connect over gloo" in warning
 
 
@@ -157,27 +171,30 @@ def test_one_private_group_serves_every_run(ranks):
 
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
-def test_sharded_models_use_their_full_weights(ranks, kind):
+@pytest.mark.slow
+def test_sharded_models_use_their_full_weights(rare, kind):
     if kind == "fsdp2" and not FSDP2_RUNS_ON_A_CPU:
         pytest.skip("this torch has FSDP2 on GPUs only")
-    report = shared_report(ranks, kind)
+    report = shared_report(rare, kind)
     assert report["1"].lipschitz_method == "spectral"
     assert_same_numbers(report, analyzed())
 
 
 @pytest.mark.parametrize("kind", ["original parameters", "flat parameters"])
-def test_fsdp_around_the_whole_module(ranks, kind):
-    assert ranks[0][kind] == ranks[1][kind]
-    assert "the wrapper that gathers its sharded weights" in ranks[0][kind]["refusal"]
-    assert len(ranks[0][kind]["reports"]) == 2
-    for report in ranks[0][kind]["reports"]:
+@pytest.mark.slow
+def test_fsdp_around_the_whole_module(rare, kind):
+    assert rare[0][kind] == rare[1][kind]
+    assert "the wrapper that gathers its sharded weights" in rare[0][kind]["refusal"]
+    assert len(rare[0][kind]["reports"]) == 2
+    for report in rare[0][kind]["reports"]:
         assert decode(report)[0].layers[0].lipschitz_method == "spectral"
         assert_same_numbers(decode(report)[0], analyzed())
 
 
 @pytest.mark.parametrize("name", ["tensor parallel", "tensor parallel, no sampler"])
-def test_tensor_parallel_ranks_count_once(ranks, name):
-    report, alone = shared_report(ranks, name), validated(max_samples=64, lipschitz="empirical")
+@pytest.mark.slow
+def test_tensor_parallel_ranks_count_once(rare, name):
+    report, alone = shared_report(rare, name), validated(max_samples=64, lipschitz="empirical")
     assert (report.n, report.n_kept, report.error) == (200, 64, alone.error)
     assert report.certified_error == pytest.approx(alone.certified_error)
     assert report["net.1"].diameter is None
@@ -194,6 +211,7 @@ def test_metrics_over_ranks(ranks):
     assert ranks[0]["metrics"] == ranks[1]["metrics"] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_the_report_returns_from_spawned_processes(monkeypatch):
     for name, value in {**LOOPBACK, "MASTER_PORT": ""}.items():
         monkeypatch.setenv(name, value)

@@ -1,6 +1,7 @@
 """A pass keeps its promises: it frees what a fault leaves, and does not grow with the step."""
 
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -147,7 +148,7 @@ def test_a_path_that_differs_between_chunks_has_no_spectral_constant():
 
 
 def test_a_fault_in_noting_the_path_costs_only_the_spectral_constants(monkeypatch):
-    monkeypatch.setattr("lightning_gendim.tracing.paths.Paths._described", None)
+    monkeypatch.setattr("lightning_gendim.validation.tails._described", None)
     report = analyzed()
     assert report["1"].lipschitz_spectral is None
     assert report["1"].bound > 0
@@ -235,3 +236,9 @@ def test_a_compiled_model_that_draws_random_numbers_gets_a_warning_whose_advice_
         validated(net, step=noisy)
     assert validated(net, step=forked).error is not None
     assert validated(step=noisy).error is not None
+
+
+def test_a_branch_on_a_counter_is_seen_in_the_batches_that_are_recorded():
+    net, calls = mlp(), itertools.count(1)
+    doubling = Apply(lambda x, a, b: b(a(x) * (1 + (next(calls) == 4))), net[:2], net[2:])
+    assert analyzed(doubling, layers=["parts.0"])["parts.0"].lipschitz_spectral is None

@@ -3,24 +3,28 @@ import pytest
 import torch
 
 from lightning_gendim.capture.samples import LayerInfo, Samples
-from lightning_gendim.capture.sampling import Numbering, position_keys
-from lightning_gendim.capture.totals import Totals
-from lightning_gendim.validation.merging import SampleMerge, Share
+from lightning_gendim.measure.inputs import ExtraData
+from lightning_gendim.outcomes.numbering import Numbering, position_keys
+from lightning_gendim.outcomes.table import Outcomes, Totals
+from lightning_gendim.validation import gathering
+from lightning_gendim.validation.loader_pass import PassResult
 
 
 @pytest.mark.parametrize("places", [(0, 0, 1, 1), (0, 1, 0, 1), (0, 1, 1)])
 def test_data_and_tensor_parallelism_together_count_each_sample_once(places):
-    held, shares = [], {}
+    held, offers = [], []
     for rank, place in enumerate(places):
         positions = np.arange(place, 101, 2)
         whole = torch.from_numpy(positions).float()[:, None]
         columns = {"whole": whole, "part": whole + rank}
-        rows, totals = dict.fromkeys(columns, LayerInfo(1)), Totals(pairs=len(positions))
-        keys = position_keys(positions, 0)
-        held.append(Samples(len(positions), keys, columns, rows, totals=totals))
-        shares[rank] = Share.of(held[rank], Numbering(place, 2, 101), rows_may_be_split=True)
-    merge = SampleMerge(shares, capacity=30)
+        outcomes = Outcomes(len(positions), totals=Totals(pairs=len(positions)))
+        layers, numbering = dict.fromkeys(columns, LayerInfo(1)), Numbering(place, 2, 101)
+        held.append(Samples(outcomes, position_keys(positions, 0), columns, layers))
+        own = PassResult(outcomes, held[rank], {}, ExtraData(), (), "", None, numbering, None, True)
+        offers.append(gathering._offer(own))
+    _, merge, _ = gathering._agree(offers, capacity=30)
     merged = merge.assemble([merge.parcel(own, r, 0) for r, own in enumerate(held)], held[0])
-    assert (merged.n, merged.totals.pairs, merged.captured_layers) == (101, 101, ["whole"])
+    assert (merged.outcomes.n, merged.outcomes.totals.pairs) == (101, 101)
+    assert merged.captured_layers == ["whole"]
     expected = np.argsort(position_keys(np.arange(101), 0))[:30]
     assert merged["whole"].flatten().tolist() == expected.tolist()

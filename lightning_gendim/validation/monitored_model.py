@@ -1,40 +1,24 @@
-"""What lasts from one validation to the next."""
+"""A model with its options, and what is kept for it from one validation to the next."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
-from lightning_gendim._support.faults import Failure, Warner
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.isolation import private_randomness
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.options import Options
-from lightning_gendim.results.notes import Note
 from lightning_gendim.tracing.naming import select
 from lightning_gendim.tracing.tracer import is_sharded
 from lightning_gendim.validation.host import Host
 from lightning_gendim.validation.subsets import FixedSubset
-from lightning_gendim.validation.training_inputs import TrainingInputs
 
 
-class MonitoredRun:
-    """A model with its options, and the norms and subsets that are kept for it.
+class MonitoredModel:
+    """Construction raises a ValueError if the options do not fit the model."""
 
-    Construction raises a ValueError if the options do not fit the model.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        options: Options,
-        warner: Warner,
-        training_inputs: TrainingInputs | None = None,
-        *,
-        measures_layers: bool = True,
-    ) -> None:
-        self.measures_layers = measures_layers
-        self.model, self.options, self.warner = model, options, warner
-        self.training_inputs = training_inputs or TrainingInputs()
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self.model, self.options = model, options
         self.selection = select(model, options)
         self._modules = list(model.modules())
         self.norms = NormCache()
@@ -55,11 +39,6 @@ class MonitoredRun:
         modules = list(self.model.modules())
         if list(map(id, modules)) != list(map(id, self._modules)):
             self.selection, self._modules = select(self.model, self.options), modules
-
-    def warn_about(self, notes: Iterable[Note]) -> None:
-        for note in notes:
-            if note.warns:
-                self.warner.warn(note.topic, note.warning)
 
     def subset(self, name: str, source: Any, host: Host) -> FixedSubset:
         """The fixed samples of some extra data."""

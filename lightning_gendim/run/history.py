@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_gendim.report import Report, as_report
+from lightning_gendim.run.history_file import FitStart
 from lightning_gendim.storage import formats
-from lightning_gendim.trainer.history_file import FitStart
 
 
 class History:
@@ -29,22 +29,24 @@ class History:
         self._open_mailbox()
 
     def _open_mailbox(self) -> None:
-        self._owner = os.getpid()
+        """A file through which spawned processes return the history. Lightning returns none."""
+        self._owner, self._letter_read = os.getpid(), (0, 0)
         self._mailbox = Path(tempfile.gettempdir(), f"lightning_gendim-{uuid.uuid4().hex}.json")
         weakref.finalize(self, _discard, self._mailbox, self._owner)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._collect_from_worker()
+        self._read_the_mailbox()
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_folders": [], "_resumed": False, **state})
+        vars(self).update({"_folders": [], "_resumed": False, "_letter_read": (0, 0), **state})
         if os.getpid() == self._owner:  # a copy, not a worker: it must not get another's reports
             self._open_mailbox()
 
     @property
     def reports(self) -> list[Report]:
-        self._collect_from_worker()
+        if os.getpid() == self._owner:
+            self._read_the_mailbox()
         return self._reports
 
     @property
@@ -85,7 +87,6 @@ class History:
         self.validations = max(self.validations, int(state["validations"]))
 
     def send_to_parent(self) -> None:
-        """Lightning returns no callback state from the processes that it spawns or forks."""
         parent = multiprocessing.parent_process()
         if parent is None or parent.pid != self._owner:
             return
@@ -97,24 +98,23 @@ class History:
         }
         formats.write_atomically(str(self._mailbox), json.dumps(letter))
 
-    def _collect_from_worker(self) -> None:
-        if os.getpid() != self._owner or not self._mailbox.exists():
+    def _read_the_mailbox(self) -> None:
+        """Take over what a worker has sent, unless that has been done."""
+        try:
+            status = self._mailbox.stat()
+        except OSError:
             return
+        if (status.st_ino, status.st_mtime_ns) == self._letter_read:
+            return
+        self._letter_read = status.st_ino, status.st_mtime_ns
         letter = json.loads(self._mailbox.read_bytes())
-        self._mailbox.unlink()
-        self._adopt(letter)
-
-    def _adopt(self, letter: dict[str, Any]) -> None:
         self._reports = [as_report(formats.decode(stored)[0]) for stored in letter["reports"]]
         self._folders = letter["folders"]
         self.validations, self._run_start = letter["validations"], letter["run_start"]
 
     def start_call(self) -> None:
         self._resumed = False
-        # A new worker starts from the parent's memory, which may predate the last worker.
-        if os.getpid() != self._owner and self._mailbox.exists():
-            self._adopt(json.loads(self._mailbox.read_bytes()))
-        self._collect_from_worker()
+        self._read_the_mailbox()  # a new worker starts from memory that may predate the last one
 
 
 def _discard(mailbox: Path, owner: int) -> None:

@@ -1,12 +1,16 @@
 """The history file of one log folder, which outlives the monitors that write to it."""
 
 import itertools
+import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_gendim._support.faults import Warner
 from lightning_gendim.report import Report, as_report
 from lightning_gendim.storage import formats, loading
+
+_WAITING_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -81,3 +85,30 @@ class HistoryFile:
         stem = self._path.removesuffix(".json")
         names = (f"{stem}.{number}.json" for number in itertools.count(1))
         return formats.move_to_first_free(self._path, names)
+
+
+class HistoryFiles:
+    """The history file of each log folder. No method raises."""
+
+    def __init__(self, prefix: str, warner: Warner) -> None:
+        self.fit: FitStart | None = None
+        self._name, self._warner = prefix + formats.HISTORY_SUFFIX, warner
+        self._files: dict[str, HistoryFile] = {}
+        self._stored_at = 0.0
+        self.unstored: list[Report] = []
+
+    @property
+    def is_due(self) -> bool:
+        """Reports without layers wait for a while, since each file is written whole."""
+        is_late = time.perf_counter() > self._stored_at + _WAITING_SECONDS
+        return is_late or any(report.has_layers for report in self.unstored)
+
+    def store(self, folders: Sequence[str], hyperparameters: dict[str, str]) -> None:
+        reports, self.unstored, self._stored_at = self.unstored, [], time.perf_counter()
+        for folder in folders:
+            remedy = "Check that the log folder is writable."
+            with self._warner.guard("write the history file", remedy):
+                if folder not in self._files:
+                    path = os.path.join(folder, self._name)
+                    self._files[folder] = HistoryFile(path, self.fit, self._warner, hyperparameters)
+                self._files[folder].add(reports)

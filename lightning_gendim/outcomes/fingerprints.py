@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_gendim._support.structures import KeyPath, at, leaves
-from lightning_gendim.capture.sampling import Indices, position_keys
-from lightning_gendim.capture.sketch import hashed
+from lightning_gendim.outcomes.numbering import Indices, hashed, position_keys
 from lightning_gendim.planning.predictor_finding import LABEL_KEYS
 
 _GRAPH_KEYS = ("edge_index", "adj_t", "batch")

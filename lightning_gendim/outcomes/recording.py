@@ -1,0 +1,253 @@
+"""Turns each step's predictions and labels into rows of `Outcomes`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gendim._support.faults import Failure, on_failure
+from lightning_gendim._support.limits import MAX_LOGGED_EXAMPLES, SKETCH_WIDTH
+from lightning_gendim._support.precision import widest_float
+from lightning_gendim._support.structures import KeyPath
+from lightning_gendim.losses import LOSSES, Loss, class_logits, class_of
+from lightning_gendim.options import Options
+from lightning_gendim.outcomes.fingerprints import combined, input_paths
+from lightning_gendim.outcomes.labels import (
+    Labels,
+    blocks,
+    labels_of,
+    loss_dtype,
+    pair_losses,
+    to_logits,
+    why_not_logits,
+)
+from lightning_gendim.outcomes.numbering import Indices, Numbering, position_keys
+from lightning_gendim.outcomes.table import DECISION, ROW, SUMS, Outcomes, Rows, Totals
+from lightning_gendim.planning.plan import Plan
+from lightning_gendim.planning.task import Task
+from lightning_gendim.scoring.pairs import Pairs, joined
+
+_MOST_WAITING_VALUES = 2**16
+"""Small batches are scored together, because on those the cost is in calling each operation."""
+_MOST_ROWS_ON_THE_DEVICE = 2**18
+
+
+class OutcomeWriter:
+    """Collects the outcomes of one pass. It waits for the device only once in 262,144 examples."""
+
+    def __init__(self, plan: Plan, options: Options, numbering: Numbering) -> None:
+        self._plan, self._options, self._numbering = plan, options, numbering
+        self._scorer: _Scorer | None = None
+        self._label_problem = ""
+        # Where a mask picks the held-out examples, the batch holds the training examples too.
+        self._has_identities = plan.task.has_positions or not plan.task.masks
+        self._input_paths: tuple[KeyPath, ...] = ()
+        self._positions: list[Indices] = []
+        self._fingerprints: list[Tensor] = []
+        self._on_the_device = 0
+        self._is_finite: Tensor | bool = True
+        self._rows, self._totals = np.zeros(0, ROW), Totals()
+
+    def give_up_labels(self, failure: Failure) -> None:
+        self._label_problem = self._label_problem or failure.reason
+
+    def check_output(self, output: Tensor) -> None:
+        """Without labels there is no loss that would show NaN or inf."""
+        self._is_finite = output.isfinite().all() & self._is_finite
+
+    def add(
+        self, positions: Indices, pairs: Pairs | None, fingerprints: Mapping[KeyPath, Tensor]
+    ) -> None:
+        """Add one batch. A position of -1 stands for an example that only pads it."""
+        self._positions.append(positions)
+        self._input_paths = input_paths(self._plan.parts.fed, fingerprints)
+        columns = [fingerprints[path] for path in self._input_paths]
+        self._has_identities &= {len(column) for column in columns} == {len(positions)}
+        if self._has_identities:
+            self._fingerprints.append(torch.stack(columns, dim=1))
+        if pairs is not None and pairs.labels is not None and not self._label_problem:
+            with on_failure(self.give_up_labels):
+                if self._scorer is None:
+                    self._scorer = _Scorer(self._plan.task, pairs.width, self._options.loss_clip)
+                self._scorer.add(pairs, len(positions))
+        self._on_the_device += len(positions)
+        if self._on_the_device >= _MOST_ROWS_ON_THE_DEVICE:
+            self._move_to_the_host()
+
+    def _move_to_the_host(self) -> None:
+        rows = np.zeros(self._on_the_device, ROW)
+        rows["position"], rows["label"] = np.concatenate(self._positions), -1
+        if self._has_identities:
+            columns = torch.cat(self._fingerprints).cpu().numpy().T
+            by_path = dict(zip(self._input_paths, columns, strict=True))
+            rows["identity"] = combined(by_path, self._input_paths)
+        if self._scorer is not None and not self._label_problem:
+            with on_failure(self.give_up_labels):
+                self._scorer.fill(rows)
+        self._positions, self._fingerprints, self._on_the_device = [], [], 0
+        rows = rows[rows["position"] >= 0]
+        self._totals += Totals.of(rows)
+        self._rows = np.concatenate([self._rows, rows])
+        limit = MAX_LOGGED_EXAMPLES // self._numbering.ranks  # every rank gets all ranks' rows
+        if len(self._rows) > limit:
+            keys = position_keys(self._rows["position"], self._options.seed)
+            self._rows = self._rows[np.sort(keys.argpartition(limit)[:limit])]
+
+    def outcomes(self, n: int, order: Sequence[int] | None) -> Outcomes:
+        """`order` lists the data set's indices as this rank reads them, if the sampler tells."""
+        if self._positions:
+            self._move_to_the_host()
+        task, scorer, problem = self._plan.task, self._scorer, self._label_problem
+        self._rows["index"] = _indices(self._rows["position"], self._numbering, order)
+        if self._totals.invalid:
+            problem = f"some labels are out of range for {task.loss}; pass `scored` or `loss`"
+        outcomes = Outcomes(
+            n,
+            self._rows,
+            self._totals,
+            task.loss,
+            task.predictor,
+            label_problem=problem,
+            has_positions=task.has_positions,
+            input_paths=self._input_paths if self._has_identities else (),
+            knows_indices=order is not None,
+            diverged=not self._is_finite,
+        )
+        if scorer is None:
+            return outcomes
+        steepest = scorer.steepest()
+        outcomes = replace(
+            outcomes,
+            diverged=not np.isfinite(steepest).all(),
+            loss_clip=scorer.clip,
+            steepest=steepest,
+            has_classes=scorer.has_classes,
+        )
+        is_a_guess = task.is_assumed and self._plan.parts.classes is not None
+        if is_a_guess and (reason := _why_not_its_own(outcomes, scorer.width)):
+            unscored = replace(outcomes, loss="none", totals=Totals(), label_problem="")
+            return replace(unscored, other_task=reason, has_classes=False)
+        return outcomes
+
+
+def _indices(positions: Indices, numbering: Numbering, order: Sequence[int] | None) -> Indices:
+    own = positions // numbering.ranks
+    if order is not None and own.max(initial=0) < len(order):
+        if isinstance(order, range):  # converting a long one is slow
+            return order.start + order.step * own
+        return np.asarray(order, dtype=np.int64)[own]
+    return own if numbering.may_repeat else positions
+
+
+def _why_not_its_own(outcomes: Outcomes, width: int) -> str:
+    """Where no loss said what the labels are for, check that the output can be their logits."""
+    labels, totals = outcomes.rows["label"], outcomes.totals
+    if outcomes.loss != "cross_entropy" or not (labels >= 0).any():
+        return ""
+    known = torch.from_numpy(labels[labels >= 0]).long()
+    return why_not_logits(known, width, totals.mistakes / max(totals.pairs, 1))
+
+
+class _Scorer:
+    """Computes the numbers of each example on the device."""
+
+    def __init__(self, task: Task, width: int, clip: float | None) -> None:
+        self._task, self._loss, self.width = task, LOSSES[task.loss], width
+        self.clip = clip or self._loss.default_clip(width)
+        is_multi_label = task.loss == "binary_cross_entropy" and width > 1
+        self.has_classes = task.is_one_class_each and not is_multi_label
+        self._waiting: list[Pairs] = []
+        self._waiting_examples = self._waiting_values = 0
+        self._tables: list[Tensor] = []
+        self._steepest: Tensor | None = None
+
+    def add(self, pairs: Pairs, examples: int) -> None:
+        is_plain = pairs.owners is None and not pairs.grid
+        can_wait = is_plain and pairs.scores.numel() < _MOST_WAITING_VALUES
+        if not can_wait or (self._waiting and self._waiting[0].width != pairs.width):
+            self._score_the_waiting()
+        self._waiting.append(pairs)
+        self._waiting_examples += examples
+        self._waiting_values += pairs.scores.numel()
+        if not can_wait or self._waiting_values >= _MOST_WAITING_VALUES:
+            self._score_the_waiting()
+
+    def _score_the_waiting(self) -> None:
+        waiting, examples = self._waiting, self._waiting_examples
+        self._waiting, self._waiting_examples, self._waiting_values = [], 0, 0
+        if waiting:
+            self._tables.append(self._table(joined(waiting), examples))
+
+    def _table(self, pairs: Pairs, examples: int) -> Tensor:
+        """One row for each of `SUMS` and `DECISION`, and one column for each example."""
+        task, owners = self._task, pairs.owner_of_each().clamp(0, examples - 1)
+        table = widest_float(pairs.scores.new_zeros(len(SUMS) + len(DECISION), examples))
+        sums, decisions = table[: len(SUMS)], table[len(SUMS) :].fill_(-1)
+        indices, dtype = torch.arange(len(pairs), device=table.device), loss_dtype(pairs)
+        assert pairs.labels is not None
+        is_a_vocabulary = pairs.width > SKETCH_WIDTH and pairs.labels.shape[1] == 1
+        if is_a_vocabulary and indices.is_cpu:  # on a GPU this would wait for the device
+            indices = indices[labels_of(pairs, task, None, torch.float32).labelled]
+        for block in blocks(indices, pairs.width):
+            logits = to_logits(pairs.take(block), task.link).to(dtype)
+            labels = labels_of(pairs, task, block, dtype)
+            sums.index_add_(
+                1, owners[block], _terms(self._loss, logits, labels, self.clip).to(sums)
+            )
+            self._note_the_gradients(logits, labels)
+            if self.has_classes and len(pairs) == examples:
+                decisions[:, block] = _decisions(logits, labels, pairs.labels[block]).to(table)
+        return table
+
+    def _note_the_gradients(self, logits: Tensor, labels: Labels) -> None:
+        slopes = self._loss.prediction_gradient, self._loss.label_gradient
+        scored = labels.without_absent(logits)
+        found = torch.stack([slope(scored, labels.values) for slope in slopes])
+        found = torch.where(labels.labelled, found / labels.present_share(logits), 0).amax(dim=1)
+        if self._steepest is not None:
+            found = torch.maximum(found, self._steepest.to(found))
+        self._steepest = found
+
+    def fill(self, rows: Rows) -> None:
+        """Write the examples that were added since the last call into `rows`."""
+        self._score_the_waiting()
+        tables, self._tables = self._tables, []
+        columns = torch.cat(tables, dim=1).cpu().numpy()
+        for name, column in zip((*SUMS, *DECISION), columns, strict=True):
+            rows[name] = column
+
+    def steepest(self) -> tuple[float, float]:
+        if self._steepest is None:
+            return 0.0, 0.0
+        prediction, label = self._steepest.tolist()
+        return prediction, label
+
+
+def _terms(loss: Loss, logits: Tensor, labels: Labels, clip: float | None) -> Tensor:
+    """What each pair adds to the `SUMS` of its example."""
+    values, weight = pair_losses(loss, logits, labels), labels.present_share(logits)
+    wrong = values.isnan()
+    if loss.mistake is not None:
+        wrong = wrong | loss.mistake(labels.without_absent(logits), labels.values)
+    clipped = values.clamp(max=clip or 0)
+    columns = (labels.labelled, labels.invalid, wrong, weight, weight * values, clipped)
+    table = torch.stack([column.to(values.dtype) for column in columns])
+    return torch.where(labels.labelled, table, 0)
+
+
+def _decisions(outputs: Tensor, labels: Labels, raw_labels: Tensor) -> Tensor:
+    """The `DECISION` of each pair."""
+    logits, values = class_logits(outputs), labels.values
+    if values.ndim == 2 and values.shape[1] == 1:
+        classes = (values[:, 0] > 0.5).long()
+    else:
+        classes = class_of(values)
+    predicted, top = logits.max(dim=1).indices, logits.topk(2).values
+    own, total = logits.gather(1, classes[:, None])[:, 0], logits.logsumexp(dim=1)
+    lead = (top[:, 0] - total).exp() - (own - total).exp()
+    # A label that is out of range stays visible, since it may be of another task.
+    stated = torch.where(labels.invalid, raw_labels[:, 0].to(lead).clamp(max=2**24), classes)
+    label = torch.where(labels.labelled, stated, -1)
+    return torch.stack([label, predicted.to(lead), top[:, 0] - top[:, 1], lead])

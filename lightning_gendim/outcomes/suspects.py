@@ -1,0 +1,73 @@
+"""What single examples tell: the model's decisions, doubtful labels, and leaked inputs."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_gendim._support.limits import MIN_SAMPLES
+from lightning_gendim.outcomes.leaks import Matches, NearCopies
+from lightning_gendim.outcomes.table import Outcomes, Rows
+from lightning_gendim.results.examples import Decisions, Overlap, Suspect
+from lightning_gendim.results.records import ReportData
+
+_MOST_SUSPECTS = 100
+_PEERS, _PEERS_RIGHT = 25, 0.6
+
+
+def with_decisions(report: ReportData, outcomes: Outcomes) -> ReportData:
+    """Add a classifier's counts, and the examples whose labels look wrong."""
+    rows = outcomes.rows
+    if report.error is None or not outcomes.has_classes:
+        return report
+    rows = rows[(rows["label"] >= 0) & np.isfinite(rows["margin"]) & np.isfinite(rows["lead"])]
+    if len(rows) < MIN_SAMPLES:
+        return report
+    surest_first = rows[np.argsort(-rows["margin"], kind="stable")]
+    return replace(report, decisions=_decisions(surest_first), suspects=_mislabeled(surest_first))
+
+
+def _decisions(rows: Rows) -> Decisions:
+    most_common, most_predicted = (
+        int(np.bincount(rows[column]).max()) / len(rows) for column in ("label", "predicted")
+    )
+    quarters = np.array_split(rows["label"] != rows["predicted"], 4)
+    mistakes = tuple(int(quarter.sum()) for quarter in quarters)
+    return Decisions(len(rows), 1 - most_common, most_predicted, mistakes)
+
+
+def _mislabeled(rows: Rows) -> tuple[Suspect, ...]:
+    """The mistakes that are made with a confidence at which the model is mostly right."""
+    is_right = rows["label"] == rows["predicted"]
+    right_before, wrong = np.concatenate([[0], np.cumsum(is_right)]), np.flatnonzero(~is_right)
+    first, end = np.maximum(wrong - _PEERS, 0), np.minimum(wrong + _PEERS + 1, len(rows))
+    found = rows[wrong[right_before[end] - right_before[first] >= _PEERS_RIGHT * (end - first - 1)]]
+    worst = found[np.argsort(-found["lead"], kind="stable")[:_MOST_SUSPECTS]]
+    values = worst[["index", "label", "predicted", "lead"]].tolist()
+    return tuple(Suspect("mislabeled", *row) for row in values)
+
+
+def with_leaks(
+    report: ReportData,
+    outcomes: Outcomes,
+    copies: Matches | None,
+    near: NearCopies | None,
+    training_size: int | None,
+    is_augmented: bool | None,
+) -> ReportData:
+    """Add the counts of both searches, and the examples that they found beyond chance."""
+    if copies is None and near is None:
+        return report
+    scores = np.zeros(len(outcomes.rows))
+    if near is not None and near.search.is_beyond_chance:
+        scores = near.scores
+    if copies is not None and copies.search.is_beyond_chance:
+        scores = np.where(copies.found, 1.0, scores)
+    leaked, suspects = np.flatnonzero(scores), []
+    for place in leaked[np.argsort(-scores[leaked], kind="stable")[:_MOST_SUSPECTS]]:
+        index, label, predicted = outcomes.rows[["index", "label", "predicted"]][place].tolist()
+        if report.decisions is None or label < 0:
+            label = predicted = None
+        suspects.append(Suspect("leak", index, label, predicted, float(scores[place])))
+    exact, nearly = (None if found is None else found.search for found in (copies, near))
+    overlap = Overlap(exact, nearly, training_size, is_augmented)
+    return replace(report, overlap=overlap, suspects=(*report.suspects, *suspects))

@@ -1,0 +1,136 @@
+"""`Outcomes`: what the model did on each held-out example."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from lightning_gendim._support.structures import KeyPath
+from lightning_gendim.losses import DECISIONS
+
+ROW = np.dtype(
+    [
+        ("position", "i8"),  # its place in the pass
+        ("index", "i8"),  # its index in the data set if the sampler tells, and else that place
+        ("identity", "i8"),  # a fingerprint of its input
+        # Sums over its labelled pairs. An example has one pair, or one for each token or pixel.
+        ("pairs", "i4"),
+        ("invalid", "i4"),  # labels that are out of range
+        ("mistakes", "i4"),
+        ("weight", "f8"),  # a vector of labels weighs the share of it that was scored
+        ("loss", "f8"),
+        ("clipped", "f8"),  # the loss, cut off at `loss_clip`
+        # Only where each example has one class.
+        ("label", "i4"),  # -1 for none
+        ("predicted", "i4"),
+        ("margin", "f8"),  # the top logit minus the next
+        ("lead", "f8"),  # the probability of the prediction minus that of the label
+    ]
+)
+SUMS = ("pairs", "invalid", "mistakes", "weight", "loss", "clipped")
+DECISION = ("label", "predicted", "margin", "lead")
+DIFFERENT_STEPS = "the ranks' steps score different things; pass `scored`"
+Rows = npt.NDArray[Any]
+"""A structured array of `ROW`."""
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over all rows. They stay exact where there are too many rows to keep."""
+
+    pairs: float = 0
+    invalid: float = 0
+    mistakes: float = 0
+    weight: float = 0
+    loss: float = 0
+    labelled: float = 0
+    """The examples with a labelled pair. The sums below are of each one's mean over its pairs."""
+    error: float = 0
+    error_squares: float = 0
+    clipped: float = 0
+    clipped_squares: float = 0
+    example_loss: float = 0
+    example_loss_squares: float = 0
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Totals":
+        sums = [rows[name].sum(dtype=float) for name in SUMS[:-1]]
+        sums.append(np.count_nonzero(rows["pairs"]))
+        with np.errstate(all="ignore"):  # a model that has diverged has infinite losses
+            for name in ("mistakes", "clipped", "loss"):
+                means = rows[name] / np.maximum(rows["pairs"], 1)
+                sums += [means.sum(), np.square(means).sum()]
+        return cls(*map(float, sums))
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / self.weight
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One pass over a loader. The error, certificates, suspects and leaks follow from this."""
+
+    n: int = 0
+    """The number of held-out examples."""
+    rows: Rows = field(default_factory=lambda: np.zeros(0, ROW))
+    """In the order of the pass. Above `MAX_LOGGED_EXAMPLES` they are a uniform sample."""
+    totals: Totals = field(default_factory=Totals)
+    loss: str = "none"
+    predictor: str | None = None
+    """In words, what was scored."""
+    loss_clip: float | None = None
+    steepest: tuple[float, float] = (0.0, 0.0)
+    """The largest gradients of the loss, in the prediction and in the label."""
+    label_problem: str = ""
+    """Why the labels cannot be used, although the step has some."""
+    other_task: str = ""
+    """Why the labels are not the model's own, so that only the probes use them."""
+    has_positions: bool = False
+    """Whether an example has a label for each token or pixel."""
+    has_classes: bool = False
+    """Whether the rows hold each example's class, and the prediction for it."""
+    input_paths: tuple[KeyPath, ...] = ()
+    """The batch's tensors that the identities are made from. Empty if there are no identities."""
+    knows_indices: bool = False
+    diverged: bool = False
+    """Whether the model's output holds NaN or inf."""
+    skipped_batches: int = 0
+
+    @property
+    def is_scored(self) -> bool:
+        return self.loss != "none" and not self.label_problem
+
+    @property
+    def has_losses(self) -> bool:
+        return self.is_scored and self.loss != DECISIONS and self.totals.labelled > 0
+
+    @staticmethod
+    def joined(parts: Sequence["Outcomes"]) -> "Outcomes":
+        """Join the shares of several ranks, into what one process would have found."""
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        rows = np.concatenate([part.rows for part in parts])
+        problem = next((part.label_problem for part in parts if part.label_problem), "")
+        if len({(part.loss, part.has_positions) for part in parts}) > 1:
+            problem = DIFFERENT_STEPS
+        prediction, label = np.max([part.steepest for part in parts], axis=0).tolist()
+        return replace(
+            first,
+            n=sum(part.n for part in parts),
+            rows=rows[rows["position"].argsort(kind="stable")],
+            totals=functools.reduce(Totals.__add__, (part.totals for part in parts)),
+            steepest=(prediction, label),
+            label_problem=problem,
+            has_classes=all(part.has_classes for part in parts),
+            input_paths=first.input_paths if all(part.input_paths for part in parts) else (),
+            diverged=any(part.diverged for part in parts),
+            skipped_batches=sum(part.skipped_batches for part in parts),
+        )

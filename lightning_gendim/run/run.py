@@ -1,0 +1,227 @@
+"""`Run`: one fit, or one evaluation, as the monitor lives through it."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from lightning_gendim._support.faults import Failure, Warner, attempt, or_raise
+from lightning_gendim.findings.diagnosis import urgent_findings
+from lightning_gendim.findings.verdict import series_of
+from lightning_gendim.options import Options
+from lightning_gendim.outcomes.leaks import TrainingInputs
+from lightning_gendim.report import Report
+from lightning_gendim.run.history import History
+from lightning_gendim.run.publishing import Publisher
+from lightning_gendim.run.runner import Runner
+from lightning_gendim.run.time_budget import TimeBudget
+from lightning_gendim.tracing.hooks import close_all_watches
+from lightning_gendim.validation.loader_pass import LoaderPass
+from lightning_gendim.validation.monitored_model import MonitoredModel
+from lightning_gendim.validation.ranks import Ranks
+from lightning_gendim.validation.reporting import Occasion, make_report
+
+_COMBINED = "the loaders are combined into one batch; use the 'sequential' mode"
+_BUDGET_TOO_SMALL = (
+    "the error and the loss alone take more than `time_budget`, so the layers are not measured "
+    "again; raise it, or validate less often"
+)
+
+
+class Run:
+    """Decides which validations are measured, makes their reports, and hands those on.
+
+    For each validation an adapter calls `start_validation`, then `start_batch` and `end_batch`
+    around every step, then `end_validation` and `write_reports`. At the end it calls `close`.
+    Only construction may raise. Every later fault becomes a warning.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options,
+        runner: Runner,
+        history: History | None = None,
+        trained_on: TrainingInputs | None = None,
+    ) -> None:
+        self._monitored, self._options, self._runner = (
+            MonitoredModel(model, options),
+            options,
+            runner,
+        )
+        self._history, self._trained_on = history or History(), trained_on or TrainingInputs()
+        self._warner = Warner(silent=not runner.is_main)
+        self._publisher = Publisher(runner, options, self._history, self._warner)
+        self._is_a_fit = runner.stage == "fit"
+        self._ranks = Ranks()
+        self._passes: dict[int, LoaderPass | Failure] = {}
+        """Of the running validation, by loader. Empty if it is not measured."""
+        self._fresh: list[Report] = []
+        self._validations, self._seconds = 0, 0.0
+        self._first_epoch: int | None = None
+        self._looks_for_leaks = True
+        self._budget: TimeBudget | None = None
+        if self._is_a_fit and options.time_budget is not None:
+            self._budget = TimeBudget(options.time_budget, self._publisher.has_figures)
+
+    @contextmanager
+    def _guard(self, activity: str) -> Iterator[None]:
+        """Turn a fault into a warning, and count the time as the monitor's."""
+        started = time.perf_counter()
+        with self._warner.guard(activity):
+            yield
+        self._seconds += time.perf_counter() - started
+
+    def start_training(self) -> None:
+        with self._guard("start the history"):
+            self._publisher.start_fit()
+        if not self._runner.will_validate():
+            self._warner.warn(
+                "no validation",
+                "this fit has no validation loop, so nothing will be measured. "
+                "Pass a validation loader and define `validation_step`.",
+            )
+
+    def see_training_batch(self, batch: Any) -> None:
+        """Remember the inputs of the first epoch, to find them among the held-out ones."""
+        epoch, started = self._runner.epoch_and_step()[0], time.perf_counter()
+        if self._first_epoch is None:
+            self._first_epoch = epoch
+        if epoch == self._first_epoch and self._looks_for_leaks:
+            if failure := attempt(self._trained_on.add, batch):
+                self._looks_for_leaks = False
+                self._warner.warn("leaks", f"could not look for leaks: {failure}")
+            self._seconds += time.perf_counter() - started
+
+    def start_validation(self) -> None:
+        self._passes, self._fresh = {}, []
+        self._validations += 1
+        if self._is_a_fit:
+            self._history.count_validation()
+        is_due = (self._history.validations - 1) % self._options.every_n_validations == 0
+        # A resumed fit also measures at once: a monitored key must exist from the start.
+        if not is_due and self._validations > 1:
+            return
+        self._ranks = Ranks()  # if asking fails, the others give this rank up
+        with self._guard("find the other ranks"):
+            self._ranks = self._runner.ranks()
+        with self._guard("prepare the measurement"):
+            with_layers = self._can_afford_layers()
+            count = self._ranks.together("start its passes", self._runner.loader_count)
+            self._passes = {i: attempt(self._start_pass, i, with_layers) for i in range(count)}
+
+    def _start_pass(self, index: int, with_layers: bool) -> LoaderPass:
+        host, loader = self._runner.host(), self._runner.loader(index, self._ranks)
+        started = LoaderPass(self._monitored, host, loader, with_layers=with_layers)
+        if self._ranks.size < host.world_size:
+            started.note_absent_ranks(self._ranks.problem or "not every rank takes part")
+        return started
+
+    def _can_afford_layers(self) -> bool:
+        """All ranks get the same answer."""
+        if self._budget is None:
+            return True
+        wanted = self._budget.allows_layers(self._seconds) or self._runner.is_last_validation()
+        if reason := self._runner.why_layers_are_needed():
+            wanted = True
+            self._warner.warn("time_budget", f"`time_budget` is ignored: {reason}.")
+        agreed = all(self._ranks.all_gather(wanted))
+        self._budget.start_validation(agreed, self._seconds)
+        if self._budget.is_too_small:
+            self._warner.warn("time_budget", _BUDGET_TOO_SMALL)
+        return agreed
+
+    def start_batch(self, batch: Any, loader: int | None = None) -> None:
+        if loader is None and len(self._passes) > 1:
+            self._passes = dict.fromkeys(self._passes, Failure(_COMBINED))
+        if isinstance(found := self._passes.get(loader or 0), LoaderPass):
+            with self._guard("start capturing"):
+                found.before_batch(batch)
+            if self._budget is not None:
+                self._budget.start_step()
+
+    def end_batch(self, returned: Any, loader: int | None = None) -> None:
+        """`returned` is the step's result."""
+        found = self._passes.get(loader or 0)
+        if isinstance(found, LoaderPass) and self._budget is not None:
+            self._budget.end_step()
+        with self._guard("finish capturing"):
+            close_all_watches()
+            if isinstance(found, LoaderPass):
+                found.after_batch(returned)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether no pass of this validation can still give a report."""
+        return all(isinstance(p, Failure) or p.failure for p in self._passes.values())
+
+    def end_validation(self, *, strict: bool = False) -> list[Report]:
+        """Make and log a report for each loader. With `strict`, raise if one cannot be made."""
+        for index in list(self._passes):
+            with nullcontext() if strict else self._guard(f"measure loader {index}"):
+                self._fresh.append(self._report(index))
+        self._history.add(self._fresh)
+        if any(report.has_layers for report in self._fresh):
+            self._monitored.norms.forget_unused()
+        if self._fresh:
+            with self._guard("log the report"):
+                self._runner.log(self._fresh, self._warner)
+        if self._fresh and self._is_a_fit and self._runner.is_main:
+            with self._guard("look for leaks and collapses"):
+                self._warn_of_urgent_findings()
+        return self._fresh
+
+    def _report(self, index: int) -> Report:
+        found, (epoch, step) = self._passes.pop(index), self._runner.epoch_and_step()
+        number = self._history.validations if self._is_a_fit else None
+        occasion = Occasion(self._options, self._runner.stage, index, epoch, step, number)
+        own = found if isinstance(found, Failure) else found.result()
+        shared = or_raise(make_report(self._ranks, own, self._trained_on, occasion))
+        for note in shared.notes:
+            if note.warns:
+                self._warner.warn(note.topic, note.warning)
+        report = shared.report
+        if not report.has_layers and not report.leaked:  # near-copies void its certificate too
+            earlier = (r for r in reversed(self._history.of_this_run) if r.has_layers)
+            known = next((r for r in earlier if r.dataloader_idx == index), report)
+            if known.leaked:
+                report = dataclasses.replace(report, overlap=known.overlap)
+        return dataclasses.replace(report, notes=(*report.notes, *self._runner.notes()))
+
+    def _warn_of_urgent_findings(self) -> None:
+        for series in series_of(self._history.of_this_run):
+            where = f"in loader {series[-1].dataloader_idx}, " if series[-1].dataloader_idx else ""
+            for finding in urgent_findings(series) if series[-1].stage == "fit" else ():
+                self._warner.warn(finding.kind, f"{where}{finding}")
+
+    def write_reports(self) -> None:
+        """Write the history file and TensorBoard's tables, once the loggers have the keys."""
+        reports, self._fresh = self._fresh, []
+        if not reports:
+            return
+        with self._guard("write the reports"):
+            self._publisher.write(reports)
+        if self._budget is not None:
+            self._budget.end_validation(self._seconds)
+
+    def close(self) -> None:
+        """Draw the figures, upload the artifacts and print the verdict."""
+        self.abandon()
+        if self._is_a_fit and self._validations == 0:
+            self._warner.warn("no validation", "this fit never validated, so nothing was measured.")
+        with_figures = self._budget is None or self._budget.allows_figures(self._seconds)
+        self._publisher.conclude(with_figures=with_figures)
+        with self._guard("return the history to the main process"):
+            if self._runner.is_first_on_its_machine:
+                self._history.send_to_parent()
+
+    def abandon(self) -> None:
+        """Leave the model as it was and store what there is, as after an exception."""
+        with self._guard("remove the hooks"):
+            close_all_watches()
+        self._passes = {}
+        with self._guard("write the history file"):
+            self._publisher.store()

@@ -1,0 +1,86 @@
+"""Hands each captured batch to the two tracks: the outcomes always, and the layers if wanted."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from lightning_gendim._support.faults import Failure
+from lightning_gendim.capture.batch import CapturedBatch, Keeping, Sampler
+from lightning_gendim.capture.collector import LayerCollector
+from lightning_gendim.capture.samples import Samples
+from lightning_gendim.options import Options
+from lightning_gendim.outcomes.numbering import Indices
+from lightning_gendim.outcomes.recording import OutcomeWriter
+from lightning_gendim.outcomes.table import Outcomes
+from lightning_gendim.planning.plan import Plan
+from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.scoring.pairs import Pairs
+from lightning_gendim.validation.merging import checksum_of
+
+
+class Collector:
+    """Collects one pass over a loader."""
+
+    def __init__(
+        self, plan: Plan, options: Options, sampler: Sampler, *, with_layers: bool = True
+    ) -> None:
+        self.plan, self.sampler = plan, sampler
+        self.n = self._scored_batches = 0
+        self.checksum: Tensor | None = None
+        """Of all outputs, where other ranks may have read the same examples."""
+        self._outcomes = OutcomeWriter(plan, options, sampler.numbering)
+        self._layers = None
+        if with_layers:
+            self._layers = LayerCollector(plan, options, sampler, self._outcomes.give_up_labels)
+
+    @property
+    def keeping(self) -> Keeping:
+        task = self.plan.task
+        if task.by_position or self._layers is None:
+            return "positions"
+        return "some examples" if task.masked and not task.has_positions else "examples"
+
+    def add(self, captured: CapturedBatch) -> None:
+        positions, pairs = self.sampler.advance(captured.size), captured.pairs
+        if len(positions) == 0:  # the whole batch is a sampler's padding
+            return
+        if captured.label_problem:
+            self._outcomes.give_up_labels(Failure(captured.label_problem))
+        if captured.is_skipped:
+            return
+        self._scored_batches += 1
+        if captured.excerpt is not None and self.sampler.numbering.may_repeat:
+            sums = checksum_of(captured.excerpt)
+            self.checksum = sums if self.checksum is None else self.checksum + sums
+        padded = np.full(captured.size, -1)
+        padded[: len(positions)] = positions
+        if pairs is not None and (len(positions) < captured.size or pairs.owners is not None):
+            pairs = pairs.of_the_first(len(positions))
+        counted = self._counted_rows(pairs, len(positions))
+        self.n += len(counted)
+        self._outcomes.add(padded, pairs, captured.opened.fingerprints)
+        if self._layers is not None:
+            self._layers.add(replace(captured, pairs=pairs), positions, counted)
+        elif pairs is None and not isinstance(outputs := captured.layers.get(OUTPUT, ""), str):
+            self._outcomes.check_output(outputs[0].values)
+
+    def _counted_rows(self, pairs: Pairs | None, examples: int) -> Indices:
+        """The batch's examples, without those that a mask leaves out."""
+        task = self.plan.task
+        if pairs is None or pairs.counted is None or task.has_positions:
+            return np.arange(examples)
+        counted = pairs.counted.any(dim=1)
+        rows = counted.nonzero()[:, 0] if task.lined_up else pairs.owner_of_each()[counted].unique()
+        on_the_host: Indices = rows.cpu().numpy()
+        return on_the_host
+
+    def outcomes(self, order: Sequence[int] | None = None) -> Outcomes:
+        skipped = self.sampler.real_batches - self._scored_batches
+        return replace(self._outcomes.outcomes(self.n, order), skipped_batches=skipped)
+
+    def samples(self, order: Sequence[int] | None = None) -> Samples:
+        """The kept samples, which hold the outcomes too."""
+        assert self._layers is not None
+        return self._layers.samples(self.outcomes(order))
