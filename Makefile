@@ -5,15 +5,19 @@ DEVICE ?= cpu
 DATA ?= data
 VENV ?= .venv
 BIN := $(VENV)/bin
+# One thread for each worker, in NumPy and in the processes that tests start too.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-slow lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/quickstart.py
 
-# One thread for each worker, in NumPy and in the processes that tests start too.
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -17,6 +18,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cuda" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    """Spare each full garbage collection the objects of torch, Lightning and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -70,6 +70,7 @@ def eight_wide_rows(**options):
     return device
 
 
+@pytest.mark.slow
 def test_memory_waits_and_float64_at_the_defaults():
     device = eight_wide_rows(lipschitz="empirical")
     assert device.peak < 150 * MIB
@@ -77,6 +78,7 @@ def test_memory_waits_and_float64_at_the_defaults():
     assert device.float64_products < 45e9  # with every row in float64 it would be 75e9
 
 
+@pytest.mark.slow
 def test_memory_with_training_data_and_eight_splits():
     device = eight_wide_rows(train_data=[blobs(2048, 32, 10, seed=1)], splits=8)
     assert device.peak < 300 * MIB

@@ -105,11 +105,16 @@ def test_the_signature_and_the_docs_list_every_option():
         analyzed(max_sample=5)
 
 
+def test_a_report_needs_no_torch():
+    code = "import sys; from lightning_gendim import Report; assert 'torch' not in sys.modules"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
 def test_slow_imports_are_lazy():
     code = """
 import sys
-from lightning_gendim import Report
-assert "torch" not in sys.modules
 import lightning
 before = set(sys.modules)
 from lightning_gendim import GeneralizationMonitor, analyze, functional, metrics

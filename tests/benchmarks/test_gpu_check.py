@@ -1,9 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import ROOT
 
 
+@pytest.mark.slow
 def test_the_whole_script_runs_on_a_cpu():
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

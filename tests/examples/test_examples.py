@@ -12,6 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_gendim import Report, load_history
 from tests.helpers import ROOT, names
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run_example(monkeypatch, capsys):

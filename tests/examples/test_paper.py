@@ -16,6 +16,8 @@ from PIL import Image
 from examples.paper import data
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = ROOT / "examples" / "paper"
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghij"]
 

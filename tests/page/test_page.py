@@ -55,6 +55,7 @@ def with_the_wheel(tmp_path_factory):
     return os.environ | {"PYTHONPATH": str(folder / "site")}
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 @pytest.mark.parametrize(
     "flags", [["--load_fast=false"], ["--load_fast=auto", "--path_prefix=/tb"]]

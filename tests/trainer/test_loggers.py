@@ -11,6 +11,8 @@ from torch import nn
 from lightning_gendim import GeneralizationMonitor, load_history
 from tests.helpers import Wrapped, blobs, fit, loader, names
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _nothing_leaves_the_machine(monkeypatch, tmp_path):
