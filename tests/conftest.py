@@ -1,6 +1,8 @@
+import functools
 import gc
 import logging
 import os
+from importlib.metadata import entry_points
 
 import pytest
 import torch
@@ -21,7 +23,12 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Spare each full garbage collection the objects of torch, Lightning and transformers."""
+    """Cut two costs that every test would pay."""
+    from lightning.fabric.utilities import registry
+
+    # Each new Trainer would read the metadata of every installed package, to look for callbacks.
+    registry.entry_points = functools.cache(entry_points)
+    # Each full garbage collection would walk all of torch, Lightning and transformers.
     gc.freeze()
 
 
