@@ -10,12 +10,13 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gendim import GeneralizationMonitor, load_history
 from lightning_gendim.cli import main
-from tests.helpers import analyzed, fit, loader
+from tests import made_up
+from tests.helpers import fit
 
 
 @pytest.fixture
 def report():
-    report = analyzed(per_class=True, train_data=loader())
+    report = made_up.detailed_report()
     report.save("report.json")
     return report
 

@@ -2,21 +2,18 @@ import csv
 import dataclasses
 import io
 import re
-from collections import OrderedDict
 from xml.etree import ElementTree
 
 from tensorboard.plugin_util import markdown_to_safe_html
-from torch import nn
 
 from lightning_gendim.display import frames, plots, tables
-from tests.helpers import analyzed, blobs, loader, mlp
+from tests import made_up
 
 AWKWARD = ["a|b", "*c*", "<b>d", "=SUM(1)", "__e__", "$f^$"]
 
 
 def test_awkward_layer_names_stay_text():
-    net = nn.Sequential(OrderedDict((name, nn.Linear(8, 8)) for name in [*AWKWARD, "head"]))
-    report = analyzed(net, layers=AWKWARD)
+    report = made_up.report(*AWKWARD)
     rows = ElementTree.fromstring(report._repr_html_()).iter("tr")
     assert [row[0].text for row in rows] == ["layer", *AWKWARD, "output"]
     noted = dataclasses.replace(report, notes=(" ".join(AWKWARD),))
@@ -31,13 +28,19 @@ def test_awkward_layer_names_stay_text():
 
 def test_a_report_leads_with_the_error_and_fits_a_hundred_columns():
     prefix = "base_model.model.transformer"
-    blocks = nn.Sequential(
-        OrderedDict((f"a_block_with_a_very_long_name_{i}", mlp(8, 8, 8)) for i in range(4))
+    blocks = [f"{prefix}.layers.a_block_with_a_very_long_name_{i}" for i in range(4)]
+    training = {"gap_bound": 1234.5, "train_shift": 1.02, "train_shift_by_class": 0.97}
+    report = made_up.report(
+        *(
+            made_up.layer(name, depth, probe_gap=-0.105, **training)
+            for depth, name in enumerate([*blocks, "output"])
+        ),
+        train_loss=0.25,
+        gap=0.05,
+        gap_score=0.0214,
+        gap_score_formula="loss under guessed labels - training loss",
+        notes=("a note that is far too long for one line, " * 5,),
     )
-    net = nn.Sequential(OrderedDict(layers=blocks, head=nn.Linear(8, 3)))
-    for part in reversed(prefix.split(".")):
-        net = nn.Sequential(OrderedDict({part: net}))
-    report = analyzed(net, layers=f"{prefix}.layers.*", train_data=loader(*blobs(seed=1)))
     lines = str(report).splitlines()
     assert [line.split()[0] for line in lines[1:3]] == ["Error", "Gap"]
     assert max(map(len, lines)) <= 100
@@ -49,13 +52,13 @@ def test_a_report_leads_with_the_error_and_fits_a_hundred_columns():
 
 
 def test_the_table_the_frame_and_the_plot():
-    report = analyzed()
+    report = made_up.report()
     text = str(report)
     assert re.search(rf"^output .* {tables.number(report.min_bound)}  best", text, re.M)
     assert "Best layer: output (least bound)." in text
     assert text.isascii()
     frame = report.to_dataframe()
-    assert frame.loc["3", "bound"] == report["3"].bound
+    assert frame.loc["net.3", "bound"] == report["net.3"].bound
     assert frame["gap_bound"].isna().all()
     figure = report.plot()
     (axes,) = (axes for axes in figure.axes if axes.get_title().startswith("Intrinsic"))

@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_gendim import GeneralizationMonitor, GeneralizationWarning, diagnose, load_history
+from tests import made_up
 from tests.helpers import (
     ROOT,
     Wrapped,
@@ -25,9 +26,12 @@ from tests.helpers import (
 def on_digits(*callbacks, noise=0.0, held=lambda x: x, step=None, options=(), **settings):
     x, y = digits()
     noisy = torch.where(torch.rand(600) < noise, torch.randint(10, (600,)), y[:600])
-    monitor = GeneralizationMonitor(**{"train_data": "trainer", **dict(options)})
+    monitor = GeneralizationMonitor(
+        **{"train_data": "trainer", "max_samples": 300, **dict(options)}
+    )
     module = Wrapped(mlp(64, 128, 128, 128, 10), *filter(None, [step]))
-    train, val = loader(x[:600], noisy, batch_size=64, shuffle=True), loader(held(x[600:]), y[600:])
+    train = loader(x[:600], noisy, batch_size=64, shuffle=True)
+    val = loader(held(x[600:]), y[600:], batch_size=400)
     fit(monitor, *callbacks, module=module, train=train, val=val, **settings)
     return monitor, {finding.kind: finding for finding in monitor.findings}
 
@@ -52,7 +56,7 @@ def test_verbose_false_prints_nothing(capsys):
 
 def test_memorised_noise_is_overfitting_and_an_inner_layer_is_better():
     settings = {"max_epochs": 80, "check_val_every_n_epoch": 8, "logger": CSVLogger(".")}
-    monitor, found = on_digits(noise=0.4, **settings)
+    monitor, found = on_digits(noise=0.4, options={"max_samples": 2048}, **settings)
     history = monitor.history
     assert list(found) == ["overfitting", "better_layer"]
     least = min(history, key=lambda report: report.held_out_loss)
@@ -76,6 +80,11 @@ def test_memorised_noise_is_overfitting_and_an_inner_layer_is_better():
         for r in history
     ]
     assert [(f.kind, f.layer) for f in diagnose(released)] == [("overfitting", None)]
+
+
+def test_the_made_up_reports_are_healthy():
+    for reports in (made_up.report(), made_up.detailed_report(), made_up.history(epochs=8)):
+        assert diagnose(reports) == []
 
 
 def test_a_released_history_is_diagnosed():
@@ -162,11 +171,6 @@ def test_held_out_inputs_that_are_prepared_in_another_way_are_a_shift():
 
 @pytest.mark.parametrize("n", [100, 1000])
 def test_a_rise_counts_only_beyond_its_sampling_error(n):
-    report = dataclasses.replace(
-        analyzed(), stage="fit", held_out_loss_stderr=n**-0.5, decisions=None
-    )
-    losses = enumerate([0.9, 0.5, 0.55, 0.6, 0.65])
-    history = [
-        dataclasses.replace(report, epoch=t, step=t, held_out_loss=loss) for t, loss in losses
-    ]
+    losses = [0.9, 0.5, 0.55, 0.6, 0.65]
+    history = made_up.history(held_out_loss=losses, held_out_loss_stderr=n**-0.5)
     assert ("overfitting" in [finding.kind for finding in diagnose(history)]) is (n == 1000)

@@ -1,11 +1,9 @@
-import dataclasses
 import json
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
-from collections import OrderedDict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,14 +11,14 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 from playwright.sync_api import expect
-from torch import nn
 from werkzeug.test import Client
 
 from lightning_gendim import GeneralizationMonitor, dashboard
 from lightning_gendim.cli import main
 from lightning_gendim.page.plugin import GendimPlugin
+from tests import made_up
 from tests.browser import browser_page, running_tensorboard
-from tests.helpers import ROOT, analyzed, blobs, fit, loader
+from tests.helpers import ROOT, blobs, fit, loader
 
 RELEASED = ROOT / "tests/fixtures/history-v1.json"
 
@@ -107,20 +105,24 @@ def test_the_tab_in_a_real_tensorboard(flags, with_the_wheel):
 @pytest.mark.browser
 def test_a_saved_page_needs_no_network_keeps_names_as_text_and_fits_a_phone():
     awkward = "<img src=x onerror=alert(1)></script><b>"
-    net = nn.Sequential(OrderedDict([(awkward, nn.Linear(8, 8)), ("head", nn.Linear(8, 3))]))
-    report = dataclasses.replace(analyzed(net, layers=[awkward], per_class=True), notes=(awkward,))
+    rows = [made_up.layer(name, classes=made_up.CLASSES) for name in (awkward, "output")]
+    report = made_up.report(*rows, notes=(awkward,))
     report.save("report.json")
-    fitted("first")
+    # A real fit's history, which has every chart.
+    stored("first", (ROOT / "tests/fixtures/13d1c26/history.json").read_text())
     assert main(["report", "report.json", "logs", "-o", "out/page.html"]) == 0
     with browser_page(380) as page:
-        requests = []
+        requests, cards = [], 0
         page.on("request", lambda request: requests.append(request.url))
         page.goto(Path("out/page.html").absolute().as_uri())
         for run in page.get_by_label("Run", exact=True).locator("option").all_inner_texts():
             page.get_by_label("Run", exact=True).select_option(label=run)
             assert page.evaluate("document.documentElement.scrollWidth") <= 380
-            for card in page.locator(".card").all():
-                assert card.locator("p.hint").inner_text().endswith(".")
+            hints = page.locator(".card p.hint").all_inner_texts()
+            assert len(hints) == page.locator(".card").count()
+            assert all(hint.endswith(".") for hint in hints)
+            cards += len(hints)
+        assert cards > 10
         expect(page.locator("#notes li", has_text=awkward)).to_have_count(1)
         expect(page.locator("#profile .name").first).to_have_text(awkward)
         expect(page.locator("#examples")).to_contain_text("The hardest 3 of 3")

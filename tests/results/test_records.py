@@ -3,16 +3,13 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_gendim import LayerResult, LossConstants, Report
+from lightning_gendim import LayerResult, LossConstants
+from tests import made_up
 from tests.helpers import analyzed, loader
 
 
-def report_of(*rows):
-    return Report("analyze", 0, 0, 0, 100, 100, 50, rows)
-
-
 def test_best_layers_skip_what_they_must_and_prefer_depth():
-    report = report_of(
+    report = made_up.report(
         LayerResult("dead", bound=0.1, label_noise=0.0, collapsed=True),
         LayerResult("a", bound=2.0, label_noise=0.10, label_noise_stderr=0.02),
         LayerResult("b", bound=2.0, label_noise=0.115),
@@ -22,7 +19,7 @@ def test_best_layers_skip_what_they_must_and_prefer_depth():
     )
     assert (report.best_layer, report.best_hidden_layer) == ("output", "b")
     assert report.best_probe_layer == "b"
-    empty = report_of(LayerResult("output"))
+    empty = made_up.report(LayerResult("output"))
     assert (empty.best_layer, empty.best_hidden_layer, empty.best_probe_layer) == (None,) * 3
 
 
@@ -36,6 +33,7 @@ def test_a_forecast_predicts_w1_at_four_times_the_sample():
     x = torch.randn(2000, 5)
     net = nn.Sequential(nn.Linear(5, 5))
     small, large = (analyzed(net, loader(z), splits=8) for z in (x[:500], x))
+    assert None not in (small.min_bound, large.min_bound)
     forecast = small.forecast(2000)
     assert forecast["output"].wasserstein == pytest.approx(large["output"].wasserstein, rel=0.1)
     assert forecast.min_bound == pytest.approx(large.min_bound, rel=0.1)
@@ -46,7 +44,7 @@ def test_a_forecast_predicts_w1_at_four_times_the_sample():
 
 
 def test_a_report_is_searched_and_iterated_by_name():
-    report = analyzed()
+    report = made_up.report()
     assert [report[name] for name in report] == list(report.layers)
     assert "output" in report and "absent" not in report and 0 not in report
 

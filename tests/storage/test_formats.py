@@ -10,6 +10,7 @@ import torch
 from lightning_gendim import GeneralizationMonitor, Report, load_history
 from lightning_gendim.storage import formats
 from lightning_gendim.storage.formats import brief, encode_state
+from tests import made_up
 from tests.helpers import ROOT, analyzed, fit, loader, mlp
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -58,13 +59,16 @@ def test_stored_version_1_opens_whole():
 
 @pytest.fixture
 def report():
-    report = analyzed(per_class=True, train_data=loader())
+    report = made_up.detailed_report()
     report.save("report.json")
     return report
 
 
-def test_a_saved_report_loads_whole(report):
+def test_a_measured_report_is_saved_and_loaded_whole():
+    report = analyzed(per_class=True, train_data=loader())
+    report.save("report.json")
     assert Report.load("report.json") == report
+    assert Report.load("report.json").suspects == report.suspects != ()  # `==` leaves them out
     assert json.loads(Path("report.json").read_text()) == report.to_dict()
 
 
