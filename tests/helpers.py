@@ -1,4 +1,6 @@
 import functools
+import inspect
+import sys
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -109,24 +111,48 @@ def all_notes(report):
 
 
 def assert_same_numbers(first, second, rel=1e-4, fields=FIELDS):
+    """Each of `fields` must have been measured, except `label_noise` where there are no labels."""
     assert (first.n, first.n_kept, len(first.layers)) == (
         second.n,
         second.n_kept,
         len(second.layers),
     )
+    is_label_free = first.loss == second.loss == "none"
     assert first.error == pytest.approx(second.error, abs=rel)
+    if first.error is None and not is_label_free:  # a regression has only its loss
+        assert first.loss == second.loss == "mse", "neither report has an error"
+        assert first.held_out_loss is not None
+        assert first.held_out_loss == pytest.approx(second.held_out_loss, rel)
     for a, b in zip(first.layers, second.layers, strict=True):
         assert a.bound is not None
         for field in fields:
             expected = getattr(b, field)
+            if not (field == "label_noise" and is_label_free):
+                assert expected is not None, f"{b.name} has no {field} to compare with"
             assert getattr(a, field) == (expected and pytest.approx(expected, rel)), (a.name, field)
 
 
+def _is_the_packages(value):
+    """`type`, since a stand-in gives the `__class__` and the attributes of what it wraps."""
+    if issubclass(type(value), nn.Module):  # one of its metrics or probes, which the user put there
+        return False
+    if isinstance(value, functools.partial):
+        value = value.func
+    owner = value if inspect.isroutine(value) else type(value)
+    return (getattr(owner, "__module__", None) or "").partition(".")[0] == "lightning_gendim"
+
+
 def assert_no_hooks(module):
-    for part in module.modules():
-        assert not (part._forward_hooks or part._forward_pre_hooks)
-        assert not vars(part).keys() & {"forward", "__getstate__", "_compiled_call_impl"}
+    """Nothing that watches a batch is left: no stand-in, no function mode, no eager stance."""
+    for name, part in module.named_modules():
+        assert not vars(part).keys() & {"forward", "__getstate__", "_compiled_call_impl"}, name
+        for attribute, value in vars(part).items():
+            # Torch keeps every kind of registered hook in a dict.
+            held = value.values() if isinstance(value, dict) else [value]
+            assert not any(map(_is_the_packages, held)), (name, attribute)
     assert torch._C._len_torch_function_stack() == 0
+    if "torch._dynamo" in sys.modules:
+        assert torch._dynamo.eval_frame._stance.stance == "default"
 
 
 @contextmanager

@@ -41,6 +41,8 @@ def test_every_option_gives_the_cpus_numbers(make_net, make_data):
     for ours, theirs in zip(report.layers, expected.layers, strict=True):
         assert ours.wasserstein_lower * (1 - 1e-6) < theirs.wasserstein < ours.wasserstein
         assert ours.wasserstein <= 1.02 * ours.wasserstein_lower
+    assert None not in (expected.gap_score, expected.unlabeled[0].estimated_error)
+    assert None not in (expected.decisions, expected.overlap)
     assert report.gap_score == pytest.approx(expected.gap_score, rel=1e-3)
     assert report.unlabeled[0].estimated_error == pytest.approx(
         expected.unlabeled[0].estimated_error
@@ -55,6 +57,7 @@ def test_a_device_without_float64_hands_that_work_to_the_cpu(monkeypatch):
     with StandIn() as device:
         report = analyzed(moved(mlp()), held, **options)
     assert_same_numbers(report, expected, 1e-4, [*FIELDS, "probe_gap", "gap_bound"])
+    assert expected.gap_score is not None
     assert report.gap_score == pytest.approx(expected.gap_score, rel=1e-3)
     assert device.float64_products == 0
 

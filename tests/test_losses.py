@@ -27,4 +27,5 @@ def test_custom_loss_constants():
     row, deviation = plain["1"], math.sqrt(math.log(6 / 0.05) / 400)
     expected = 3 * row.geometry + 0.5 * (2 * row.label_noise + 2 * deviation)
     assert report["1"].bound == pytest.approx(expected)
+    assert plain.error is not None
     assert (report.error, report.certified_loss) == (plain.error, None)

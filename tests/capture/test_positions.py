@@ -241,6 +241,7 @@ def test_pooled_rows_on_request(options):
     for ours, pooled in zip(
         report.layers, validated(net, loader(IDS), step, loss="none").layers, strict=True
     ):
+        assert pooled.bound is not None
         assert ours.bound == pytest.approx(pooled.bound)
 
 

@@ -171,6 +171,8 @@ def test_fig3_finds_the_noisy_classes(run, cifar):
     assert summary["test_minus_train"] == pytest.approx(expected, abs=0.01)
     low, high = summary["validation_minus_test_range"]
     assert low < summary["validation_minus_test"] < high
+    first_split = np.corrcoef(model["output"]["wasserstein"], model["paper_gap"])[0, 1]
+    assert low - 0.01 < first_split < high + 0.01
 
 
 def test_both_gaps_follow_their_definitions():
@@ -188,7 +190,8 @@ def test_both_gaps_follow_their_definitions():
 
 def test_the_cifar_figures_share_one_cache(run, cifar, tmp_path, monkeypatch):
     arguments = [*cifar, "--epochs", 20]
-    fig3 = run("fig3_classes", *arguments)["summary"]["cifar10"]
+    results = run("fig3_classes", *arguments)
+    fig3, [model] = results["summary"]["cifar10"], results["classes"]["cifar10"].values()
     with monkeypatch.context() as patch:
         patch.setattr("resnets._extract", lambda *_: pytest.fail("the backbone ran again"))
         sweep = run("fig6_9_estimators", *arguments)["summary"]["cifar10"]
@@ -203,7 +206,16 @@ def test_the_cifar_figures_share_one_cache(run, cifar, tmp_path, monkeypatch):
     assert list(sweep["r_with_gap"]) == ["mle", "tle", "mom"]
     assert sweep["r_with_gap"]["mle"]["400"] != sweep["r_with_gap"]["mle"]["20"]
     assert list(layers) == ["1", "2", "3", "sigmoid", "logits"]
-    assert all(abs(r) <= 1 for layer in layers.values() for r in layer.values())
+    for ours, theirs in (("sigmoid", "sigmoid"), ("logits", "output")):
+        r = np.corrcoef([model[theirs]["dimension"], model[theirs]["wasserstein"], model["gap"]])
+        expected = {
+            "dimension_wasserstein": r[0, 1],
+            "dimension_gap": r[0, 2],
+            "wasserstein_gap": r[1, 2],
+        }
+        assert layers[ours] == pytest.approx(expected, abs=0.01)
+    # All are measured, and no layer has another's numbers.
+    assert len({r for layer in layers.values() for r in layer.values() if r is not None}) == 15
 
     run("fig3_classes", *arguments, "--seed", 1)
     assert len(list((tmp_path / "out" / "cache").iterdir())) == 2

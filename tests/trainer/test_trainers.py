@@ -20,6 +20,7 @@ from tests.helpers import (
     assert_no_hooks,
     assert_same_numbers,
     blobs,
+    classification_step,
     events,
     fit,
     loader,
@@ -27,6 +28,7 @@ from tests.helpers import (
     names,
     one_warning,
     trainer,
+    validated,
 )
 from tests.networks import Apply, Encoder, sentences
 
@@ -50,12 +52,13 @@ def test_reduced_matmul_precision_changes_no_distance_and_is_left_as_found():
     net = nn.Sequential(nn.Tanh(), nn.Tanh())
     expected, threads = analyzed(net, loss="none"), torch.get_num_threads()
     torch.set_float32_matmul_precision("medium")
+    torch.set_num_threads(2)  # from one thread, a limit that was left behind would not show
     try:
         assert_same_numbers(analyzed(net, loss="none"), expected, rel=1e-12)
-        assert torch.get_float32_matmul_precision() == "medium"
+        assert (torch.get_float32_matmul_precision(), torch.get_num_threads()) == ("medium", 2)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert torch.get_num_threads() == threads
+        torch.set_num_threads(threads)
     assert torch.tensor(1e-40) * 1 > 0  # denormals are still on
 
 
@@ -181,6 +184,17 @@ def test_two_monitors_do_not_see_each_other(net, data):
     assert_no_hooks(runner.lightning_module)
 
 
+def test_the_search_for_hooks_finds_those_of_an_open_batch():
+    def step(module, batch):
+        with pytest.raises(AssertionError):
+            assert_no_hooks(module)
+        return classification_step(module, batch)
+
+    module = Wrapped(step=step)
+    assert validated(module, loader(batch_size=200)).error is not None
+    assert_no_hooks(module)
+
+
 @pytest.mark.parametrize("monitor_first", [True, False])
 @pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="new in Lightning 2.6")
 def test_weight_averaging_in_either_order(monitor_first):
@@ -189,6 +203,7 @@ def test_weight_averaging_in_either_order(monitor_first):
     fit(*[monitor, averaging][:: 1 if monitor_first else -1], max_epochs=2)
     expected = analyzed(copy.deepcopy(averaging._average_model.module.net), train_data=train)
     assert_same_numbers(monitor.report, expected)
+    assert expected.gap is not None
     assert monitor.report.gap == pytest.approx(expected.gap)
 
 
