@@ -1,5 +1,8 @@
+import functools
+import gc
 import logging
 import os
+from importlib.metadata import entry_points
 
 import pytest
 import torch
@@ -17,6 +20,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cuda" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    """Cut two costs that every test would pay."""
+    from lightning.fabric.utilities import registry
+
+    # Each new Trainer would read the metadata of every installed package, to look for callbacks.
+    registry.entry_points = functools.cache(entry_points)
+    # Each full garbage collection would walk all of torch, Lightning and transformers.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
