@@ -59,7 +59,7 @@ def test_running_out_of_memory_frees_the_samples_at_once(monkeypatch, no_garbage
     )
     with one_warning("injected"):
         fit(GeneralizationMonitor(), count, max_epochs=2, num_sanity_val_steps=0)
-    assert alive == [0, 3, 3, 3, 0, 0, 0] * 2
+    assert alive == [0, 5, 5, 5, 0, 0, 0] * 2  # three layers, and two columns for the labels
 
 
 def test_a_steps_logits_are_freed_with_its_batch(no_garbage_collector):
