@@ -1,7 +1,4 @@
-"""Undoes what the monitor's own passes do to any object that a model or a data set holds.
-
-One walk finds the objects. Each one that has contents or a random state gets them back.
-"""
+"""Undoes what the monitor's extra passes do to a model, and to a data set's random generators."""
 
 import functools
 import itertools
@@ -11,7 +8,7 @@ import queue
 import random
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -22,70 +19,47 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 _MOST_OBJECTS = 200_000
-_LONGEST_SEARCHED = 1024
-"""The items of a longer container are data."""
+_LONGEST_SEARCHED = 1024  # the items of a longer container are taken to be data
 _MOST_COPIED_VALUES = 2**24
-_PROBES = np.random.default_rng(0).random(4096)
-_CONTAINERS = (list, dict, set, deque, bytearray)
 _NOT_SEARCHED = (type, ModuleType, Tensor, np.ndarray, str, bytes, int, float)
-_SHARED_WITH_THREADS = (logging.Logger, logging.Handler, queue.Queue, threading.Thread)
-_OF_THE_FRAMEWORK = ("Trainer", "Fabric", "Logger", "Optimizer", "SummaryWriter")
-
-Undo = Callable[[], object]
+# The run and its threads go on changing these, so they are left alone.
+_SHARED_TYPES = (logging.Logger, logging.Handler, queue.Queue, threading.Thread)
+_SHARED_NAMES = {"Trainer", "Fabric", "Logger", "Optimizer", "SummaryWriter"}
 
 
 def reachable(root: Any, *, through_code: bool, skipped: tuple[type, ...] = ()) -> list[Any]:
-    """`root` and what it holds, nearest first; `through_code`, also what its functions use."""
+    """`root` and what it holds. With `through_code`, also the globals that its functions name."""
     found, pending = {id(root): root}, deque([root])
     while pending and len(found) < _MOST_OBJECTS:
         for part in _parts(pending.popleft(), through_code):
-            if (
-                id(part) not in found
-                and not isinstance(part, skipped)
-                and not _is_shared(type(part))
-            ):
+            if id(part) in found or isinstance(part, (*skipped, *_SHARED_TYPES)):
+                continue
+            if _SHARED_NAMES.isdisjoint(kind.__name__ for kind in type(part).__mro__):
                 found[id(part)] = part
                 pending.append(part)
     return list(found.values())
 
 
-def _is_shared(kind: type) -> bool:
-    """The run itself goes on changing these."""
-    is_the_frameworks = any(base.__name__ in _OF_THE_FRAMEWORK for base in kind.__mro__)
-    return is_the_frameworks or issubclass(kind, _SHARED_WITH_THREADS)
-
-
 def _parts(value: Any, through_code: bool) -> Iterable[Any]:
     if isinstance(value, _NOT_SEARCHED):
-        return ()
-    if isinstance(value, dict | list | tuple | set | deque) and len(value) > _LONGEST_SEARCHED:
-        return ()
-    if isinstance(value, dict):
-        return list(dict.values(value))
-    if isinstance(value, list | tuple | set | deque):
-        return list(value)
-    if isinstance(value, FunctionType):
-        return _used_by(value, through_code)
+        return []
+    if isinstance(value, dict | list | tuple | set | deque):
+        items = dict.values(value) if isinstance(value, dict) else value
+        return list(items) if len(items) <= _LONGEST_SEARCHED else []
     if isinstance(value, MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
-    parts = [getattr(value, "__dict__", None), *_slots_of(value).values()]
-    if through_code:
-        parts += [vars(type(value)).get(name) for name in ("__getitem__", "__call__", "forward")]
-    return parts
-
-
-def _used_by(function: FunctionType, through_code: bool) -> list[Any]:
-    """A function's closure, and the globals that it names, but for others' containers."""
-    used = []
-    if through_code:
-        named = [function.__globals__.get(name) for name in function.__code__.co_names]
-        used += [value for value in named if not isinstance(value, _CONTAINERS)]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # not yet assigned
-            used.append(cell.cell_contents)
-    return used
+    if isinstance(value, FunctionType):
+        named = map(value.__globals__.get, value.__code__.co_names if through_code else ())
+        parts = [part for part in named if not isinstance(part, list | dict | set | deque)]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # the variable has not been assigned yet
+                parts.append(cell.cell_contents)
+        return parts
+    methods = ("__getitem__", "__call__", "forward") if through_code else ()
+    attributes = [getattr(value, "__dict__", None), *_slots_of(value).values()]
+    return [*attributes, *map(vars(type(value)).get, methods)]
 
 
 def _slots_of(value: Any) -> dict[str, Any]:
@@ -95,106 +69,65 @@ def _slots_of(value: Any) -> dict[str, Any]:
 
 @contextmanager
 def restored(objects: list[Any]) -> Iterator[None]:
-    """Give a data set's containers their contents back, and its generators their states.
-
-    Its arrays are too large to copy. If one is written to, the containers are left too: they may
-    record which samples have been prepared in place.
-    """
-    marks = list(map(_mark_of_writes, objects))
-    changes = list(map(_undo_changes, objects))
-
-    def undo_changes() -> None:
-        if marks == list(map(_mark_of_writes, objects)):
-            _run_all(changes)
-
-    with _undone([*map(_undo_draws, objects), undo_changes]):
+    """Give each random generator among `objects` its state back afterwards."""
+    with ExitStack() as undo:
+        for value in objects:
+            if isinstance(value, np.random.Generator):
+                undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+            elif isinstance(value, torch.Generator | np.random.RandomState):
+                state: Any = value.get_state()
+                undo.callback(value.set_state, state)
+            elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+                undo.callback(value.setstate, value.getstate())
         yield
-
-
-def _mark_of_writes(value: Any) -> object:
-    if isinstance(value, Tensor) and not value.is_inference():
-        return value._version
-    if isinstance(value, np.ndarray) and value.flags.writeable and value.size:
-        places = (_PROBES[: 4 * value.size] * value.size).astype(np.int64)
-        return np.asarray(value).flat[places].tobytes()
-    return None
 
 
 @contextmanager
 def preserved_state(model: nn.Module) -> Iterator[None]:
-    """Restore all that a model holds: containers, generators, and tensors that are not trained."""
+    """Restore the model's attributes, containers, generators and untrained tensors afterwards."""
     objects = reachable(model, through_code=False, skipped=(Dataset, DataLoader))
-    # A look-up rescales the rows of an embedding with `max_norm`.
-    renormed = [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm]
-    arrays = {id(tensor): tensor for tensor in (*model.buffers(), *renormed, *_frozen(model))}
-    arrays.update((id(value), value) for value in objects if _is_a_small_array(value))
-    undos = [*map(_undo_changes, objects), *map(_undo_draws, objects)]
-    with _undone([*undos, *map(_undo_writes, arrays.values())]):
+    with restored(objects), ExitStack() as undo:
+        for tensor in _tensors_to_copy(model, objects):
+            undo.callback(_rewrite, tensor, tensor.detach().clone())
+        for value in objects:
+            if isinstance(value, dict):  # which includes each object's attributes
+                undo.callback(_refill, value, dict(value.items()))
+            elif isinstance(value, list | set | deque):
+                undo.callback(_refill, value, list(value))
+            elif isinstance(value, np.ndarray) and value.flags.writeable:
+                if value.size <= _MOST_COPIED_VALUES:
+                    undo.callback(np.copyto, value, value.copy())
+            else:
+                for name, item in _slots_of(value).items():
+                    undo.callback(_reset, value, name, item)
         yield
 
 
-def _frozen(model: nn.Module) -> list[nn.Parameter]:
-    """`forward` may update these, as a codebook's. The smallest, so that no backbone is copied."""
+def _tensors_to_copy(model: nn.Module, objects: list[Any]) -> list[Tensor]:
+    """The tensors that a forward pass may write to."""
+    plain = [t for t in objects if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)]
+    tensors = [t for t in plain if not t.is_nested and t.numel() <= _MOST_COPIED_VALUES]
+    tensors += model.buffers()
+    # A look-up rescales the rows of an embedding with `max_norm`.
+    tensors += [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm]
+    # A codebook is a frozen parameter. Take only the smallest, so that no backbone is copied.
     frozen = [p for p in model.parameters() if type(p) is nn.Parameter and not p.requires_grad]
     frozen.sort(key=Tensor.numel)
     totals = itertools.accumulate(map(Tensor.numel, frozen))
-    return [p for p, total in zip(frozen, totals, strict=True) if total <= _MOST_COPIED_VALUES]
+    tensors += [p for p, total in zip(frozen, totals, strict=True) if total <= _MOST_COPIED_VALUES]
+    return list({id(t): t for t in tensors if t.layout == torch.strided and not t.is_meta}.values())
 
 
-def _is_a_small_array(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.flags.writeable and value.size <= _MOST_COPIED_VALUES
-    is_state = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
-    return is_state and not value.is_nested and value.numel() <= _MOST_COPIED_VALUES
-
-
-@contextmanager
-def _undone(undos: list[Undo | None]) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        _run_all(undos)
-
-
-def _run_all(undos: list[Undo | None]) -> None:
-    """Also those after one that fails."""
-    with ExitStack() as stack:
-        for undo in filter(None, reversed(undos)):
-            stack.callback(undo)
-
-
-def _undo_draws(value: Any) -> Undo | None:
-    if isinstance(value, np.random.Generator):
-        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        state: Any = value.get_state()
-        return functools.partial(value.set_state, state)
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return functools.partial(value.setstate, value.getstate())
-    return None
-
-
-def _undo_changes(value: Any) -> Undo | None:
-    if isinstance(value, _CONTAINERS):
-        return functools.partial(_refill, value, _contents(value))
-    if slots := _slots_of(value):
-        return functools.partial(_reset_slots, value, slots)
-    return None
-
-
-def _contents(container: Any) -> list[Any]:
+def _refill(container: Any, before: Any) -> None:
+    """Leave an unchanged container untouched: it may be read-only, or in use by another thread."""
+    old, new = list(before), list(container)
     if isinstance(container, dict):
-        return [part for item in container.items() for part in item]
-    return list(container)
-
-
-def _refill(container: Any, before: list[Any]) -> None:
-    now = _contents(container)
-    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        old, new = [*old, *before.values()], [*new, *container.values()]
+    if len(old) == len(new) and all(map(operator.is_, old, new)):
         return
     container.clear()
     if isinstance(container, dict):
-        for key, item in zip(before[::2], before[1::2], strict=True):
+        for key, item in before.items():
             container[key] = item
     elif isinstance(container, set):
         container.update(before)
@@ -202,21 +135,13 @@ def _refill(container: Any, before: list[Any]) -> None:
         container.extend(before)
 
 
-def _reset_slots(value: Any, before: dict[str, Any]) -> None:
-    for name, item in before.items():
-        if getattr(value, name, None) is not item:
-            object.__setattr__(value, name, item)
-
-
-def _undo_writes(array: Any) -> Undo:
-    if isinstance(array, np.ndarray):
-        return functools.partial(np.copyto, array, array.copy())
-    if array.layout != torch.strided or array.is_meta:
-        return lambda: None
-    return functools.partial(_rewrite, array, array.detach().clone())
+def _reset(value: Any, name: str, item: Any) -> None:
+    if getattr(value, name, None) is not item:
+        object.__setattr__(value, name, item)
 
 
 def _rewrite(tensor: Tensor, before: Tensor) -> None:
+    """Write only to a tensor that has changed, because an expanded one refuses any write."""
     if tensor.shape != before.shape:  # a quantization observer resizes its statistics
         tensor.data = before
     elif not (torch.equal(tensor, before) or _differ_only_by_nan(tensor, before)):
