@@ -1,1 +1,1 @@
-"""Small tools that every part uses: faults, isolation, precision, limits, nested tensors."""
+"""Small tools that every part uses: faults, isolation, precision, limits and private names."""

@@ -1,7 +1,6 @@
 """Keeping the monitor's own work from changing the state of a run."""
 
 import random
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 from torch import nn
+
+from lightning_gendim._support import private
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def private_randomness(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def random_state(device: torch.device) -> list[bytes]:
-    """Of torch's generators on the host and on `device`."""
+    """The states of torch's generators on the host and on `device`."""
     states = [torch.get_rng_state()]
     if device.type != "cpu" and hasattr(torch, device.type):
         states.append(getattr(torch, device.type).get_rng_state(device))
@@ -52,7 +53,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 
 
 class _EagerStance:
-    """The stance belongs to the process, so the first thread in sets it and the last resets it."""
+    """The compiler's stance is global: the first thread to enter sets it, the last resets it."""
 
     def __init__(self) -> None:
         self._lock, self._users, self._stance = threading.Lock(), 0, ExitStack()
@@ -77,8 +78,8 @@ _EAGER = _EagerStance()
 
 @contextmanager
 def eager_execution() -> Iterator[None]:
-    """A compiled graph would skip the watchers."""
-    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and the import takes a second
+    """Run compiled modules eagerly, because a compiled graph would skip the watchers."""
+    if not private.compiler_may_be_loaded():
         yield
         return
     with _EAGER.held():
@@ -89,10 +90,6 @@ def is_compiled(model: nn.Module) -> bool:
     """Whether it, one of its parts, or one of their methods has been through `torch.compile`."""
     for module in model.modules():
         methods = [*vars(module).values(), *vars(type(module)).values()]
-        if any(
-            "_torchdynamo_orig_callable" in getattr(m, "__dict__", ())
-            for m in methods
-            if callable(m)
-        ):
+        if any(map(private.is_compiled_function, filter(callable, methods))):
             return True
     return False

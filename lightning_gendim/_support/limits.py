@@ -1,4 +1,4 @@
-"""The stated limits on samples, rows and memory."""
+"""The stated limits on samples, layers and memory."""
 
 MIN_SAMPLES = 8
 MAX_SAMPLES = 16_384
@@ -9,6 +9,6 @@ SKETCH_WIDTH = 4096
 WIDEST_EXACT_LABELS = 256
 """The l1 diameter of wider regression targets is bounded from above."""
 MAX_LOGGED_EXAMPLES = 2**20
-"""Of the held-out examples, the first so many can be suspects."""
+"""Only this many held-out examples, the first ones, can be listed as suspects."""
 MAX_FINGERPRINTS = 2**22
-"""A rank keeps so many, one for each tensor of a training example."""
+"""The most fingerprints that a rank keeps. Each tensor of a training example has one."""

@@ -17,13 +17,13 @@ def float64_device(tensor: Tensor) -> torch.device:
 
 
 def to_float64(tensor: Tensor) -> Tensor:
-    """Autocast and TF32 leave float64 alone, so no global setting has to be touched."""
+    """A detached float64 tensor. Autocast and TF32 ignore float64, so no setting has to change."""
     return tensor.detach().to(float64_device(tensor)).double()
 
 
 def multiplies_in_float32(device: torch.device) -> bool:
-    """False under TF32 or a lower matmul precision. Those settings are the run's, and stay."""
-    if device.type in DEVICES_WITHOUT_FLOAT64:  # which hand all such work to the CPU
+    """False if the run has chosen TF32 or a lower matmul precision. We never change that choice."""
+    if device.type in DEVICES_WITHOUT_FLOAT64:  # these hand all such work to the CPU
         return False
     backend = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
     setting = getattr(getattr(backend, "matmul", None), "fp32_precision", None)

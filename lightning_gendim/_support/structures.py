@@ -92,7 +92,7 @@ def storage_address(tensor: Tensor) -> int:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """Of an operation's arguments or results."""
+    """The tensors in an operation's arguments or results, which are nested lists and tuples."""
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, list | tuple):

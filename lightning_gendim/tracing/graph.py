@@ -22,9 +22,9 @@ class Weight:
     shape: torch.Size
     dtype: torch.dtype
     is_held: bool = False
-    """A parameter, buffer or attribute of the model."""
+    """Whether it is a parameter, buffer or attribute of the model."""
     is_pattern: bool = False
-    """Made in the step from nothing, by `arange`, `ones` and the like."""
+    """Whether the step made it from no data, with `arange`, `ones` and the like."""
     is_trained: bool = False
     parameter_id: int | None = None
     """The `id` of the parameter that this is, to recognise it in another batch."""
@@ -40,14 +40,14 @@ class Node:
     dtype: torch.dtype
     parents: tuple["Node", ...] = ()
     carries_features: bool = False
-    """False for context: masks and token ids are not paths from the input to the output."""
+    """False for masks and token ids, which do not count as paths from the input to the output."""
     args: tuple[Any, ...] = ()
     """The call's arguments, with a Node or a Weight in place of each tensor."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     source: tuple[Any, ...] | None = None
     """For an input, its place in the batch."""
     computed: bool = False
-    """Whether the model had a part in it, as against what comes from the batch alone."""
+    """Whether the model helped to compute it. False if it comes from the batch alone."""
     returned_by: tuple[str, tuple[Any, ...]] | None = None
     """The outermost watched module that returned it, and where in its result."""
     func: Callable[..., Any] | None = None
@@ -83,7 +83,7 @@ class Graph:
     escapes: list[Node] = field(default_factory=list)
     """Places where values left torch (`item`, `numpy`), so that their flow is unknown."""
     differentiated: set[Node] = field(default_factory=set)
-    """What the step took a gradient of."""
+    """The nodes that the step took a gradient of."""
 
     def consumers(self) -> dict[Node, list[Node]]:
         found = defaultdict(list)
@@ -109,7 +109,7 @@ class Graph:
         return found
 
     def cuts(self, output: Node) -> set[Node]:
-        """The nodes that every path from the input to `output` crosses: no edge jumps them."""
+        """The nodes that every path from the input to `output` passes through."""
         on_a_path, cuts = {output}, set()
         earliest_source = output.index
         for node in reversed(self.nodes[: output.index + 1]):
@@ -132,12 +132,12 @@ def lineage(node: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
 
 
 def source_of(node: Node, operations: frozenset[str]) -> Node:
-    """As `origin_of`, but never by way of an index: `table[node]` has no source in `node`."""
+    """Like `origin_of`, but it never follows an index: `table[ids]` does not come from `ids`."""
     *_, source = lineage(node, lambda n: n.op in operations and n.parents[0] in n.data_arguments)
     return source
 
 
 def origin_of(node: Node, operations: frozenset[str]) -> Node:
-    """Where `node`'s values were before a run of `operations`."""
+    """Follow first parents back through `operations`, to the node that the values came from."""
     *_, origin = lineage(node, lambda step: step.op in operations)
     return origin

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim._support.isolation import eager_execution
 from lightning_gendim.tracing.modes import is_being_traced, unrecorded
 from lightning_gendim.tracing.naming import CallKey
@@ -44,19 +44,19 @@ class Call:
 
 
 class Observer:
-    """Is told of each watched call."""
+    """Receives each watched call. Subclasses override the methods that they need."""
 
     def open(self) -> None:
-        """When the watch begins."""
+        """Called when the watch begins."""
 
     def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Before the module runs."""
+        """Called before the module runs."""
 
     def exit(self, call: Call, output: Any) -> Any:
-        """After it has run. A result other than None replaces its output."""
+        """Called after the module has run. A result other than None replaces its output."""
 
     def close(self) -> None:
-        """When the watch ends."""
+        """Called when the watch ends."""
 
 
 class _OpenWatches(threading.local):
@@ -70,7 +70,7 @@ _open = _OpenWatches()
 
 
 def close_all_watches() -> None:
-    """So that no monitor sees another's extra passes."""
+    """Close this thread's watches, so that no monitor sees another's extra passes."""
     while _open.stack:
         _open.stack[-1].close()
 
@@ -90,7 +90,7 @@ class Watch:
         in_step: Callable[[], bool] = lambda: True,
         ends_early: bool = False,
     ) -> None:
-        """With `ends_early`, it closes when the step runs the model on and on after its loss."""
+        """With `ends_early`, the watch closes if the step keeps calling modules after its loss."""
         self.was_cut = False
         self._failure = ""
         self._cleanup = ExitStack()
@@ -105,9 +105,7 @@ class Watch:
         try:
             self._cleanup.enter_context(eager_execution())
             for name, module in modules.items():
-                slot = CALL
-                if name in wrapped:
-                    slot = FORWARD
+                slot = FORWARD if name in wrapped else CALL
                 for stand_in in stand_ins(module, slot, functools.partial(self._run, name, module)):
                     self._cleanup.callback(stand_in.remove)
             if recorder is not None:
@@ -143,7 +141,7 @@ class Watch:
         is_ours = (
             not is_being_traced() and self._thread == threading.get_ident() and self._in_step()
         )
-        if not is_ours or self._is_over(name):
+        if not is_ours or self._closes_early(name):
             return function(*args, **kwargs)
         call = self.enter(name, module, args, kwargs)
         try:
@@ -152,8 +150,8 @@ class Watch:
             self._running.pop()
         return self.exit(call, output)
 
-    def _is_over(self, name: str) -> bool:
-        """As when a step generates text beside its loss."""
+    def _closes_early(self, name: str) -> bool:
+        """Close the watch if a module runs too often after the loss, as in generating text."""
         if not self._ends_early or self._running or self._recorder is None:
             return False
         if self._recorder.losses != self._losses:
@@ -181,17 +179,16 @@ class Watch:
     def _tell(self, message: Callable[[Observer], Any], output: Any) -> Any:
         with unrecorded():
             for observer in self._observers:
-                try:
-                    replacement = message(observer)
-                    if replacement is not None:
-                        output = replacement
-                except Exception as error:  # as text: the exception would keep its tensors alive
-                    self._failure = self._failure or explain(error)
+                result = attempt(message, observer)
+                if isinstance(result, Failure):
+                    self._failure = self._failure or result.reason
+                elif result is not None:
+                    output = result
         return output
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
-    """Of the module's `forward`. TorchScript has no Python signature, and so none."""
+    """The parameters of the module's `forward`. Empty for TorchScript, which has no signature."""
     forward = inspect.getattr_static(type(module), "forward")
     if not inspect.isfunction(forward):
         return ()

@@ -55,7 +55,7 @@ class ValueKeeper:
             del self._borrowed[node]
 
     def keep_operands(self, result: Node, operands: dict[Node, Tensor]) -> None:
-        """Those of an operation's operands that may turn out to be scored."""
+        """Keep the operands that may turn out to be predictions, labels or masks."""
         op = result.op
         for node, tensor in operands.items():
             is_index = op in PICKS | COPIES and node not in result.data_arguments
@@ -67,7 +67,7 @@ class ValueKeeper:
                 self._keep_for_a_while(node, tensor)
 
     def _keep_for_a_while(self, node: Node, tensor: Tensor) -> None:
-        """A loop can make any number of operands, so the oldest go."""
+        """A loop can make any number of operands, so the oldest large ones are released."""
         if node in self._values:
             return
         self.keep(node, tensor)
@@ -119,7 +119,10 @@ class WeightKeeper:
                 self._own(weight, copy=True)
 
     def _own(self, weight: Weight, copy: bool) -> None:
-        """Copies and computed weights cost memory. Tails need the latest, so the oldest go."""
+        """Count a weight that only we keep alive. Past the limit, drop the oldest such weights.
+
+        A layer's constant needs the weights that come after it, so the latest matter most.
+        """
         if weight.tensor is None:
             return
         size = weight.tensor.numel() * weight.tensor.element_size()

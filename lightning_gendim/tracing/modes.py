@@ -1,57 +1,94 @@
 """A torch function mode that can pause in the middle of a step."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode
+
+from lightning_gendim._support import private
 
 _PLAIN_CALL = nn.Module.__call__
 
 
 class PausableMode(TorchFunctionMode):
-    """Joins and leaves torch's stack of modes in any order with other modes."""
+    """Joins and leaves torch's stack of modes in any order with other modes.
+
+    If torch does not let it reorder the stack, it stays there for the whole of `recording`, and
+    is only muted while it is stopped.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._position: int | None = None
+        self._is_stopped = False
+
+    def is_muted(self) -> bool:
+        """Whether the operation that has reached this mode should run without being recorded."""
+        return are_modes_muted() or self._is_stopped
 
     def start(self) -> None:
-        """Join the stack, where `stop` left it."""
+        """Join the stack, at the position where `stop` left it."""
+        self._is_stopped = False
+        if not private.CAN_REORDER_MODES:
+            return
         above = []
         if self._position is not None:
-            depth = torch._C._len_torch_function_stack()
-            above = [_pop_mode() for _ in range(depth - self._position)]
+            above = [private.pop_mode() for _ in range(private.count_modes() - self._position)]
         for mode in (self, *reversed(above)):
-            _push_mode(mode)
+            private.push_mode(mode)
 
     def stop(self) -> None:
         """Leave the stack. Another mode, such as a second monitor's, may lie above this one."""
-        modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+        self._is_stopped = True
+        if not private.CAN_REORDER_MODES:
+            return
+        modes = [private.pop_mode() for _ in range(private.count_modes())][::-1]
         for position, mode in enumerate(modes):
             if mode is self:
                 self._position = position
             else:
-                _push_mode(mode)
+                private.push_mode(mode)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        self.start()
-        try:
-            yield
-        finally:
-            self.stop()
+        with nullcontext() if private.CAN_REORDER_MODES else self:
+            self.start()
+            try:
+                yield
+            finally:
+                self.stop()
+
+
+class _Muting(threading.local):
+    """Mutes our modes in this thread, where torch offers no way to bypass them."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+_muting = _Muting()
 
 
 def unrecorded() -> AbstractContextManager[object]:
-    """Hides the monitor's own operations from every mode, and spares them the cost."""
-    context: AbstractContextManager[object] = torch._C.DisableTorchFunction()
-    return context
+    """Hide the monitor's own operations from the modes, which also makes them faster."""
+    return _muting if private.disable_modes is None else private.disable_modes()
+
+
+def are_modes_muted() -> bool:
+    """Whether the running operation is torch's or the monitor's own, and not the step's."""
+    return is_being_traced() or _muting.depth > 0
 
 
 def is_being_traced() -> bool:
     """Whether torch runs the model only to export, trace or compile it."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return True
-    return nn.Module.__call__ is not _PLAIN_CALL  # as `torch.fx` patches it
+    return nn.Module.__call__ is not _PLAIN_CALL  # `torch.fx` patches it while it traces

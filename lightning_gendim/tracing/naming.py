@@ -9,6 +9,7 @@ from functools import cached_property
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
+from lightning_gendim._support import private
 from lightning_gendim.options import LayerPattern, Options
 from lightning_gendim.results.records import INPUT, OUTPUT
 
@@ -17,22 +18,23 @@ CallKey = tuple[str, int]
 
 ROOT = ""
 AUTOMATIC_LAYERS = 8
-# What torch.compile, FSDP and activation checkpointing insert into names.
-_WRAPPERS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
-def clean_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+def clean_name(name: str, wrappers: Container[str] = private.WRAPPER_NAMES) -> str:
+    """The name without the parts that torch's wrappers have inserted."""
+    return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
 def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
-    """Every name of every module; a wrapper gives way to the module that it wraps."""
-    return {clean_name(n): m for n, m in model.named_modules(remove_duplicate=False)}
+    """Every name of every module. A wrapper's name refers to the module that it wraps."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    wrappers = private.wrapper_names(modules.values())
+    return {clean_name(name, wrappers): module for name, module in modules.items()}
 
 
 def parts_of_the_network(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """Each module that can run once, without losses, metrics and weight parametrizations."""
+    """Each module under one name, leaving out containers, losses, metrics and parametrizations."""
     parts: dict[str, nn.Module] = {}
     left_out: list[str] = []
     seen = set()
@@ -44,14 +46,14 @@ def parts_of_the_network(modules: Mapping[str, nn.Module]) -> dict[str, nn.Modul
         elif not isinstance(module, _CONTAINERS) and id(module) not in seen:
             seen.add(id(module))
             parts[name] = module
-        # Its replicas copy their attributes, and a stand-in would run the original's weights.
+        # DataParallel's replicas would copy a stand-in, which runs the original's weights.
         if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
             left_out.append(f"{name}.".lstrip("."))
     return parts
 
 
 def _is_loss_or_metric(module: nn.Module) -> bool:
-    if isinstance(module, nn.modules.loss._Loss | Metric | MetricCollection):
+    if isinstance(module, (private.LOSS_MODULES, Metric, MetricCollection)):
         return True
     name = type(module).__name__
     return name.endswith(("Loss", "Criterion")) and "With" not in name  # ModelWithLoss is a model
@@ -63,12 +65,6 @@ def split_call(name: str) -> tuple[str, int | None]:
     if match is None:
         return name, None
     return match[1], int(match[2])
-
-
-def _joined_call(name: str, call: int | None) -> str:
-    if call is None:
-        return name
-    return f"{name}#{call}"
 
 
 def layer_name(key: CallKey, calls: Container[CallKey]) -> str:
@@ -91,7 +87,7 @@ def matches(pattern: str, name: str) -> bool:
 
 @dataclass(frozen=True)
 class Selection:
-    """The modules to watch. Each key is a module's name and a call's number, or None for all."""
+    """The modules to watch. A layer is a module's name and a call's number, or None for all."""
 
     modules: dict[str, nn.Module]
     layers: tuple[tuple[str, int | None], ...] | None
@@ -99,18 +95,19 @@ class Selection:
 
     @cached_property
     def wrapped(self) -> frozenset[str]:
-        return _needing_a_wrapper(self.modules)
+        return _watched_at_forward(self.modules)
 
     def includes(self, name: str, occurrence: int) -> bool:
         return any(key in (self.layers or ()) for key in ((name, None), (name, occurrence)))
 
     def never_ran(self, calls: Iterable[CallKey]) -> list[str]:
+        """The quoted names of the chosen layers that are not among `calls`."""
         ran = {key for name, occurrence in calls for key in ((name, occurrence), (name, None))}
         missing = [key for key in self.layers or () if key not in ran]
-        return [repr(_joined_call(name, call)) for name, call in missing]
+        return [repr(name if call is None else f"{name}#{call}") for name, call in missing]
 
 
-def _needing_a_wrapper(modules: Mapping[str, nn.Module]) -> frozenset[str]:
+def _watched_at_forward(modules: Mapping[str, nn.Module]) -> frozenset[str]:
     """The modules that are watched at their `forward`, and not where they are called.
 
     Steps write `self.forward(x)` and `self.net.forward(x)`, and DDP routes the whole step through
@@ -141,12 +138,8 @@ def select(model: nn.Module, options: Options, *, check_size: bool = True) -> Se
             if not (pattern == INPUT and options.include_input):
                 _resolve(pattern, everything, parts, "reduce")
     if check_size:
-        rows = AUTOMATIC_LAYERS
-        if layers is not None:
-            rows = len(layers) + 1
-        if options.include_input:
-            rows += 1
-        options.check_size(rows)
+        layer_count = AUTOMATIC_LAYERS if layers is None else len(layers) + 1  # with the output
+        options.check_size(layer_count + int(options.include_input))
 
     # A module with two names goes by the one that the user wrote.
     chosen = [name for name, _ in layers or ()]
@@ -185,7 +178,7 @@ def _resolve(
                 f"`{option}`: {name!r} is a container, which never runs. Write '{name}.*'."
             )
         return [(name, call)]
-    if name == OUTPUT:  # that row is always there
+    if name == OUTPUT:  # the output is always measured
         return []
     found = [candidate for candidate in parts if candidate and matches(name, candidate)]
     if not found:

@@ -5,6 +5,10 @@ from typing import Any
 
 import torch
 
+from lightning_gendim._support import private
+
+_OPERATOR_MODULE = type(torch.ops.aten.add).__module__
+
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -30,9 +34,8 @@ SAME_VALUES = CASTS | RESHAPES | DROPOUTS
 INTEGER_CASTS = names("long int bool")
 PERMUTATIONS = names("permute transpose t T mT swapaxes swapdims movedim moveaxis")
 PICKS = names(
-    "getitem index_select masked_select narrow select split chunk unbind tensor_split "
-    "_pack_padded_sequence"
-)
+    "getitem index_select masked_select narrow select split chunk unbind tensor_split"
+) | {private.PACK_SEQUENCE}
 REARRANGEMENTS = PERMUTATIONS | names(
     "flip roll narrow select chunk split unbind tensor_split "
     "pixel_shuffle pixel_unshuffle channel_shuffle"
@@ -41,7 +44,7 @@ JOINS = names("cat stack vstack")
 MOVES = PERMUTATIONS | PICKS | JOINS
 """Every value of the result is one of the first argument's."""
 COPIES = names("expand repeat tile repeat_interleave flip roll gather pad pad_sequence")
-"""The same, but values may repeat, and padding may be added."""
+"""Like `MOVES`, but values may repeat, and padding may be added."""
 LOSS_CALLS = {
     **dict.fromkeys(names("cross_entropy nll_loss"), "cross_entropy"),
     **dict.fromkeys(
@@ -52,12 +55,12 @@ LOSS_CALLS = {
 ROBUST_LOSSES = names("l1_loss smooth_l1_loss huber_loss")
 MASKINGS = names("mul and where masked_fill setitem dot matmul einsum index_add scatter_add")
 MEETINGS = MASKINGS | names("sub add eq ne gather getitem")
-"""Where labels or a mask can meet what the model computed."""
+"""Operations that can combine labels or a mask with what the model computed."""
 
 RETURNS_INPUT_UNCHANGED = SAME_VALUES | INTEGER_CASTS
 SECOND_ARGUMENT_IS_A_TEMPLATE = names("to type_as view_as reshape_as expand_as")
 TEMPLATE_ONLY = names("zeros_like ones_like full_like new_zeros new_ones new_full")
-# Custom kernels write their results into these, unseen.
+# Custom kernels write their results into these, and the recorder does not see that.
 UNINITIALIZED = names("empty empty_like empty_strided new_empty new_empty_strided")
 WRITES_FIRST_ARGUMENT = names("setitem set")
 WRITING_OPERATORS = WRITES_FIRST_ARGUMENT | names(
@@ -79,8 +82,13 @@ _SYNONYMS = {
     **dict.fromkeys(("concat", "concatenate"), "cat"),
     **dict.fromkeys(("mm", "bmm"), "matmul"),
     **dict.fromkeys(("iand", "logical_and", "bitwise_and"), "and"),
-    "_threshold": "threshold",
+    private.THRESHOLD: "threshold",
 }
+
+
+def is_operator(func: Callable[..., Any]) -> bool:
+    """Whether it comes from `torch.ops`, as custom operators do."""
+    return type(func).__module__ == _OPERATOR_MODULE
 
 
 def operation_name(func: Callable[..., Any]) -> str:
@@ -91,7 +99,7 @@ def operation_name(func: Callable[..., Any]) -> str:
     # These share a name with an operation that has a rule, but not its arguments.
     if func is torch.batch_norm or func is torch.instance_norm:
         return f"torch.{name}"
-    if type(func).__module__ == "torch._ops":
+    if is_operator(func):
         return str(func)
     if name.endswith("__"):
         name = name.strip("_")

@@ -13,7 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_gendim._support.structures import KeyPath, leaves, tensors_in
 from lightning_gendim.tracing.hooks import Call, Observer
-from lightning_gendim.tracing.modes import PausableMode, is_being_traced, unrecorded
+from lightning_gendim.tracing.modes import PausableMode, unrecorded
+from lightning_gendim.tracing.modes import are_modes_muted as is_being_traced
 from lightning_gendim.tracing.operations import operation_name
 from lightning_gendim.tracing.tracer import UNRECORDED
 

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_gendim._support.faults import explain
+from lightning_gendim._support import private
+from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim._support.structures import storage_address, tensors_in
 from lightning_gendim.tracing.graph import INPUT, UNTRACED, Graph, Node
 from lightning_gendim.tracing.kept_tensors import ValueKeeper, WeightKeeper
-from lightning_gendim.tracing.modes import PausableMode, is_being_traced, unrecorded
+from lightning_gendim.tracing.modes import PausableMode, unrecorded
 from lightning_gendim.tracing.operations import (
     DROPOUTS,
     ESCAPES,
@@ -28,9 +29,11 @@ from lightning_gendim.tracing.operations import (
     TEMPLATE_ONLY,
     UNINITIALIZED,
     WRITING_OPERATORS,
+    is_operator,
     operation_name,
 )
 
+# The origins of tensors that do not depend on the batch. See `Weight.is_pattern`.
 _CONSTANT, _PATTERN = object(), object()
 _FROM_PYTHON_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
 
@@ -43,9 +46,10 @@ class Recorder(PausableMode):
     ) -> None:
         """
         Args:
-            model: Its tensors count as constants. None is faster, where no norm is needed.
-            copy_weights: For sharded models, whose full weights exist only while in use.
-            rests_at: From a reduced loss on this many rows until `wake`, nothing is recorded.
+            model: Its tensors count as constants. Pass None, which is faster, if no norm is needed.
+            copy_weights: Set it for a sharded model, whose full weights exist only while in use.
+            rests_at: The batch size. Once a loss over this many rows has been reduced to a scalar,
+                nothing more is recorded until `resume`.
         """
         super().__init__()
         self.graph = Graph()
@@ -59,28 +63,28 @@ class Recorder(PausableMode):
         self._writes: dict[int, tuple[weakref.ref[torch.UntypedStorage], Node]] = {}
         self.weights = WeightKeeper(copy_all=copy_weights)
         self.values = ValueKeeper()
-        self._rests_at, self._resting = rests_at, False
+        self._batch_size, self._paused = rests_at, False
         self.losses = 0
         """How many of torch's losses have been called, other than for a gradient."""
         self._overwritten: dict[int, Tensor] = {}
         self._held = self._tensors_of_the_model()
 
     def start(self) -> None:
-        self.wake()
+        self.resume()
         super().start()
 
-    def wake(self) -> None:
-        self._resting = False
+    def resume(self) -> None:
+        self._paused = False
 
     def node_of(self, tensor: Tensor) -> Node | None:
         origin = self._origins.get(tensor)
         if isinstance(origin, Node):
             return origin
-        if self._copy_weights and isinstance(tensor, nn.Parameter):  # gathering writes into it
+        if self._copy_weights and isinstance(tensor, nn.Parameter):  # FSDP writes into it
             return None
         if self._writes and (found := self._writes.get(storage_address(tensor))):
             storage, write = found
-            if storage() is not None:  # or else the address is another tensor's by now
+            if storage() is not None:  # a freed address may belong to another tensor by now
                 return self._bind_written(tensor, (write,))
         return None
 
@@ -96,13 +100,13 @@ class Recorder(PausableMode):
         self.bind(tensor, self._new_node(INPUT, tensor, (), features)).source = source
 
     def add_opaque(self, op: str, tensor: Tensor, parents: Sequence[Node]) -> Node:
-        """Stand in for operations that ran unrecorded."""
+        """Add one node in place of operations that ran unrecorded."""
         node = self._new_node(op, tensor, tuple(parents), True)
         node.computed = True
         return self.bind(tensor, node)
 
     def add_kept(self, tensor: Tensor) -> Node:
-        """The node of a tensor that is named from outside the step, with its value kept."""
+        """Keep the value of a tensor that was named from outside the step, and return its node."""
         node = self.node_of(tensor)
         if node is None:
             node = self.bind(tensor, self._new_node(UNTRACED, tensor, (), False))
@@ -118,12 +122,12 @@ class Recorder(PausableMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if is_being_traced():
+        if self.is_muted():
             return func(*args, **kwargs)
         if written := _written_by(func, args, kwargs):
             self._safely(self._before_write, written)
         result = func(*args, **kwargs)
-        if not self._resting:
+        if not self._paused:
             self._safely(self._record, func, args, kwargs, result)
         self._overwritten = {}
         return result
@@ -131,17 +135,18 @@ class Recorder(PausableMode):
     def _before_write(self, tensors: list[Tensor]) -> None:
         self.weights.before_write(tensors)
         self.values.before_write(tensors)
-        # An operation is described after it has run, when `zeros(...).scatter_(...)` holds labels.
+        # An operation is described after it has run. By then, in `zeros(...).scatter_(...)`,
+        # the zeros hold labels, so copy them first.
         patterns = [tensor for tensor in tensors if self._origins.get(tensor) is _PATTERN]
         self._overwritten = {id(tensor): tensor.detach().clone() for tensor in patterns}
 
     def _safely(self, work: Callable[..., None], *args: Any) -> None:
+        """A fault in `work` ends the recording, but not the user's step."""
         if not self.failure:
-            try:
-                with unrecorded():
-                    work(*args)
-            except Exception as error:
-                self.failure = explain(error)
+            with unrecorded():
+                result = attempt(work, *args)
+            if isinstance(result, Failure):
+                self.failure = result.reason
 
     def _record(
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
@@ -150,8 +155,8 @@ class Recorder(PausableMode):
         if op in ("backward", "grad") and args and func.__name__ == op:
             self._note_differentiation(tensors_in(args[0]))
         outputs = tensors_in(result) or _written_by(func, args, kwargs)
-        # A custom operator with no result works by writing, to who knows which argument.
-        if not outputs and op not in ESCAPES and type(func).__module__ != "torch._ops":
+        # A custom operator with no result may have written to any of its arguments.
+        if not outputs and op not in ESCAPES and not is_operator(func):
             return
         if op == "set" and isinstance(args[0], nn.Parameter):  # FSDP gathering its weights
             return
@@ -206,7 +211,8 @@ class Recorder(PausableMode):
         self.values.keep_operands(node, operands)
         if op in LOSS_CALLS and not outputs[0].requires_grad:
             self.losses += 1
-            self._resting = not node.shape and inputs[0].shape[:1] == (self._rests_at,)
+            is_scalar_loss = not node.shape
+            self._paused = is_scalar_loss and inputs[0].shape[:1] == (self._batch_size,)
 
     def _kind_of_constant(self, op: str, inputs: list[Tensor]) -> object:
         if op in _FROM_PYTHON_DATA or any(self._origins.get(t) is not _PATTERN for t in inputs):
@@ -230,12 +236,9 @@ class Recorder(PausableMode):
     def _tensors_of_the_model(self) -> dict[int, weakref.ref[Tensor]]:
         if self._model is None:
             return {}
-        return {
-            id(value): weakref.ref(value)
-            for module in self._model.modules()
-            for value in (*vars(module).values(), *module._buffers.values())
-            if isinstance(value, Tensor)
-        }
+        attributes = [value for module in self._model.modules() for value in vars(module).values()]
+        held = [*attributes, *self._model.buffers()]
+        return {id(value): weakref.ref(value) for value in held if isinstance(value, Tensor)}
 
     def describe(self, value: Any) -> Any:
         """An argument with a node or a weight in place of each tensor."""
@@ -271,7 +274,7 @@ class Recorder(PausableMode):
     def _mark_other_views(self, written: Tensor, write: Node) -> None:
         """An in-place operation also changes every tensor that shares the memory."""
         address = storage_address(written)
-        candidates = [view() for view in self._views.pop(address, [])] + [written._base]
+        candidates = [view() for view in self._views.pop(address, [])] + [private.base_of(written)]
         for view in {id(view): view for view in candidates if view is not None}.values():
             if view is not written and storage_address(view) == address:
                 self._bind_written(view, (*filter(None, [self.node_of(view)]), write))

@@ -49,7 +49,7 @@ def can_rerun(value: Any, known: Node | None = None) -> bool:
         return False
     while pending:
         item = pending.pop()
-        if isinstance(item, Weight):  # any other may hold data of the recorded batch
+        if isinstance(item, Weight):  # unless held or a pattern, it may hold the old batch's data
             if item.tensor is None or not (item.is_held or item.is_pattern):
                 return False
         elif item not in seen and item is not known and item.source is None:
@@ -88,7 +88,7 @@ class Rerun:
             if node.tensor is None:
                 raise Failure("a constant of the step was too large to keep")
             if node.is_pattern:  # the step may write into it
-                return _made_anew(node.tensor, self._sizes)
+                return _copy_as_pattern(node.tensor, self._sizes)
             return node.tensor
         if node not in self._known:
             self._known[node] = self._compute(node)
@@ -108,8 +108,8 @@ class Rerun:
         return rerun(node, self)
 
 
-def _made_anew(pattern: Tensor, sizes: dict[int, int]) -> Tensor:
-    """A copy that a recorder sees made from nothing, as the step's own was."""
+def _copy_as_pattern(pattern: Tensor, sizes: dict[int, int]) -> Tensor:
+    """Copy a pattern so that a recorder takes the copy for a pattern too."""
     with unrecorded():
         values = _fitted(pattern, sizes)
     made = torch.zeros(values.shape, dtype=values.dtype, device=values.device)
@@ -118,7 +118,7 @@ def _made_anew(pattern: Tensor, sizes: dict[int, int]) -> Tensor:
 
 
 def _fitted(pattern: Tensor, sizes: dict[int, int]) -> Tensor:
-    """`ones(n)`, `arange(n)` and the like, for a batch in which n is `sizes[n]`.
+    """Resize `ones(n)`, `arange(n)` and the like for a batch in which n has become `sizes[n]`.
 
     >>> _fitted(torch.arange(4), {4: 2}), _fitted(torch.ones(2, 1), {2: 3}).shape
     (tensor([0, 1]), torch.Size([3, 1]))
@@ -149,7 +149,7 @@ def _resized(before: tuple[int, ...], after: tuple[int, ...], actual: tuple[int,
         if after[j] == 1 != before[i]:
             j += 1
             continue
-        # The next axes on each side that hold the same values.
+        # Find the shortest run of axes on each side that holds the same number of values.
         last_i, last_j = i + 1, j + 1
         while math.prod(before[i:last_i]) != math.prod(after[j:last_j]):
             if math.prod(before[i:last_i]) < math.prod(after[j:last_j]):

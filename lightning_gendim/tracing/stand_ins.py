@@ -2,37 +2,35 @@
 
 A registered hook would be copied, pickled and scripted with the module, and would switch off an
 encoder layer's fused kernel. A stand-in takes the slot that `Module.compile` uses, and the module
-leaves it out of its own state.
+leaves it out of its own state. In a torch without that slot, it takes the place of `forward`.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.jit._recursive import ignored_attributes
 from torch.nn.utils.parametrize import is_parametrized
 
-CALL, FORWARD, _STATE = "_compiled_call_impl", "forward", "__getstate__"
-_ABSENT: Any = object()
+from lightning_gendim._support import private
 
-# TorchScript would try to compile the slot's annotation.
-ignored_attributes.append(CALL)
+CALL, FORWARD, _STATE = private.CALL_SLOT, "forward", "__getstate__"
+_ABSENT: Any = object()
 
 Watcher = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 class StandIn:
-    """Is the module's attribute `slot` until `remove`, and passes each call to `watcher`."""
+    """Replaces the module's attribute `slot` until `remove`, and passes each call to `watcher`."""
 
     def __init__(self, module: nn.Module, slot: str, watcher: Watcher) -> None:
         self._module, self._slot = module, slot
         self._watcher: Watcher | None = watcher
         self._replaced = vars(module).get(slot, _ABSENT)
-        self.__wrapped__ = getattr(module, slot) or module._call_impl
+        self.__wrapped__ = private.callable_in(module, slot)
         vars(module)[slot] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._watcher is None:  # someone has held on to it
+        if self._watcher is None:  # it was removed, but someone kept a reference to it
             return self.__wrapped__(*args, **kwargs)
         return self._watcher(self.__wrapped__, args, kwargs)
 
@@ -41,13 +39,13 @@ class StandIn:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """TorchScript reads a method's source and its globals, and asks what it is first."""
+        """Pass for the wrapped method, so that TorchScript can still read its source."""
         kind: type = self.__wrapped__.__class__
         return kind
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a module that copies its attributes itself, without asking for its state."""
-        if self._slot == CALL:
+        """Stay out of the copy if a module copies its attributes without using `__getstate__`."""
+        if self._slot not in (FORWARD, _STATE):
             return type(None), ()
         return getattr, (self._module, self._slot)
 
@@ -78,9 +76,10 @@ def _state_without_stand_ins(getstate: Callable[..., Any], *_: Any) -> Any:
 
 
 def stand_ins(module: nn.Module, slot: str, watcher: Watcher) -> list[StandIn]:
+    """Install a stand-in in `slot`, and if needed a second that hides it from copies."""
     found = [StandIn(module, slot, watcher)]
     # The usual `__getstate__` drops CALL itself. That of a parametrized module only raises.
     has_own_state = type(module).__getstate__ is not nn.Module.__getstate__
-    if slot != CALL or (has_own_state and not is_parametrized(module)):
+    if slot == FORWARD or (has_own_state and not is_parametrized(module)):
         found.append(StandIn(module, _STATE, _state_without_stand_ins))
     return found

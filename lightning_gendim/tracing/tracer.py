@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_gendim._support import private
 from lightning_gendim._support.structures import KeyPath, candidate_tensors, leaves
 from lightning_gendim.tracing.graph import ATTENTION, Node
 from lightning_gendim.tracing.hooks import Call, Observer
@@ -18,11 +19,11 @@ UNRECORDED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAtt
 
 
 def is_sharded(model: nn.Module) -> bool:
+    """Whether the model's full weights exist only while they are in use."""
     for parameter in model.parameters():
         if type(parameter).__name__ == "DTensor" or hasattr(parameter, "ds_id"):  # or ZeRO-3
             return True
-        # FSDP may wrap the model from outside. Its gathered weights are views of a flat one.
-        if any(hasattr(tensor, "_fsdp_flattened") for tensor in (parameter, parameter._base)):
+        if private.is_flattened_by_fsdp(parameter):  # FSDP may wrap the model from outside
             return True
     return any(
         "FSDP" in type(module).__name__ or type(module).__name__ == "FullyShardedDataParallel"
@@ -73,10 +74,10 @@ class Tracer(Observer):
         recorder = self.recorder
         if self._is_inside_an_opaque_call(call):
             return
-        recorder.wake()
+        recorder.resume()
         tensors = [tensor for _, tensor in leaves((args, kwargs))]
-        # The step made the model's input itself, from raw text for example.
         is_opaque = call.name in self._opaque
+        # With no features yet, the step made the model's input itself, from raw text for example.
         if not recorder.has_features and any(True for _ in call.module.parameters(is_opaque)):
             for tensor in tensors:
                 if recorder.node_of(tensor) is None and not isinstance(tensor, nn.Parameter):

@@ -1,0 +1,193 @@
+"""Every use of another library's private names, each with a fallback for when the name is gone.
+
+A new torch or Lightning may rename any of them. That may cost speed or a note in the report, but
+never the report. This file does not import Lightning: its objects are passed in.
+"""
+
+import importlib.util
+import sys
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Sampler
+
+
+def _find(name: str) -> Any:
+    """The object with this dotted name under `torch`, or None."""
+    found: Any = torch
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+# torch's stack of function modes. `tracing/modes.py` has the fallbacks.
+
+push_mode = _find("overrides._push_mode")
+pop_mode = _find("overrides._pop_mode")
+count_modes = _find("_C._len_torch_function_stack")
+CAN_REORDER_MODES = None not in (push_mode, pop_mode, count_modes)
+disable_modes = _find("_C.DisableTorchFunction")
+
+
+# Modules
+
+
+def _find_call_slot() -> str:
+    """The attribute that `Module.compile` sets to take over a module's calls, or else "forward"."""
+    slot, module = "_compiled_call_impl", nn.Identity()
+    vars(module)[slot] = lambda _: slot
+    ignored_by_torchscript = _find("jit._recursive.ignored_attributes")
+    is_usable = module(None) == slot and hasattr(module, "_call_impl")
+    if not is_usable or not isinstance(ignored_by_torchscript, list):
+        return "forward"
+    ignored_by_torchscript.append(slot)  # or TorchScript would try to compile its annotation
+    return slot
+
+
+CALL_SLOT = _find_call_slot()
+
+
+def callable_in(module: nn.Module, slot: str) -> Any:
+    """What runs through the attribute `slot`. An empty `CALL_SLOT` means torch's ordinary call."""
+    return getattr(module, slot) or module._call_impl
+
+
+def missing_names() -> list[str]:
+    """The missing names whose fallbacks can change a number, so that a report should list them.
+
+    Without the stack of modes, watched attention modules lose their fused kernels, which round
+    differently. Without the call slot, a layer is measured before the user's forward hooks run.
+    """
+    is_present = {
+        "torch.overrides._push_mode": push_mode is not None,
+        "torch.overrides._pop_mode": pop_mode is not None,
+        "torch._C._len_torch_function_stack": count_modes is not None,
+        "torch.nn.Module._compiled_call_impl": CALL_SLOT != "forward",
+    }
+    return [name for name, present in is_present.items() if not present]
+
+
+LOSS_MODULES = _find("nn.modules.loss._Loss") or tuple(
+    kind for name, kind in vars(nn).items() if name.endswith("Loss")
+)
+WRAPPER_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+"""What torch.compile, FSDP and activation checkpointing insert into the names of modules."""
+
+
+def wrapper_names(modules: Iterable[nn.Module]) -> frozenset[str]:
+    """`WRAPPER_NAMES`, and any other private name under which torch holds a wrapped module."""
+    found = set(WRAPPER_NAMES)
+    for module in modules:
+        package = type(module).__module__.split(".")
+        if package[0] == "torch" and "nn" not in package:
+            names = [name for name, _ in module.named_children()]
+            if len(names) == 1 and names[0].startswith("_"):
+                found.add(names[0])
+    return frozenset(found)
+
+
+# Tensors and operations. Under another name an operation has no rule, like any unknown one.
+
+PACK_SEQUENCE, THRESHOLD = "_pack_padded_sequence", "_threshold"
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of, or None, which is all that inference mode gives."""
+    return getattr(tensor, "_base", None)
+
+
+def is_flattened_by_fsdp(parameter: Tensor) -> bool:
+    """Whether it is FSDP's flat parameter, or a view of it."""
+    mark = "_fsdp_flattened"
+    if "torch.distributed.fsdp" not in sys.modules:
+        return False
+    if _find("distributed.fsdp._common_utils.FSDP_FLATTENED") == mark and hasattr(Tensor, "_base"):
+        return hasattr(parameter, mark) or hasattr(base_of(parameter), mark)
+    if isinstance(parameter, _find("distributed.fsdp.FlatParameter") or ()):
+        return True
+    if type(parameter) not in (Tensor, nn.Parameter) or parameter.layout != torch.strided:
+        return False
+    # In a distributed run, take any weight that shares its memory with others for FSDP's.
+    shares_memory = parameter.untyped_storage().nbytes() != parameter.nbytes
+    return shares_memory and torch.distributed.is_initialized()
+
+
+# The compiler
+
+_COMPILER = "torch._dynamo"
+_COMPILER_IS_KNOWN = importlib.util.find_spec(_COMPILER) is not None
+
+
+def compiler_may_be_loaded() -> bool:
+    """False only if nothing can have been compiled, which saves a second for importing it."""
+    return _COMPILER in sys.modules or not _COMPILER_IS_KNOWN
+
+
+def is_compiled_function(function: Any) -> bool:
+    """Whether the compiler marked it, or else whether it is a wrapper from the compiler's code."""
+    attributes = getattr(function, "__dict__", ())
+    if "_torchdynamo_orig_callable" in attributes:
+        return True
+    code = getattr(function, "__code__", None) if "__wrapped__" in attributes else None
+    return "dynamo" in getattr(code, "co_filename", "")
+
+
+# Distributed runs
+
+
+def default_store() -> Any | None:
+    """The key-value store of the default process group, or None if there is none to be had."""
+    get_store = _find("distributed.distributed_c10d._get_default_store")
+    if get_store is None or not torch.distributed.is_initialized():
+        return None
+    return get_store()
+
+
+# Lightning
+
+
+def running_hook(module: Any) -> str:
+    """The name of the hook that the Trainer is running on this LightningModule, or ""."""
+    return getattr(module, "_current_fx_name", None) or ""
+
+
+def batches_that_stepped(trainer: Any) -> int:
+    """The step at which Lightning logs. The fallback, `global_step`, counts each optimizer."""
+    loop = getattr(getattr(trainer, "fit_loop", None), "epoch_loop", None)
+    return int(getattr(loop, "_batches_that_stepped", trainer.global_step))
+
+
+def strategy_timeout(strategy: Any) -> timedelta | None:
+    """How long the user's process group waits for a rank, if the strategy says."""
+    timeout = getattr(strategy, "_timeout", None)
+    return timeout if isinstance(timeout, timedelta) else None
+
+
+def logs_hyperparameters(owner: Any) -> bool:
+    """Whether the user lets loggers see this module's hyperparameters. If unknown, they do not."""
+    return bool(getattr(owner, "_log_hyperparams", False))
+
+
+def logger_prefix(logger: Any) -> str:
+    """What the logger's `prefix` option puts before every key, with its separator, or ""."""
+    prefix = getattr(logger, "_prefix", "")
+    return f"{prefix}{getattr(logger, 'LOGGER_JOIN_CHAR', '-')}" if prefix else ""
+
+
+def tracking_uri(logger: Any) -> str:
+    """Where an MLflow logger stores its runs, or ""."""
+    return str(getattr(logger, "_tracking_uri", None) or "")
+
+
+def wrapped_sampler(sampler: Any) -> Any:
+    """The user's sampler inside Lightning's distributed wrapper, or else `sampler` itself."""
+    holder = getattr(sampler, "dataset", None)
+    if not type(sampler).__name__.endswith("DistributedSamplerWrapper"):
+        return sampler
+    samplers = (
+        item for item in getattr(holder, "__dict__", {}).values() if isinstance(item, Sampler)
+    )
+    return getattr(holder, "_sampler", next(samplers, sampler))
