@@ -80,6 +80,6 @@ def stand_ins(module: nn.Module, slot: str, watcher: Watcher) -> list[StandIn]:
     found = [StandIn(module, slot, watcher)]
     # The usual `__getstate__` drops CALL itself. That of a parametrized module only raises.
     has_own_state = type(module).__getstate__ is not nn.Module.__getstate__
-    if slot == FORWARD or (has_own_state and not is_parametrized(module)):
+    if (slot == FORWARD or has_own_state) and not is_parametrized(module):
         found.append(StandIn(module, _STATE, _state_without_stand_ins))
     return found

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_gendim import GeneralizationMonitor
+from lightning_gendim.tracing import hooks
 from lightning_gendim.tracing.naming import modules_by_name, parts_of_the_network
 from lightning_gendim.tracing.stand_ins import StandIn
 from tests.helpers import (
@@ -147,7 +148,9 @@ def test_a_module_of_the_users_own_can_be_scripted_in_the_step():
     assert monitor.report.error == analyzed(net).error
 
 
-def test_a_copy_of_a_parametrized_layer_can_be_saved_later():
+@pytest.mark.parametrize("slot", [hooks.CALL, hooks.FORWARD])
+def test_a_copy_of_a_parametrized_layer_can_be_saved_later(slot, monkeypatch):
+    monkeypatch.setattr(hooks, "CALL", slot)
     net, copies = mlp(), []
     nn.utils.parametrize.register_parametrization(net[0], "weight", nn.Identity())
     other = LambdaCallback(on_validation_batch_end=lambda *_: copies.append(copy.deepcopy(net)))
