@@ -44,14 +44,6 @@ from tests.helpers import (
 from tests.networks import Encoder, sentences
 
 PACKAGE = ROOT / "lightning_gendim"
-NOT_YET_SCANNED = (
-    "trainer/",
-    "validation/",
-    "capture/",
-    "probing/",
-    "callback.py",
-    "tracing/paths.py",
-)
 # Documented despite the underscore: the methods of a named tuple, and an argument of `softmax`.
 DOCUMENTED = {"_asdict", "_fields", "_make", "_replace", "_stacklevel"}
 
@@ -100,7 +92,7 @@ def test_only_one_file_uses_other_libraries_private_names():
     found = {}
     for path in PACKAGE.rglob("*.py"):
         name = path.relative_to(PACKAGE).as_posix()
-        if name != "_support/private.py" and not name.startswith(NOT_YET_SCANNED):
+        if name != "_support/private.py":
             found[name] = foreign_private_names(path.read_text(encoding="utf-8"))
     assert "tracing/recorder.py" in found
     assert {name: used for name, used in found.items() if used} == {}

@@ -1,4 +1,4 @@
-"""Undoes what the monitor's extra passes do to a model, and to a data set's random generators."""
+"""Undoes what the monitor's extra passes do to a model, and to a data set's generators and counters."""
 
 import functools
 import itertools
@@ -69,7 +69,7 @@ def _slots_of(value: Any) -> dict[str, Any]:
 
 @contextmanager
 def restored(objects: list[Any]) -> Iterator[None]:
-    """Give each random generator among `objects` its state back afterwards."""
+    """Afterwards, give each random generator its state back, and each object its counters."""
     with ExitStack() as undo:
         for value in objects:
             if isinstance(value, np.random.Generator):
@@ -79,6 +79,10 @@ def restored(objects: list[Any]) -> Iterator[None]:
                 undo.callback(value.set_state, state)
             elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
                 undo.callback(value.setstate, value.getstate())
+            elif not isinstance(value, _NOT_SEARCHED):
+                attributes = getattr(value, "__dict__", {})
+                if counters := {k: v for k, v in attributes.items() if type(v) is int}:
+                    undo.callback(attributes.update, counters)
         yield
 
 

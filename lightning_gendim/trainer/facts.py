@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
+from lightning_gendim._support import private
 from lightning_gendim.outcomes.numbering import Numbering
 from lightning_gendim.storage.hyperparameters import flattened
 from lightning_gendim.validation.host import Host, LoaderFacts
@@ -25,8 +26,7 @@ def host_of(trainer: "Trainer", module: "LightningModule") -> Host:
         return trainer.strategy.batch_to_device(hook(batch, 0))
 
     def in_step() -> bool:
-        running = getattr(module, "_current_fx_name", None) or ""  # no public name holds this
-        return not running.endswith(("_batch_start", "_batch_end"))
+        return not private.running_hook(module).endswith(("_batch_start", "_batch_end"))
 
     loader = trainer.train_dataloader
     if not isinstance(loader, DataLoader):
@@ -85,7 +85,7 @@ def logged_step(trainer: "Trainer") -> int:
     """
     if "step" in trainer.callback_metrics:
         return int(trainer.callback_metrics["step"])
-    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
+    return private.batches_that_stepped(trainer)
 
 
 def is_last_validation(trainer: "Trainer") -> bool:
@@ -114,7 +114,7 @@ def will_average_weights(trainer: "Trainer") -> bool:
 def hyperparameters(trainer: "Trainer") -> dict[str, str]:
     found: dict[str, str] = {}
     for owner in (getattr(trainer, "datamodule", None), trainer.lightning_module):
-        if getattr(owner, "_log_hyperparams", False):  # the user may have kept them from loggers
+        if private.logs_hyperparameters(owner):  # the user may have kept them from loggers
             found |= flattened(getattr(owner, "hparams_initial", None))
     return found
 

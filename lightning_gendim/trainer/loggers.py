@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_gendim._support import private
 from lightning_gendim.display.frames import as_csv
 from lightning_gendim.display.summary import summary
 from lightning_gendim.display.tables import as_text
@@ -25,18 +26,10 @@ _MLFLOW_REFUSED = re.compile(r"[^a-zA-Z0-9_. -]")  # Lightning strips these, but
 _MLFLOW_DATABASES = ("sqlite", "postgresql", "mysql", "mssql", "databricks")
 
 
-def _added_prefix(logger: Any) -> str:
-    """What the logger's `prefix` option puts before every scalar's key."""
-    prefix = getattr(logger, "_prefix", "")  # no public name holds this
-    if not prefix:
-        return ""
-    return f"{prefix}{logger.LOGGER_JOIN_CHAR}"
-
-
 def tensorboard_writers(trainer: "Trainer") -> list[tuple[Any, str]]:
     """Each writer, and what its logger puts before the keys."""
     return [
-        (logger.experiment, _added_prefix(logger))  # type: ignore[attr-defined]
+        (logger.experiment, private.logger_prefix(logger))  # type: ignore[attr-defined]
         for logger in trainer.loggers
         if facts.is_a(logger, "TensorBoardLogger")
     ]
@@ -46,8 +39,8 @@ def _key_for(logger: Any, key: str) -> str:
     if not facts.is_a(logger, "MLFlowLogger"):
         return key
     # A server does not say how it stores keys, so it may have a file store too.
-    in_database = str(getattr(logger, "_tracking_uri", "")).startswith(_MLFLOW_DATABASES)
-    return mlflow_key(key, _MLFLOW_LONGEST - len(_added_prefix(logger)), in_database)
+    in_database = private.tracking_uri(logger).startswith(_MLFLOW_DATABASES)
+    return mlflow_key(key, _MLFLOW_LONGEST - len(private.logger_prefix(logger)), in_database)
 
 
 def mlflow_key(key: str, longest: int, in_database: bool) -> str:

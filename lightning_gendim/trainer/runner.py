@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from lightning_gendim._support import private
 from lightning_gendim._support.faults import Warner
 from lightning_gendim.display.scalars import scalars
 from lightning_gendim.options import Options
@@ -37,7 +38,7 @@ class TrainerRunner(Runner):
         self._withheld: dict[str, float] = {}
         self._ranks = Ranks()
         if trainer.world_size > 1 and dist.is_available() and dist.is_initialized():
-            self._ranks = connected_ranks(getattr(trainer.strategy, "_timeout", None))
+            self._ranks = connected_ranks(private.strategy_timeout(trainer.strategy))
         self._roll_call = RollCall(self._ranks)
 
     def host(self) -> Host:

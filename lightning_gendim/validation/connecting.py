@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
+from lightning_gendim._support import private
 from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim.validation.ranks import Connection, Ranks
 
@@ -32,7 +33,10 @@ def connected_ranks(timeout: timedelta | None) -> Ranks:
 
 
 def _store() -> Any:
-    return dist.distributed_c10d._get_default_store()
+    store = private.default_store()
+    if store is None:
+        raise Failure("this torch does not give access to its key-value store")
+    return store
 
 
 def _connect(timeout: timedelta) -> Ranks:

@@ -6,6 +6,7 @@ calls whatever has failed on them, so that none can hang.
 
 from dataclasses import dataclass, replace
 
+from lightning_gendim._support import private
 from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim.bound.certificates import delta_at
 from lightning_gendim.bound.theorem import LossConstants
@@ -120,6 +121,9 @@ def _write(whole: PassResult, parts: list[Measured], occasion: Occasion) -> Shar
     if report.suspects and not outcomes.knows_indices:
         text = "a suspect's index is its place in the pass: the loader's order is not known"
         attempts.note(Code.CHOICE, text)
+    if missing := private.missing_names():
+        text = f"this torch lacks {', '.join(missing)}, so the layers may be measured less exactly"
+        attempts.note(Code.APPROXIMATE, f"{text}; upgrade lightning_gendim")
     notes = [note for note in whole.notes if not (outcomes.other_task and note.code is Code.LOSS)]
     if inputs is None:
         notes = [Note(Code.SAMPLES, _NO_LAYERS), *(note for note in notes if note.warns)]

@@ -22,6 +22,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lightning_gendim._support import private
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.snapshot import reachable, restored
 from lightning_gendim._support.structures import leaves
@@ -36,9 +37,7 @@ def dataset_indices(loader: Any) -> Sequence[int] | None:
         return None
     if type(loader.batch_sampler) is not BatchSampler or not isinstance(loader.dataset, Sized):
         return None
-    sampler: Any = loader.batch_sampler.sampler
-    # Lightning wraps a custom sampler in a distributed one.
-    sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+    sampler = private.wrapped_sampler(loader.batch_sampler.sampler)
     if isinstance(sampler, SubsetRandomSampler):
         return sorted(map(int, sampler.indices))
     if isinstance(sampler, WeightedRandomSampler):

@@ -38,6 +38,14 @@ class LazyFile:
         return self.file.read(1)[0] / 100
 
 
+class Curriculum:
+    reads = 0
+
+    def __call__(self, index):
+        self.reads += 1
+        return self.reads / 1000
+
+
 class PreparedInPlace(Dataset):
     def __init__(self, samples):
         self.samples, self.prepared = samples, set()
@@ -78,6 +86,7 @@ def with_a_deep_closure():
     [
         with_a_global,
         with_a_deep_closure,
+        lambda: DataLoader(Transformed(Curriculum()), 32),
         lambda: DataLoader(Transformed(LazyFile()), 32, num_workers=1),
     ],
 )
