@@ -13,7 +13,7 @@ from lightning_gendim._support.precision import at_least_float32, rounding_of
 from lightning_gendim.geometry.cloud import make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances
-from lightning_gendim.geometry.transport import Transport, TransportQueue
+from lightning_gendim.geometry.transport import Transport, solve
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.lipschitz.suffix import SuffixProducts
 from lightning_gendim.options import (
@@ -119,7 +119,7 @@ def wasserstein(x: Any, y: Any, method: TransportMethod = "auto") -> Transport:
         raise ValueError(
             f"expected rows of equal size, received {first.shape[1]} and {second.shape[1]}"
         )
-    return TransportQueue(method).add(cross_distances(first, second.to(first.device))).result()
+    return solve([cross_distances(first, second.to(first.device))], method)[0]
 
 
 def suffix_lipschitz(

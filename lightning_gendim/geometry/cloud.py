@@ -40,6 +40,10 @@ class Cloud:
         return self.collapsed or len(self.distinct) <= min(_HANDFUL, len(self.points) // 4)
 
     @property
+    def diameter(self) -> float:
+        return 0.0 if self.collapsed else float(self.distances.amax())
+
+    @property
     def repeats(self) -> int:
         return len(self.points) - len(self.distinct)
 

@@ -1,20 +1,27 @@
-"""Wasserstein-1 distances, solved together so that threads or a GPU have enough to do."""
+"""Solves transport problems: from cost matrices to brackets around their Wasserstein-1 distances.
 
-from collections.abc import Callable
+Problems are solved several at a time, so that the exact solver's threads, or a GPU that runs
+Sinkhorn, have enough to do.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, attempt, or_raise
 from lightning_gendim.geometry.distances import FLOAT32_ERROR
 from lightning_gendim.geometry.exact import exact_solutions
 from lightning_gendim.geometry.sinkhorn import TOLERANCE, sinkhorn_brackets
 
-_EXACT_BYTES, _BATCH_BYTES = 2**26, 2**24
+_MOST_WAITING_BYTES = {"exact": 2**26, "sinkhorn": 2**24}
 _MOST_IN_A_BATCH = 16
+
+PlanCost = Callable[[Tensor], float]
+"""Given the column that a plan pairs with each row, the plan's mean distance in float64."""
 
 
 @dataclass(frozen=True)
@@ -50,26 +57,34 @@ def choose_solver(method: str, device: torch.device) -> str:
     return "sinkhorn"
 
 
-@dataclass(frozen=True)
-class Ticket:
-    """A queued problem. Asking for its result solves all that are waiting."""
+def solve(costs: Iterable[Tensor], method: str, *, small: bool = False) -> list[Transport]:
+    """The W1 distance for each cost matrix, with uniform weights.
+
+    `costs` may be a generator: only a bounded part of it is held at a time. Say `small` for many
+    small matrices, which "auto" then solves on the CPU, since they cannot keep a GPU busy.
+
+    >>> [w1.value for w1 in solve([torch.eye(2), torch.ones(2, 2)], "exact")]
+    [0.0, 1.0]
+    """
+    if small:
+        method = choose_solver(method, torch.device("cpu"))
+    queue = TransportQueue(method)
+    problems = [queue.add(cost) for cost in costs]
+    return [problem.result() for problem in problems]
+
+
+@dataclass
+class Problem:
+    """A cost matrix in a queue, and its outcome once the queue has solved it."""
 
     queue: "TransportQueue"
-    number: int
+    plan_cost: PlanCost | None
+    outcome: Transport | Failure | None = None
 
     def result(self) -> Transport:
-        return self.queue.result_of(self.number)
-
-
-PlanCost = Callable[[Tensor], float]
-"""The mean distance from each row's point to that of its column, in float64."""
-
-
-@dataclass(frozen=True)
-class _Problem:
-    number: int
-    cost: Tensor
-    plan_cost: PlanCost | None
+        self.queue.solve_waiting()
+        assert self.outcome is not None
+        return or_raise(self.outcome)
 
     def bracket(self, lower: float, upper: float, method: str) -> Transport:
         if self.plan_cost is None:
@@ -77,114 +92,58 @@ class _Problem:
         return Transport(lower / (1 + FLOAT32_ERROR), upper / (1 - FLOAT32_ERROR), method)
 
 
-class _Batch:
-    """Problems of one shape for Sinkhorn, written straight into one tensor."""
-
-    def __init__(self, like: Tensor) -> None:
-        room = 1  # on a CPU, one problem fits the cache and a batch does not
-        if not like.is_cpu:
-            room = min(max(1, _BATCH_BYTES // like.nbytes), _MOST_IN_A_BATCH)
-        self.costs = like.new_empty(room, *like.shape)
-        self.problems: list[_Problem] = []
-
-    @property
-    def is_full(self) -> bool:
-        return len(self.problems) == len(self.costs)
-
-    def add(self, problem: _Problem) -> None:
-        self.problems.append(
-            replace(problem, cost=self.costs[len(self.problems)].copy_(problem.cost))
-        )
+_Batch = list[tuple[Problem, Tensor]]
 
 
 class TransportQueue:
-    """Cost matrices that wait to be solved: on the host for the exact solver, or in batches."""
+    """Collects cost matrices, up to a limit on their memory, and solves them together."""
 
     def __init__(self, method: str) -> None:
         self._method = method
-        self._exact: list[_Problem] = []
-        self._exact_bytes = 0
-        self._batches: dict[object, _Batch] = {}
-        self._outcomes: list[Transport | Failure | None] = []
+        self._waiting: dict[tuple[object, ...], _Batch] = defaultdict(list)
+        self._bytes = 0
+        self._is_full = False
 
-    def add(
-        self, cost: Tensor, *, small: bool = False, plan_cost: PlanCost | None = None
-    ) -> Ticket:
-        """Queue a copy of a cost matrix. `small` ones, of which there are many, suit no GPU.
+    def add(self, cost: Tensor, plan_cost: PlanCost | None = None) -> Problem:
+        """Queue a copy of `cost`. With `plan_cost`, the bracket allows for float32 rounding."""
+        self.make_room()
+        problem = Problem(self, None if cost.dtype == torch.float64 else plan_cost)
+        solver, copy = self._copy(cost)
+        # The exact solver takes any mix of problems, and a Sinkhorn batch only one shape.
+        key = (solver,) if solver == "exact" else (solver, cost.shape, cost.dtype)
+        self._waiting[key].append((problem, copy))
+        self._bytes += cost.nbytes
+        self._is_full = self._bytes + cost.nbytes > _MOST_WAITING_BYTES[solver] or (
+            solver == "sinkhorn" and len(self._waiting[key]) == _MOST_IN_A_BATCH
+        )
+        return problem
 
-        With `plan_cost`, the bracket of a float32 matrix takes its rounding in.
-        """
-        if cost.dtype == torch.float64:
-            plan_cost = None
-        problem = _Problem(len(self._outcomes), cost, plan_cost)
-        self._outcomes.append(None)
-        device = cost.device
-        if small:
-            device = torch.device("cpu")
-        try:
-            if choose_solver(self._method, device) == "exact":
-                self._add_exact(problem)
-            else:
-                self._add_to_a_batch(problem)
-        except torch.OutOfMemoryError:
-            self._add_exact(problem)
-        return Ticket(self, problem.number)
-
-    def _add_exact(self, problem: _Problem) -> None:
-        cost = problem.cost.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        self._exact.append(replace(problem, cost=cost))
-        self._exact_bytes += cost.nbytes
-        if self._exact_bytes >= _EXACT_BYTES:
-            self.solve_waiting()
-
-    def _add_to_a_batch(self, problem: _Problem) -> None:
-        key = problem.cost.shape, problem.cost.dtype
-        if key not in self._batches or self._batches[key].is_full:
-            self.make_room()
-            self._batches[key] = _Batch(problem.cost)
-        self._batches[key].add(problem)
+    def _copy(self, cost: Tensor) -> tuple[str, Tensor]:
+        """The solver for `cost`, and a copy where that solver needs it."""
+        if choose_solver(self._method, cost.device) == "sinkhorn":
+            with suppress(torch.OutOfMemoryError):
+                return "sinkhorn", cost.clone(memory_format=torch.contiguous_format)
+        return "exact", cost.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
     def make_room(self) -> None:
-        """Solve the batches if they are large. It takes least memory between two rows."""
-        batches = self._batches.values()
-        if any(b.is_full for b in batches) or sum(b.costs.nbytes for b in batches) > _BATCH_BYTES:
-            self._solve_batches()
-
-    def result_of(self, number: int) -> Transport:
-        if self._outcomes[number] is None:
+        """Solve what waits, if one more problem like the last would not fit."""
+        if self._is_full:
             self.solve_waiting()
-        outcome = self._outcomes[number]
-        if isinstance(outcome, Failure):
-            raise Failure(outcome.reason)
-        assert outcome is not None
-        return outcome
 
     def solve_waiting(self) -> None:
-        self._solve_batches()
-        problems, self._exact, self._exact_bytes = self._exact, [], 0
-        self._settle(problems, lambda: _solve_exactly(problems))
-
-    def _solve_batches(self) -> None:
-        while self._batches:
-            _, batch = self._batches.popitem()
-            costs = batch.costs[: len(batch.problems)]
-            self._settle(batch.problems, partial(_solve_on_the_device, batch.problems, costs))
-
-    def _settle(self, problems: list[_Problem], solve: Callable[[], list[Transport]]) -> None:
-        outcomes: list[Transport | Failure]
-        try:
-            outcomes = list(solve())
-        except Exception as error:
-            outcomes = [Failure(explain(error))] * len(problems)
-        for problem, outcome in zip(problems, outcomes, strict=True):
-            self._outcomes[problem.number] = outcome
+        self._bytes, self._is_full = 0, False
+        while self._waiting:
+            (solver, *_), batch = self._waiting.popitem()
+            solved = attempt(_solve_exactly if solver == "exact" else _solve_by_sinkhorn, batch)
+            for index, (problem, _) in enumerate(batch):
+                problem.outcome = solved if isinstance(solved, Failure) else solved[index]
 
 
-def _solve_exactly(problems: list[_Problem]) -> list[Transport]:
+def _solve_exactly(batch: _Batch) -> list[Transport]:
     found = []
-    solutions = exact_solutions([problem.cost for problem in problems])
-    for problem, (cost, columns) in zip(problems, solutions, strict=True):
-        bracket = problem.bracket(cost, cost, "exact")
+    solutions = exact_solutions([cost for _, cost in batch])
+    for (problem, _), (value, columns) in zip(batch, solutions, strict=True):
+        bracket = problem.bracket(value, value, "exact")
         if problem.plan_cost is not None and columns is not None:
             with suppress(torch.OutOfMemoryError):  # the wider bracket holds too
                 bracket = replace(bracket, upper=problem.plan_cost(torch.from_numpy(columns)))
@@ -192,16 +151,26 @@ def _solve_exactly(problems: list[_Problem]) -> list[Transport]:
     return found
 
 
-def _solve_on_the_device(problems: list[_Problem], costs: Tensor) -> list[Transport]:
-    """Out of memory, one at a time; and if that fails too, on the CPU."""
+def _solve_by_sinkhorn(batch: _Batch) -> list[Transport]:
+    """Try all at once. Out of memory, try one at a time, and then the exact solver on the CPU."""
+    first = batch[0][1]
+    if len(batch) == 1:
+        with suppress(torch.OutOfMemoryError):
+            return _brackets(batch, first[None])
+        return _solve_exactly(batch)
+    if not first.is_cpu:  # a CPU is faster one at a time: one problem fits its cache
+        with suppress(torch.OutOfMemoryError):
+            return _brackets(batch, torch.stack([cost for _, cost in batch]))
+    return [_solve_by_sinkhorn([one])[0] for one in batch]
+
+
+@torch.no_grad()
+def _brackets(batch: _Batch, costs: Tensor) -> list[Transport]:
     tolerance = TOLERANCE
-    if costs.dtype != torch.float64:
+    if costs.dtype != torch.float64:  # leave room for `Problem.bracket` to widen it
         tolerance -= 3 * FLOAT32_ERROR
-    with suppress(torch.OutOfMemoryError), torch.no_grad():
-        brackets = torch.stack(sinkhorn_brackets(costs, tolerance=tolerance), dim=1).tolist()
-        return [
-            p.bracket(low, up, "sinkhorn") for p, (low, up) in zip(problems, brackets, strict=True)
-        ]
-    if len(problems) == 1:
-        return _solve_exactly(problems)
-    return [_solve_on_the_device([problem], problem.cost[None])[0] for problem in problems]
+    ends = torch.stack(sinkhorn_brackets(costs, tolerance=tolerance), dim=1).tolist()
+    return [
+        problem.bracket(lower, upper, "sinkhorn")
+        for (problem, _), (lower, upper) in zip(batch, ends, strict=True)
+    ]

@@ -1,6 +1,7 @@
 """Measurements within each class."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +13,9 @@ from lightning_gendim.capture.samples import LABELLED, LABELS, SAMPLE_LOSSES, Sa
 from lightning_gendim.geometry.cloud import Cloud, make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances
-from lightning_gendim.geometry.transport import Ticket, TransportQueue
-from lightning_gendim.measure.splits import half_size, halves, mean_transport
+from lightning_gendim.geometry.transport import solve
+from lightning_gendim.measure.inputs import Inputs, vectors_of
+from lightning_gendim.measure.splits import block, half_members, half_size, mean_transport
 from lightning_gendim.options import Options
 from lightning_gendim.results.records import ClassResult
 
@@ -60,65 +62,54 @@ def classes_of(samples: Samples) -> Classes:
     )
 
 
-@dataclass(frozen=True)
-class ClassedVectors:
-    """One row of the reference data."""
-
-    vectors: Tensor
-    classes: Classes
-
-
-@dataclass(frozen=True)
-class PendingClass:
-    """A class whose W1 waits for the transport queue."""
-
-    label: int
-    n: int
-    dimension: float | None
-    radius: float
-    loss: float
-    tickets: list[Ticket]
-
-    def result(self) -> ClassResult:
-        wasserstein = loss = None
-        if self.tickets:
-            wasserstein = mean_transport(self.tickets).value
-        if math.isfinite(self.loss):
-            loss = self.loss
-        return ClassResult(self.label, self.n, self.dimension, wasserstein, self.radius, loss)
-
-
 def measure_classes(
-    cloud: Cloud,
-    rounding: float,
-    classes: Classes,
-    reference: ClassedVectors | None,
-    options: Options,
-    queue: TransportQueue,
-) -> list[PendingClass]:
-    """Hardest first, without the classes that have too few samples."""
-    pending = []
+    inputs: Inputs, name: str, cloud: Cloud, classes: Classes
+) -> tuple[ClassResult, ...]:
+    """One layer's results by class, highest loss first. Classes with too few samples are left out.
+
+    A class's W1 is between halves of its samples, or to the same class in the reference data.
+    """
+    options, rounding, reference = inputs.options, inputs.held.layers[name].rounding, None
+    if inputs.reference is not None:
+        reference = vectors_of(inputs.reference, name), classes_of(inputs.reference)
+    results = []
     for label in sorted(classes.members, key=lambda label: -classes.losses[label]):
         members = classes.members[label]
         if len(members) < MIN_SAMPLES:
             continue
         points, distances = cloud.points[members], cloud.distances[members[:, None], members]
-        examples = None
-        if cloud.examples is not None:
-            examples = cloud.examples.cpu()[members]
+        examples = None if cloud.examples is None else cloud.examples.cpu()[members]
         try:
             own = make_cloud(points, options.neighbors, rounding, distances, examples)
             dimension = estimate_dimension(own, options.dimension)
         except Failure:
             dimension = None
-        costs: list[Tensor] = []
-        if reference is None and half_size(len(members), examples, options.splits, options.seed):
-            costs += halves(distances, examples, options.splits, options.seed)
-        elif reference and (theirs := reference.classes.members.get(label)) is not None:
-            m = min(len(members), len(theirs))
-            costs.append(cross_distances(points[:m], reference.vectors[theirs[:m]]))
+        if reference is None:
+            costs = _costs_between_halves(distances, examples, options)
+        else:
+            costs = _costs_to_reference(points, label, *reference)
+        solved = solve(costs, options.solver, small=True)
+        wasserstein = mean_transport(solved).value if solved else None
         radius = math.sqrt(float(distances.square().mean()) / 2)  # RMS distance to the centroid
-        tickets = [queue.add(cost, small=True) for cost in costs]
-        loss = classes.losses[label]
-        pending.append(PendingClass(label, len(members), dimension, radius, loss, tickets))
-    return pending
+        loss = classes.losses[label] if math.isfinite(classes.losses[label]) else None
+        results.append(ClassResult(label, len(members), dimension, wasserstein, radius, loss))
+    return tuple(results)
+
+
+def _costs_between_halves(
+    distances: Tensor, examples: Tensor | None, options: Options
+) -> Iterator[Tensor]:
+    """One matrix for each split, or none if all samples come from one example."""
+    splitting = len(distances), examples, options.splits, options.seed
+    if half_size(*splitting):
+        for first, second in half_members(*splitting):
+            yield block(distances, first, second)
+
+
+def _costs_to_reference(
+    points: Tensor, label: int, vectors: Tensor, classes: Classes
+) -> Iterator[Tensor]:
+    """One matrix, or none if the reference data lacks the class."""
+    if (theirs := classes.members.get(label)) is not None:
+        m = min(len(points), len(theirs))
+        yield cross_distances(points[:m], vectors[theirs[:m]])

@@ -1,37 +1,51 @@
-"""Measures the terms of each row from the kept samples."""
+"""Measures each layer's terms from its kept samples.
 
-import functools
-from collections.abc import Callable, Sequence
+A layer is measured in one go, while its distance matrix is in memory. Only its W1 waits: that is
+one transport problem by default, so the problems of all layers are solved together at the end.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim.capture.samples import LABELLED, LABELS, Samples
 from lightning_gendim.geometry.cloud import Cloud, make_cloud
 from lightning_gendim.geometry.dimension import effective_rank, estimate_dimension
 from lightning_gendim.geometry.distances import self_distances
 from lightning_gendim.geometry.noise import label_noise
-from lightning_gendim.geometry.transport import Transport, TransportQueue
-from lightning_gendim.lipschitz.stretches import StretchCheck
+from lightning_gendim.geometry.transport import Problem, TransportQueue
+from lightning_gendim.lipschitz.stretches import StretchCheck, empirical_constant
 from lightning_gendim.lipschitz.suffix import Spectral, Tail
-from lightning_gendim.measure.classes import ClassedVectors, Classes, classes_of, measure_classes
-from lightning_gendim.measure.constants import REFUTED, WITHDRAWAL, layer_constant
+from lightning_gendim.measure.classes import Classes, classes_of, measure_classes
 from lightning_gendim.measure.gap_score import GapScore, Scorer
 from lightning_gendim.measure.inputs import Inputs, NotFiniteError, check_layer, vectors_of
 from lightning_gendim.measure.probes import ProbeSplit, probe_gap
-from lightning_gendim.measure.training_gap import TrainingComparison
-from lightning_gendim.measure.unlabeled import SetInLayer, queue_sets
-from lightning_gendim.measure.wasserstein import queue_wasserstein
+from lightning_gendim.measure.splits import mean_transport
+from lightning_gendim.measure.training_gap import Comparison
+from lightning_gendim.measure.unlabeled import SetInLayer, measure_sets
+from lightning_gendim.measure.wasserstein import queue_wasserstein, samples_loss_estimate
 from lightning_gendim.results.notes import Attempts, Code, Note, finite
-from lightning_gendim.results.records import OUTPUT, ClassResult, LayerResult
+from lightning_gendim.results.records import OUTPUT, LayerResult
+
+_REFUTED = "pairs of samples are stretched by more than the product of norms, so it was withdrawn"
+# It names no layer, so that a run warns once, however many layers share the faulty tail.
+_WITHDRAWAL = Note(
+    Code.NO_VALUE,
+    "a spectral constant was under the stretch seen between samples, and was withdrawn: the "
+    "output depends on more than the layer, or on operations that the monitor cannot follow",
+    warns=True,
+    subject="withdrawn",
+)
 
 
 @dataclass(frozen=True)
 class MeasuredLayer:
-    """A row without its bound, which needs the whole model's numbers."""
+    """A layer's results, apart from its bound, which needs the whole model's numbers."""
 
     result: LayerResult
     notes: tuple[Note, ...]
@@ -44,282 +58,231 @@ def unmeasured_layer(name: str, reason: str, diverged: bool = False) -> Measured
     return MeasuredLayer(LayerResult(name, diverged=diverged), (note,))
 
 
+@torch.no_grad()
 def measure_layers(inputs: Inputs, names: Sequence[str]) -> dict[str, MeasuredLayer]:
-    """Every row queues its transport problems first, so that they are solved together."""
-    measurer = _RowMeasurer(inputs)
-    with torch.no_grad():
-        finishers = {name: measurer.start(name) for name in names}
-        del measurer  # and its distances, before the transport takes its memory
-        return {name: finish() for name, finish in finishers.items()}
+    """Measure the named layers. A failure costs one value, or at worst one layer."""
+    queue = TransportQueue(inputs.options.solver)
+    measurer = _LayerMeasurer(inputs, queue)
+    layers, problems = {}, {}
+    for name in names:
+        queue.make_room()  # now, while no layer's vectors take memory
+        measured = attempt(measurer.measure, name)
+        if isinstance(measured, Failure):
+            diverged = isinstance(measured, NotFiniteError)
+            layers[name] = unmeasured_layer(name, measured.reason, diverged)
+        else:
+            layers[name], problems[name] = measured
+    del measurer  # free its distances before the solver takes its memory
+    return {name: _with_wasserstein(layer, problems.get(name)) for name, layer in layers.items()}
 
 
-@dataclass(frozen=True)
-class _QueuedTrainingTerms:
-    """The ways to read a row's comparisons with the training subset."""
-
-    shift: Callable[[], float] | None = None
-    shift_by_class: Callable[[], float] | None = None
-    gap_bound: Callable[[], float] | None = None
-
-
-@dataclass(frozen=True)
-class _QueuedRow:
-    """A row's finished values, and the ways to read those that wait for transport."""
-
-    result: LayerResult
-    attempts: Attempts
-    gap_score: GapScore | None
-    transport: Callable[[], Transport | float] | None
-    classes: Callable[[], tuple[ClassResult, ...]] | None
-    training: _QueuedTrainingTerms = field(default_factory=_QueuedTrainingTerms)
-    withdrawn: bool = False
-    unlabeled: dict[str, Callable[[], SetInLayer]] = field(default_factory=dict)
-
-    def finish(self) -> MeasuredLayer:
-        attempts, training = self.attempts, self.training
-        result = replace(
-            self._with_transport(),
-            classes=attempts.value("classes", self.classes),
-            train_shift=attempts.number("train_shift", training.shift),
-            train_shift_by_class=attempts.number("train_shift_by_class", training.shift_by_class),
-            gap_bound=attempts.number("gap_bound", training.gap_bound),
-        )
-        notes = attempts.notes
-        if self.withdrawn:
-            notes += (WITHDRAWAL,)
-        unlabeled = {name: read() for name, read in self.unlabeled.items()}
-        return MeasuredLayer(result, notes, self.gap_score, unlabeled)
-
-    def _with_transport(self) -> LayerResult:
-        transport = self.attempts.value("wasserstein", self.transport)
-        if not isinstance(transport, Transport):
-            return replace(self.result, wasserstein=transport)
-        if not transport.converged:
-            self.attempts.note(
-                Code.APPROXIMATE,
-                f"Sinkhorn did not close its bracket: W1 is between {transport.lower:.3g} "
-                f"and {transport.upper:.3g}",
-            )
-        return replace(self.result, wasserstein=transport.value, wasserstein_lower=transport.lower)
+def _with_wasserstein(layer: MeasuredLayer, problems: list[Problem] | None) -> MeasuredLayer:
+    if not problems:
+        return layer
+    result, attempts = layer.result, Attempts(layer.result.name)
+    w1 = attempts.value("wasserstein", lambda: mean_transport([p.result() for p in problems]))
+    if w1 is not None:
+        result = replace(result, wasserstein=w1.value, wasserstein_lower=w1.lower)
+        if not w1.converged:
+            bracket = f"W1 is between {w1.lower:.3g} and {w1.upper:.3g}"
+            attempts.note(Code.APPROXIMATE, f"Sinkhorn did not close its bracket: {bracket}")
+    return replace(layer, result=result, notes=layer.notes + attempts.notes)
 
 
-class _RowMeasurer:
-    """Holds what the rows of one report share."""
+class _LayerMeasurer:
+    """Measures one layer after another, and holds what they share."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, queue: TransportQueue) -> None:
         self._inputs, self._options, self._held = inputs, inputs.options, inputs.held
-        self._queue = TransportQueue(inputs.options.solver)
-        self._scorer = Attempts().value(
-            "gap_score", lambda: Scorer.choose(inputs)
-        )  # the summary says why not
-        self._split = Attempts().value("probes", lambda: ProbeSplit.of(inputs.held))  # here too
-        self._distances: Tensor | None = None  # on a CPU rows share one: fresh pages are slow
+        self._queue = queue
+        # If either of these fails, the whole model's notes say why.
+        self._scorer = attempt(Scorer.choose, inputs)
+        self._split = attempt(ProbeSplit.of, inputs.held)
+        self._distances: Tensor | None = None
 
-    def start(self, name: str) -> Callable[[], MeasuredLayer]:
-        info = self._held.layers[name]
-        self._queue.make_room()
-        attempts = Attempts(name)
-        try:
-            check_layer(self._held, name)
-            probed = self._with_probe(LayerResult(name), attempts)  # while no cloud takes memory
-            vectors = self._held[name]
-            distances = self_distances(vectors, out=self._distances, fast=True)
-            if distances.is_cpu:
-                self._distances = distances
-            cloud = make_cloud(
-                vectors, self._options.neighbors, info.rounding, distances, self._held.groups
+    def measure(self, name: str) -> tuple[MeasuredLayer, list[Problem] | None]:
+        """The layer's results, and the queued problems that will give its W1."""
+        inputs, held, attempts = self._inputs, self._held, Attempts(name)
+        check_layer(held, name)
+        result = self._with_probe(LayerResult(name), attempts)  # before the cloud takes memory
+        cloud = self._cloud(name)
+        _note_caveats(inputs, name, cloud, attempts)
+        result = self._with_geometry(result, cloud, attempts)
+
+        problems = None
+        if cloud.collapsed and inputs.reference is None:
+            result = replace(result, wasserstein=0.0, wasserstein_lower=0.0)
+        elif isinstance(self._options.transport, str):
+            problems = attempts.value(
+                "wasserstein", queue_wasserstein, inputs, name, cloud, self._queue
             )
-        except Exception as error:
-            diverged = isinstance(error, NotFiniteError)
-            return functools.partial(unmeasured_layer, name, explain(error), diverged)
-        return self._measure(probed, cloud, attempts).finish
+        else:
+            estimate = attempts.value("wasserstein", samples_loss_estimate, inputs, name, cloud)
+            result = replace(result, wasserstein=estimate)
 
-    def _measure(self, probed: LayerResult, cloud: Cloud, attempts: Attempts) -> _QueuedRow:
-        name, method = probed.name, self._options.dimension
-        self._describe(name, cloud, attempts)
-        dimension = attempts.number("dimension", lambda: estimate_dimension(cloud, method))
-        diameter = attempts.number("diameter", lambda: _diameter(cloud))
-        transport = attempts.value(
-            "wasserstein", lambda: queue_wasserstein(self._inputs, name, cloud, self._queue)
-        )
-        tail = self._inputs.tails[name]
-        withdrawn = attempts.value("check of the constant", lambda: self._is_refuted(name, cloud))
-        if withdrawn:
-            tail = replace(tail, spectral=Spectral(None, REFUTED))
-        lipschitz, lipschitz_method = self._lipschitz(name, tail, cloud, attempts)
-        noise, noise_stderr = self._label_noise(cloud, attempts)
-        result = replace(
-            probed,
-            dimension=dimension,
-            diameter=diameter,
-            lipschitz=lipschitz,
-            lipschitz_method=lipschitz_method,
-            lipschitz_spectral=tail.spectral.value,
-            label_noise=noise,
-            label_noise_stderr=noise_stderr,
-            width=self._held.layers[name].width,
-            collapsed=cloud.has_few_points,
-            effective_rank=attempts.number("effective_rank", lambda: effective_rank(cloud.points)),
-        )
-        classes = None
+        is_refuted = attempts.value("check of the constant", self._is_refuted, name, cloud)
+        result = self._with_lipschitz(result, cloud, bool(is_refuted), attempts)
+        if held.has_labels and (noise := attempts.value("label_noise", _label_noise, held, cloud)):
+            result = replace(result, label_noise=noise[0], label_noise_stderr=noise[1])
         if self._options.per_class:
-            classes = attempts.value("classes", lambda: self._queue_classes(name, cloud))
-        training = self._compare_with_training(result, cloud, attempts)
+            classes = attempts.value(
+                "classes", lambda: measure_classes(inputs, name, cloud, self._held_classes)
+            )
+            result = replace(result, classes=classes)
+        if inputs.train is not None:
+            result = self._with_training_terms(result, cloud, inputs.train, attempts)
         gap_score = None
-        if (scorer := self._scorer) and scorer.row == name:
-            gap_score = attempts.value("gap_score", lambda: scorer.without_training_data(cloud))
-        unlabeled = queue_sets(self._inputs, name, cloud, self._queue)
-        return _QueuedRow(
-            result, attempts, gap_score, transport, classes, training, bool(withdrawn), unlabeled
+        if isinstance(self._scorer, Scorer) and self._scorer.row == name:
+            gap_score = attempts.value("gap_score", self._scorer.without_training_data, cloud)
+        notes = (*attempts.notes, _WITHDRAWAL) if is_refuted else attempts.notes
+        return MeasuredLayer(result, notes, gap_score, measure_sets(inputs, name, cloud)), problems
+
+    def _with_probe(self, result: LayerResult, attempts: Attempts) -> LayerResult:
+        if not isinstance(self._split, ProbeSplit):
+            return result
+        name, train, delta = result.name, self._inputs.train, self._inputs.certificate_delta
+        probe = attempts.value("probe", self._split.probe, name, delta, len(self._held.layers))
+        if probe is None:
+            return result
+        if train is not None:
+            gap = attempts.number("probe_gap", probe_gap, probe, train, name)
+            result = replace(result, probe_gap=gap)
+        return replace(result, probe_error=probe.error, certified_probe_error=probe.certified_error)
+
+    def _cloud(self, name: str) -> Cloud:
+        vectors, rounding = self._held[name], self._held.layers[name].rounding
+        distances = self_distances(vectors, out=self._distances, fast=True)
+        if distances.is_cpu:  # the next layer reuses the memory, since fresh pages are slow
+            self._distances = distances
+        return make_cloud(vectors, self._options.neighbors, rounding, distances, self._held.groups)
+
+    def _with_geometry(self, result: LayerResult, cloud: Cloud, attempts: Attempts) -> LayerResult:
+        method = self._options.dimension
+        return replace(
+            result,
+            width=self._held.layers[result.name].width,
+            collapsed=cloud.has_few_points,
+            dimension=attempts.number("dimension", estimate_dimension, cloud, method),
+            diameter=attempts.number("diameter", lambda: cloud.diameter),
+            effective_rank=attempts.number("effective_rank", effective_rank, cloud.points),
         )
 
-    @functools.cached_property
+    def _is_refuted(self, name: str, cloud: Cloud) -> bool:
+        """Whether pairs of samples prove the layer's spectral constant too low."""
+        spectral, layers = self._inputs.tails[name].spectral, self._held.layers
+        if name == OUTPUT or spectral.value is None or self._stretch_check is None:
+            return False
+        sketched = max(layers[name].width, layers[OUTPUT].width) > SKETCH_WIDTH
+        return self._stretch_check.refute(spectral, cloud, sketched)
+
+    def _with_lipschitz(
+        self, result: LayerResult, cloud: Cloud, is_refuted: bool, attempts: Attempts
+    ) -> LayerResult:
+        """Add the constant that the bound uses, and the method that really gave it."""
+        tail, method = self._inputs.tails[result.name], self._inputs.lipschitz_method
+        if is_refuted:
+            tail = replace(tail, spectral=Spectral(None, _REFUTED))
+            if self._options.lipschitz == "auto":
+                method = "empirical"
+        result = replace(result, lipschitz_spectral=tail.spectral.value)
+        if result.name == OUTPUT:
+            return replace(result, lipschitz=1.0, lipschitz_method=method)
+        if tail.spectral.value is None and method != "spectral":
+            attempts.note(Code.NO_VALUE, f"no spectral constant: {tail.spectral.reason}")
+        if method == "jacobian" and not isinstance(tail.jacobian, float):
+            text = f"the constant is empirical, with no Jacobian: {tail.jacobian}"
+            attempts.note(Code.APPROXIMATE, text)
+            method = "empirical"
+        value = attempts.number("lipschitz", self._constant, tail, method, cloud)
+        if value is None:
+            return result
+        if tail.caveat:
+            text = f"{tail.caveat}, so its Lipschitz constant is a heuristic"
+            attempts.note(Code.APPROXIMATE, text)
+        return replace(result, lipschitz=value, lipschitz_method=method)
+
+    def _constant(self, tail: Tail, method: str, cloud: Cloud) -> float:
+        if method == "empirical":
+            return empirical_constant(cloud, self._output_distances)
+        if method == "jacobian":
+            return float(tail.jacobian)
+        if tail.spectral.value is None:
+            raise Failure(f"{tail.spectral.reason}; try lipschitz='empirical'")
+        return tail.spectral.value
+
+    def _with_training_terms(
+        self, result: LayerResult, cloud: Cloud, train: Samples, attempts: Attempts
+    ) -> LayerResult:
+        def training_vectors() -> Tensor:
+            vectors = vectors_of(train, result.name, " on the training subset")
+            if vectors.shape[1] != cloud.points.shape[1]:
+                raise Failure("the layer has another size on the training subset")
+            return vectors
+
+        theirs = attempts.value("train_shift", training_vectors)
+        if theirs is None:
+            return result
+        comparison = Comparison(self._inputs, cloud, theirs)
+        result = replace(result, train_shift=attempts.number("train_shift", comparison.shift))
+        classes = attempts.value(
+            "train_shift_by_class or gap_bound", lambda: (self._held_classes, self._train_classes)
+        )
+        if classes is None:
+            return result
+        by_class = attempts.number("train_shift_by_class", comparison.shift_by_class, *classes)
+        bound = attempts.number(
+            "gap_bound", comparison.gap_bound, *classes, result.lipschitz or 0.0
+        )
+        return replace(result, train_shift_by_class=by_class, gap_bound=bound)
+
+    @cached_property
     def _output_distances(self) -> Tensor:
         try:
             return self_distances(vectors_of(self._held, OUTPUT), fast=True).float()
         except Failure as error:
             raise Failure("the output was not measured") from error
 
-    @functools.cached_property
-    def _witnesses(self) -> StretchCheck | None:
+    @cached_property
+    def _stretch_check(self) -> StretchCheck | None:
         try:
             return StretchCheck(vectors_of(self._held, OUTPUT), self._held.layers[OUTPUT].rounding)
-        except Failure:  # the output's own row says why
+        except Failure:  # the output's own notes say why
             return None
 
-    @functools.cached_property
+    @cached_property
     def _held_classes(self) -> Classes:
         return classes_of(self._held)
 
-    @functools.cached_property
+    @cached_property
     def _train_classes(self) -> Classes:
         assert self._inputs.train is not None
         return classes_of(self._inputs.train)
 
-    def _describe(self, name: str, cloud: Cloud, attempts: Attempts) -> None:
-        info, wanted = self._held.layers[name], self._options.neighbors
-        if self._held.by_position and self._held.has_positions and info.pooled:
-            text = "no cell of it belongs to one position, so each position has its example's mean"
-            attempts.note(Code.APPROXIMATE, text)
-        if info.unmasked:
-            attempts.note(Code.APPROXIMATE, "no padding mask was found, so every token counts")
-        if info.width > SKETCH_WIDTH:
-            text = f"sketched to {SKETCH_WIDTH} values, so distances are approximate"
-            attempts.note(Code.APPROXIMATE, text)
-        if cloud.collapsed:
-            attempts.note(Code.SAMPLES, "collapsed: every sample gives the same vector")
-            return
-        if cloud.has_few_points:
-            text = f"collapsed: the samples give only {len(cloud.distinct)} distinct vectors"
-            attempts.note(Code.SAMPLES, text)
-        elif cloud.repeats:
-            attempts.note(Code.SAMPLES, f"duplicates left out of the dimension: {cloud.repeats}")
-        searched = cloud.neighbor_distances.shape[1]
-        if searched < wanted:
-            attempts.note(Code.SAMPLES, f"only {searched} neighbours, not {wanted}: too few points")
 
-    def _with_probe(self, row: LayerResult, attempts: Attempts) -> LayerResult:
-        split, train, delta = self._split, self._inputs.train, self._inputs.certificate_delta
-        if split is None:
-            return row
-        probe = attempts.value(
-            "probe", lambda: split.probe(row.name, delta, len(self._held.layers))
-        )
-        if probe is None:
-            return row
-        gap = None
-        if train is not None:
-            gap = attempts.number("probe_gap", lambda: probe_gap(probe, train, row.name))
-        return replace(
-            row, probe_error=probe.error, certified_probe_error=probe.certified_error, probe_gap=gap
-        )
-
-    def _is_refuted(self, name: str, cloud: Cloud) -> bool:
-        spectral, rows = self._inputs.tails[name].spectral, self._held.layers
-        if name == OUTPUT or spectral.value is None or self._witnesses is None:
-            return False
-        sketched = max(rows[name].width, rows[OUTPUT].width) > SKETCH_WIDTH
-        return self._witnesses.refute(spectral, cloud, sketched)
-
-    def _lipschitz(
-        self, name: str, tail: Tail, cloud: Cloud, attempts: Attempts
-    ) -> tuple[float | None, str | None]:
-        method = self._inputs.lipschitz_method
-        if name == OUTPUT:
-            return 1.0, method
-        if tail.spectral.reason == REFUTED and self._options.lipschitz == "auto":
-            method = "empirical"
-        return layer_constant(tail, method, cloud, lambda: self._output_distances, attempts)
-
-    def _label_noise(self, cloud: Cloud, attempts: Attempts) -> tuple[float | None, float | None]:
-        if not self._held.has_labels:
-            return None, None
-
-        def compute() -> tuple[float, float]:
-            noise, stderr = label_noise(
-                cloud, self._held[LABELS], self._held[LABELLED], self._held.label_width
-            )
-            return finite(noise), finite(stderr)
-
-        return attempts.value("label_noise", compute) or (None, None)
-
-    def _queue_classes(self, name: str, cloud: Cloud) -> Callable[[], tuple[ClassResult, ...]]:
-        other, reference = self._inputs.reference, None
-        if other is not None:
-            reference = ClassedVectors(vectors_of(other, name), classes_of(other))
-        rounding = self._held.layers[name].rounding
-        pending = measure_classes(
-            cloud, rounding, self._held_classes, reference, self._options, self._queue
-        )
-        return lambda: tuple(one_class.result() for one_class in pending)
-
-    def _compare_with_training(
-        self, row: LayerResult, cloud: Cloud, attempts: Attempts
-    ) -> _QueuedTrainingTerms:
-        """Each term as far as the one before it went."""
-        train = self._inputs.train
-        if train is None:
-            return _QueuedTrainingTerms()
-
-        def compare() -> tuple[TrainingComparison, Callable[[], float]]:
-            theirs = vectors_of(train, row.name, " on the training subset")
-            if theirs.shape[1] != cloud.points.shape[1]:
-                raise Failure("the layer has another size on the training subset")
-            found = TrainingComparison(cloud, theirs, self._queue, self._held.groups)
-            return found, found.shift()
-
-        compared = attempts.value("train_shift", compare)
-        if compared is None:
-            return _QueuedTrainingTerms()
-        comparison, shift = compared
-        by_class = attempts.value(
-            "train_shift_by_class or gap_bound",
-            lambda: comparison.shift_by_class(self._held_classes, self._train_classes),
-        )
-        gap_bound = None
-        if by_class is not None:
-            gap_bound = attempts.value("gap_bound", lambda: self._gap_bound(row, comparison, train))
-        return _QueuedTrainingTerms(shift, by_class, gap_bound)
-
-    def _gap_bound(
-        self, row: LayerResult, comparison: TrainingComparison, train: Samples
-    ) -> Callable[[], float]:
-        gap = self._inputs.gap
-        if gap is None or not isinstance(self._options.loss, str):
-            raise Failure("the loss's values are unknown")
-        if self._held.layers[OUTPUT].width > SKETCH_WIDTH:
-            raise Failure("the output is sketched")
-        return comparison.gap_bound(
-            self._held_classes,
-            self._train_classes,
-            (vectors_of(self._held, OUTPUT), vectors_of(train, OUTPUT)),
-            row.lipschitz or 0.0,
-            self._held.totals.prediction_gradient,
-            gap,
-        )
-
-
-def _diameter(cloud: Cloud) -> float:
+def _note_caveats(inputs: Inputs, name: str, cloud: Cloud, attempts: Attempts) -> None:
+    """Say where the vectors fall short of the layer itself, or are too few."""
+    info, wanted = inputs.held.layers[name], inputs.options.neighbors
+    if inputs.held.by_position and inputs.held.has_positions and info.pooled:
+        text = "no cell of it belongs to one position, so each position has its example's mean"
+        attempts.note(Code.APPROXIMATE, text)
+    if info.unmasked:
+        attempts.note(Code.APPROXIMATE, "no padding mask was found, so every token counts")
+    if info.width > SKETCH_WIDTH:
+        text = f"sketched to {SKETCH_WIDTH} values, so distances are approximate"
+        attempts.note(Code.APPROXIMATE, text)
     if cloud.collapsed:
-        return 0.0
-    return float(cloud.distances.amax())
+        attempts.note(Code.SAMPLES, "collapsed: every sample gives the same vector")
+        return
+    if cloud.has_few_points:
+        text = f"collapsed: the samples give only {len(cloud.distinct)} distinct vectors"
+        attempts.note(Code.SAMPLES, text)
+    elif cloud.repeats:
+        attempts.note(Code.SAMPLES, f"duplicates left out of the dimension: {cloud.repeats}")
+    searched = cloud.neighbor_distances.shape[1]
+    if searched < wanted:
+        attempts.note(Code.SAMPLES, f"only {searched} neighbours, not {wanted}: too few points")
+
+
+def _label_noise(held: Samples, cloud: Cloud) -> tuple[float, float]:
+    noise, stderr = label_noise(cloud, held[LABELS], held[LABELLED], held.label_width)
+    return finite(noise), finite(stderr)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
-from lightning_gendim.geometry.transport import Ticket, Transport
+from lightning_gendim.geometry.transport import Transport
 from lightning_gendim.results.notes import finite
 
 
@@ -32,20 +32,14 @@ def half_members(
 
 
 def block(distances: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Without a copy if both are runs of indices, as in the first split."""
+    """Part of a matrix. It is a view if both index ranges are consecutive, as in split 0."""
     if all(bool((indices.diff() == 1).all()) for indices in (rows, columns)):
         return distances.narrow(0, int(rows[0]), len(rows)).narrow(1, int(columns[0]), len(columns))
     return distances[rows.to(distances.device)[:, None], columns.to(distances.device)]
 
 
-def halves(distances: Tensor, examples: Tensor | None, splits: int, seed: int) -> Iterator[Tensor]:
-    """The costs between those halves."""
-    for first, second in half_members(len(distances), examples, splits, seed):
-        yield block(distances, first, second)
-
-
 def first_split(members: Tensor, examples: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Two equal parts of some of the samples."""
+    """`members` in two equal halves that share no example."""
     if examples is not None:
         examples = examples[members]
     first, second = _split(len(members), examples, 0, 0)
@@ -53,7 +47,7 @@ def first_split(members: Tensor, examples: Tensor | None) -> tuple[Tensor, Tenso
 
 
 def _split(count: int, examples: Tensor | None, split: int, seed: int) -> tuple[Tensor, Tensor]:
-    """The samples are in a random order already, with each example's side by side."""
+    """Cut between two examples. Split 0 needs no shuffle: the samples' order is random."""
     groups = np.arange(count)
     if examples is not None:
         groups = np.unique(examples.numpy(), return_inverse=True)[1]
@@ -67,7 +61,6 @@ def _split(count: int, examples: Tensor | None, split: int, seed: int) -> tuple[
     return torch.from_numpy(order[:m]), torch.from_numpy(order[border : border + m])
 
 
-def mean_transport(tickets: Sequence[Ticket]) -> Transport:
-    results = [ticket.result() for ticket in tickets]
+def mean_transport(results: Sequence[Transport]) -> Transport:
     lower, upper = fmean(r.lower for r in results), fmean(r.upper for r in results)
     return Transport(finite(lower), finite(upper), results[0].method)

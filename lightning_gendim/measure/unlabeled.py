@@ -1,22 +1,21 @@
 """Compares each set of `unlabeled_data` with the held-out samples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
-from lightning_gendim.geometry.transport import TransportQueue
 from lightning_gendim.losses import class_logits
 from lightning_gendim.measure.classes import class_indices
 from lightning_gendim.measure.error_estimate import Classified, Estimate, estimate_error
 from lightning_gendim.measure.inputs import Inputs, vectors_of
-from lightning_gendim.measure.training_gap import TrainingComparison
+from lightning_gendim.measure.training_gap import Comparison
 from lightning_gendim.results.examples import UnlabeledResult
 from lightning_gendim.results.records import OUTPUT
 
@@ -25,7 +24,7 @@ _FEWEST_SAMPLES = 32
 
 @dataclass(frozen=True)
 class SetInLayer:
-    """What one row shows of one set. Only the last hidden row has an estimate."""
+    """What one layer shows of one set. Only the last hidden layer has an estimate."""
 
     shift: float | Failure
     estimate: Estimate | Failure | None = None
@@ -40,53 +39,28 @@ def usable_sets(inputs: Inputs) -> dict[str, Samples | Failure]:
     return {name: checked(samples) for name, samples in inputs.unlabeled.items()}
 
 
-def queue_sets(
-    inputs: Inputs, row: str, cloud: Cloud, queue: TransportQueue
-) -> dict[str, Callable[[], SetInLayer]]:
-    """For each set, the way to read its results once its transport is solved."""
-    sets = usable_sets(inputs).items()
-    return {
-        name: _queue(inputs, row, cloud, queue, s) for name, s in sets if isinstance(s, Samples)
-    }
+def measure_sets(inputs: Inputs, layer: str, cloud: Cloud) -> dict[str, SetInLayer]:
+    """What one layer shows of each usable set."""
+    found, last_hidden = {}, [OUTPUT, *inputs.hidden_layers][-1]
+    for name, new in usable_sets(inputs).items():
+        if isinstance(new, Samples):
+            estimate = attempt(_estimate, inputs.held, new, layer) if layer == last_hidden else None
+            found[name] = SetInLayer(attempt(_shift, inputs, new, layer, cloud), estimate)
+    return found
 
 
-def _queue(
-    inputs: Inputs, row: str, cloud: Cloud, queue: TransportQueue, new: Samples
-) -> Callable[[], SetInLayer]:
-    estimate: Estimate | Failure | None = None
-    try:
-        if row == _last_hidden_row(inputs):
-            estimate = _estimate(inputs.held, new, row)
-    except Exception as error:
-        estimate = Failure(explain(error))
-    try:
-        theirs = _vectors(inputs.held, new, row)
-        shift = TrainingComparison(cloud, theirs, queue, inputs.held.groups).shift()
-    except Exception as error:
-        failed = SetInLayer(Failure(explain(error)), estimate)
-        return lambda: failed
-
-    def read() -> SetInLayer:
-        try:
-            return SetInLayer(shift(), estimate)
-        except Failure as error:
-            return SetInLayer(Failure(str(error)), estimate)
-
-    return read
+def _shift(inputs: Inputs, new: Samples, layer: str, cloud: Cloud) -> float:
+    return Comparison(inputs, cloud, _vectors(inputs.held, new, layer)).shift()
 
 
-def _last_hidden_row(inputs: Inputs) -> str:
-    return [OUTPUT, *inputs.hidden_layers][-1]
-
-
-def _vectors(held: Samples, new: Samples, row: str) -> Tensor:
-    vectors = vectors_of(new, row, " on this set")
-    if new.layers[row].width != held.layers[row].width:
+def _vectors(held: Samples, new: Samples, layer: str) -> Tensor:
+    vectors = vectors_of(new, layer, " on this set")
+    if new.layers[layer].width != held.layers[layer].width:
         raise Failure("the layer has another size on this set; pool it with `reduce`")
     return vectors
 
 
-def _estimate(held: Samples, new: Samples, row: str) -> Estimate:
+def _estimate(held: Samples, new: Samples, layer: str) -> Estimate:
     if held.has_positions or not held.has_labels or held.loss == "mse":
         raise Failure("it needs a classifier with one held-out label for each example")
     if held.layers[OUTPUT].width > SKETCH_WIDTH:
@@ -95,27 +69,27 @@ def _estimate(held: Samples, new: Samples, row: str) -> Estimate:
     known = torch.nonzero(labels >= 0)[:, 0]
     if len(known) < _FEWEST_SAMPLES or len(labels[known].unique()) < 2:
         raise Failure(f"it needs {_FEWEST_SAMPLES} held-out samples, of several classes")
-    ours = Classified(vectors_of(held, row)[known], class_logits(vectors_of(held, OUTPUT))[known])
-    theirs = Classified(_vectors(held, new, row), class_logits(_vectors(held, new, OUTPUT)))
+    ours = Classified(vectors_of(held, layer)[known], class_logits(vectors_of(held, OUTPUT))[known])
+    theirs = Classified(_vectors(held, new, layer), class_logits(_vectors(held, new, OUTPUT)))
     return estimate_error(ours, labels[known], held.totals.mistakes / held.totals.pairs, theirs)
 
 
 def unlabeled_result(
-    name: str, samples: Samples | Failure, by_row: Mapping[str, SetInLayer | None]
+    name: str, samples: Samples | Failure, by_layer: Mapping[str, SetInLayer | None]
 ) -> UnlabeledResult:
     if isinstance(samples, Failure):
         return UnlabeledResult(name, notes=(f"not measured: {samples.reason}",))
     estimate: Estimate | Failure = Failure("the last hidden layer was not measured")
-    shifts, without = dict[str, float | None].fromkeys(by_row), defaultdict(list)
-    for row, found in by_row.items():
+    shifts, without = dict[str, float | None].fromkeys(by_layer), defaultdict(list)
+    for layer, found in by_layer.items():
         if found is None:
             continue
         estimate = found.estimate or estimate
         if isinstance(found.shift, Failure):
-            without[found.shift.reason].append(row)
+            without[found.shift.reason].append(layer)
         else:
-            shifts[row] = found.shift
-    notes = [f"no shift in {', '.join(rows)}: {reason}" for reason, rows in without.items()]
+            shifts[layer] = found.shift
+    notes = [f"no shift in {', '.join(layers)}: {reason}" for reason, layers in without.items()]
     if isinstance(estimate, Failure):
         notes.append(f"no estimated_error: {estimate.reason}")
         return UnlabeledResult(name, samples.n, None, None, shifts, tuple(notes))

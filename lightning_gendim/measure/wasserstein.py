@@ -1,7 +1,10 @@
-"""A row's W1: between halves of the kept samples, or to the reference data."""
+"""A layer's W1 distance: between halves of its kept samples, or to the reference data.
+
+Our own solvers give a bracket around it. A `SamplesLoss` from the user gives a bare estimate.
+"""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -14,46 +17,50 @@ from lightning_gendim._support.precision import to_float64
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import cross_distances, paired_distances
-from lightning_gendim.geometry.transport import Transport, TransportQueue
+from lightning_gendim.geometry.transport import Problem, TransportQueue
 from lightning_gendim.measure.inputs import Inputs, vectors_of
-from lightning_gendim.measure.splits import block, half_members, mean_transport
+from lightning_gendim.measure.splits import block, half_members
 
 
 def queue_wasserstein(
     inputs: Inputs, name: str, cloud: Cloud, queue: TransportQueue
-) -> Callable[[], Transport | float]:
-    """The way to read a bracket, or the bare estimate of a `SamplesLoss`."""
-    options, points, held, m = inputs.options, cloud.points, inputs.held, inputs.transport_size
+) -> list[Problem]:
+    """Queue the problems whose mean is the layer's W1."""
     if inputs.reference is not None:
-        theirs = vectors_of(inputs.reference, name, " on the reference data")
-        if not isinstance(options.transport, str):
-            return _known(loss_between(options.transport, points[:m], theirs[:m]))
-        return queue.add(cross_distances(points[:m], theirs[:m])).result
-    if cloud.collapsed:
-        return _known(Transport(0.0, 0.0, "exact"))
-    splits = list(half_members(len(points), held.groups, options.splits, options.seed))
-    if not isinstance(options.transport, str):
-        return _known(
-            fmean(loss_between(options.transport, points[a], points[b]) for a, b in splits)
-        )
-    tickets = [
-        queue.add(block(cloud.distances, a, b), plan_cost=partial(_plan_cost, held, name, a, b))
-        for a, b in splits
+        return [queue.add(cross_distances(*_with_reference(inputs, name, cloud)))]
+    return [
+        queue.add(block(cloud.distances, a, b), partial(_plan_cost, inputs.held, name, a, b))
+        for a, b in _halves(inputs)
     ]
-    return lambda: mean_transport(tickets)
 
 
-def _known(value: Transport | float) -> Callable[[], Transport | float]:
-    return lambda: value
+def samples_loss_estimate(inputs: Inputs, name: str, cloud: Cloud) -> float:
+    """The layer's W1 according to the user's `SamplesLoss`."""
+    loss, points = inputs.options.transport, cloud.points
+    if inputs.reference is not None:
+        return _loss_between(loss, *_with_reference(inputs, name, cloud))
+    return fmean(_loss_between(loss, points[a], points[b]) for a, b in _halves(inputs))
+
+
+def _halves(inputs: Inputs) -> Iterator[tuple[Tensor, Tensor]]:
+    held, options = inputs.held, inputs.options
+    return half_members(len(held), held.groups, options.splits, options.seed)
+
+
+def _with_reference(inputs: Inputs, name: str, cloud: Cloud) -> tuple[Tensor, Tensor]:
+    """Equally many held-out and reference vectors."""
+    assert inputs.reference is not None
+    theirs = vectors_of(inputs.reference, name, " on the reference data")
+    return cloud.points[: inputs.transport_size], theirs[: inputs.transport_size]
 
 
 def _plan_cost(held: Samples, name: str, first: Tensor, second: Tensor, columns: Tensor) -> float:
-    """From the stored vectors, so that a waiting problem keeps no copy of them."""
+    """A plan's mean distance. It reads the stored vectors, so the queue needs no copy of them."""
     stored, order = held.columns[name], held.order
     return float(paired_distances(stored, order[first], stored, order[second[columns]]).mean())
 
 
-def loss_between(loss: Any, first: Tensor, second: Tensor) -> float:
+def _loss_between(loss: Any, first: Tensor, second: Tensor) -> float:
     loss = copy.copy(loss)
     loss.potentials = False
     if loss.backend == "auto":  # above 5,000 points a side it would need KeOps
@@ -66,6 +73,7 @@ def loss_between(loss: Any, first: Tensor, second: Tensor) -> float:
 
 
 def standing_of(loss: Any) -> str:
+    """The note that says how far a `SamplesLoss` can be trusted as W1."""
     text = "wasserstein is the SamplesLoss's estimate, with no bracket"
     if loss.loss != "sinkhorn" or loss.p != 1 or loss.cost is not None:
         return f"{text}, and of another distance than the bound's W1, which takes 'sinkhorn', p=1"

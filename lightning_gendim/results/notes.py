@@ -1,23 +1,29 @@
-"""Notes as data. Users get their texts, and code reads their codes."""
+"""The notes of a report, and `Attempts`, which writes one for each value that fails.
+
+Users get a note's text. Code reads its `Code`, and never the text.
+"""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, UnexpectedFailure, attempt
+
+T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class Code(Enum):
     """What a note is about."""
 
     NOT_MEASURED = auto()
-    """A whole row has no numbers."""
+    """A whole layer has no numbers."""
     NO_VALUE = auto()
     """One quantity is None."""
     APPROXIMATE = auto()
-    """A number is there, but is less than its name promises."""
+    """A number is an approximation or a heuristic."""
     SAMPLES = auto()
     """Which samples count."""
     CHOICE = auto()
@@ -27,14 +33,14 @@ class Code(Enum):
     LABEL_FREE = auto()
     """Why the labels are not used."""
     LAYERS = auto()
-    """Why a layer has no row."""
+    """Why a layer is not in the report."""
     EXTRA_PASS = auto()
     """Why the monitor's own forward passes gave nothing."""
 
 
 @dataclass(frozen=True)
 class Note:
-    """One remark on a report, or on its row `layer`."""
+    """One remark on a report, or on one of its layers."""
 
     code: Code
     text: str
@@ -42,7 +48,7 @@ class Note:
     warns: bool = False
     """Whether the user is also warned, once for each `topic`."""
     subject: str = ""
-    """Tells apart the warnings of one code that are about no layer."""
+    """Separates warnings that have the same code and no layer, so that each is given."""
 
     @property
     def topic(self) -> tuple[object, ...]:
@@ -64,9 +70,6 @@ def texts(notes: Iterable[Note]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(note.text for note in notes))
 
 
-T = TypeVar("T")
-
-
 def finite(value: float) -> float:
     if not math.isfinite(value):
         raise Failure("it is not finite")
@@ -74,7 +77,7 @@ def finite(value: float) -> float:
 
 
 class Attempts:
-    """The notes of one row, or of the whole model, with one for each value that failed."""
+    """The notes of one layer, or of the whole model, with one for each value that failed."""
 
     def __init__(self, layer: str | None = None) -> None:
         self._layer = layer
@@ -87,19 +90,19 @@ class Attempts:
     def note(self, code: Code, text: str, *, warns: bool = False) -> None:
         self._notes.append(Note(code, text, self._layer, warns, text))
 
-    def value(self, quantity: str, compute: Callable[[], T] | None) -> T | None:
-        """The result of `compute`, or None if it fails. Only an unforeseen fault warns."""
-        if compute is None:
-            return None
-        try:
-            return compute()
-        except Exception as error:
-            foreseen = isinstance(error, Failure)
-            self.note(Code.NO_VALUE, f"no {quantity}: {explain(error)}", warns=not foreseen)
-            return None
+    def value(
+        self, quantity: str, compute: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T | None:
+        """The result of the call, or None and a note. Only an unexpected failure also warns."""
+        result = attempt(compute, *args, **kwargs)
+        if not isinstance(result, Failure):
+            return result
+        warns = isinstance(result, UnexpectedFailure)
+        self.note(Code.NO_VALUE, f"no {quantity}: {result.reason}", warns=warns)
+        return None
 
-    def number(self, quantity: str, compute: Callable[[], float] | None) -> float | None:
+    def number(
+        self, quantity: str, compute: Callable[P, float], *args: P.args, **kwargs: P.kwargs
+    ) -> float | None:
         """As `value`, for a number that must be finite."""
-        if compute is None:
-            return None
-        return self.value(quantity, lambda: finite(compute()))
+        return self.value(quantity, lambda: finite(compute(*args, **kwargs)))
