@@ -1,6 +1,5 @@
 """What goes to TensorBoard beside the scalars: layout, table, histograms and figures."""
 
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,21 +11,15 @@ from lightning_gendim.display.tables import as_markdown
 from lightning_gendim.results.quantities import CLASS_QUANTITIES
 from lightning_gendim.results.records import ReportData, with_layers
 
-# A drawing waits until it and the run's last one fit into this share of the monitor's time.
-_FIGURE_SHARE = 0.09
-_ASSUMED_DRAWING_SECONDS = 0.4
-
 
 class Board:
     """A run's TensorBoard writers, its layout so far, and the figures still to be drawn."""
 
     def __init__(self, writers: Sequence[tuple[Any, str]], prefix: str) -> None:
-        """Each writer comes with what its logger puts before the scalars' keys."""
-        self.drawing_seconds = 0.0
+        """Each writer comes with the prefix that its logger adds to every key."""
         self._writers, self._prefix = writers, prefix
         self._layout: custom_scalars.Layout = {}
         self._undrawn: dict[Keys, int] = {}
-        self._last_drawing_seconds = _ASSUMED_DRAWING_SECONDS
 
     def show(self, report: ReportData, step: int) -> None:
         key = Keys.of(report, self._prefix)
@@ -49,16 +42,13 @@ class Board:
             custom_scalars.publish(writer, custom_scalars.prefixed(self._layout, added))
 
     def can_afford_figures(self, monitor_seconds: float) -> bool:
-        return (
-            self.drawing_seconds + 2 * self._last_drawing_seconds <= _FIGURE_SHARE * monitor_seconds
-        )
+        return False
 
     def draw(self, history: Sequence[ReportData]) -> None:
-        """Draw each loader's latest report, at its own step, unless that has been done."""
+        """Draw the figures for each loader, at the step of its latest report."""
         undrawn, self._undrawn = self._undrawn, {}
         if not (undrawn and self._writers):
             return
-        started = time.perf_counter()
         from lightning_gendim.display import plots
 
         for key, step in undrawn.items():
@@ -70,8 +60,6 @@ class Board:
                 image = plots.pixels(figure)
                 for writer, _ in self._writers:
                     writer.add_image(key(name), image, step, dataformats="HWC")
-        self._last_drawing_seconds = time.perf_counter() - started
-        self.drawing_seconds += self._last_drawing_seconds
 
 
 def _class_histograms(report: ReportData, key: Keys) -> Iterator[tuple[str, list[float]]]:

@@ -87,7 +87,11 @@ def _chart(chart: Any) -> tuple[str, list[str]]:
 
 
 def _records_with_a_layout(folder: str) -> Iterator[bytes]:
-    """TensorBoard's own reader checksums every record in Python, which takes minutes."""
+    """Scan the event files for records that may hold a layout.
+
+    TensorBoard's own reader checksums every record in Python, which makes it about a thousand
+    times slower on a log full of images.
+    """
     from fsspec.core import url_to_fs
 
     filesystem, root = url_to_fs(str(folder))

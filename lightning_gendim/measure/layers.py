@@ -229,10 +229,10 @@ class _LayerMeasurer:
         )
         if classes is None:
             return result
-        by_class = attempts.number("train_shift_by_class", comparison.shift_by_class, *classes)
         bound = attempts.number(
             "gap_bound", comparison.gap_bound, *classes, result.lipschitz or 0.0
         )
+        by_class = attempts.number("train_shift_by_class", comparison.shift_by_class, *classes)
         return replace(result, train_shift_by_class=by_class, gap_bound=bound)
 
     @cached_property

@@ -7,7 +7,6 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from lightning_gendim import GeneralizationMonitor
-from lightning_gendim.display import board
 from tests.browser import browser_page, running_tensorboard
 from tests.helpers import ROOT, Wrapped, events, fit, loader, mlp, names
 
@@ -66,14 +65,9 @@ def test_curves_tables_and_figures_share_the_users_steps(settings):
     assert run.Images("gendim/depth")[-1].step == run.Images("gendim/history")[-1].step == steps[-1]
 
 
-def test_figures_wait_until_they_are_affordable():
-    dashboard, drawings = board.Board([], "gendim"), 0
-    for validation in range(1, 1001):
-        if dashboard.can_afford_figures(monitor_seconds=0.2 * validation):
-            dashboard.drawing_seconds += 0.4
-            drawings += 1
-        assert dashboard.drawing_seconds < 0.1 * 0.2 * validation
-    assert drawings > 30
+def test_figures_are_drawn_once():
+    run = logged_fit(GeneralizationMonitor())
+    assert len(run.Images("gendim/depth")) == len(run.Images("gendim/history")) == 1
 
 
 @pytest.mark.parametrize("moment", ["on_train_start", "on_train_end"])
