@@ -28,7 +28,7 @@ class Cloud:
     scale: float
     """The median distance to the K-th neighbour."""
     examples: Tensor | None = None
-    """If points share examples, each one's. Neighbours then come from other examples."""
+    """Each point's example, if examples have several. Neighbours then come from other examples."""
 
     @property
     def collapsed(self) -> bool:
@@ -36,7 +36,7 @@ class Cloud:
 
     @property
     def has_few_points(self) -> bool:
-        """Whether many samples give only a handful of vectors, or any number just one."""
+        """Whether all samples give one vector, or many samples only a handful."""
         return self.collapsed or len(self.distinct) <= min(_HANDFUL, len(self.points) // 4)
 
     @property
@@ -91,7 +91,7 @@ def make_cloud(
 
 
 def _hinges_on_rounding(radii: Tensor) -> bool:
-    """As with discrete values, whose neighbours are tied, or a point far from all the others."""
+    """Whether float32 is too coarse: many neighbours are tied, or some point's nearly all are."""
     first, last, steps = radii[:, 0], radii[:, -1], radii.diff(dim=1)
     tied = ((steps <= _TIED * radii[:, 1:]) & (radii[:, 1:] > 0)).float().mean()
     return bool((tied > _MOST_TIED) | (last - first < _LEAST_SPREAD * last).any())
@@ -100,7 +100,7 @@ def _hinges_on_rounding(radii: Tensor) -> bool:
 def _across_examples(
     points: Tensor, distances: Tensor, distinct: Tensor, neighbors: int, examples: Tensor
 ) -> Cloud:
-    """Positions of one example are alike, and as neighbours would hide how the examples differ."""
+    """Take neighbours from other examples only, since one example's positions are alike."""
     others = len(distinct) - int(examples[distinct].bincount().max())
     if others < 2:
         raise Failure("its distinct samples come from too few examples")

@@ -1,8 +1,11 @@
-"""Estimators of intrinsic dimension. The torch ones share the cloud's neighbour search."""
+"""How many dimensions a cloud fills: its intrinsic dimension, and its effective rank.
+
+Our own estimators of the dimension share the cloud's neighbour search. Those of scikit-dimension
+get a copy of the points.
+"""
 
 import copy
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +25,51 @@ MIN_DISTINCT_POINTS = 4
 # Above this, the neighbours are equidistant up to rounding and the estimate is noise.
 _LARGEST_CREDIBLE = 1e6
 _TLE_SHORTEST = 1e-4  # scikit-dimension's cutoff, but of the radius, so that scale changes nothing
+_LARGEST_RANK = 512
+
+
+def estimate_dimension(
+    cloud: Cloud, method: str | DimensionEstimator, neighbors: int | None = None
+) -> float:
+    """The dimension of the cloud's distinct points, from at most `neighbors` of those searched."""
+    if cloud.collapsed:
+        return 0.0
+    if len(cloud.distinct) < MIN_DISTINCT_POINTS:
+        raise Failure(
+            f"only {len(cloud.distinct)} distinct points, and {MIN_DISTINCT_POINTS} are needed"
+        )
+    if isinstance(method, str) and method not in ESTIMATORS:
+        method = foreign_estimators()[method]()
+    if isinstance(method, str):
+        searched = cloud.neighbor_distances.shape[1]
+        k = searched if neighbors is None else min(neighbors, searched)
+        value = float(ESTIMATORS[method](cloud, k))
+    else:
+        value = _fit_foreign(cloud, method)
+    if not 0 < value < _LARGEST_CREDIBLE:
+        raise Failure(
+            "the estimator has no credible value: some point's neighbours are equidistant"
+        )
+    return value
+
+
+def effective_rank(vectors: Tensor) -> float:
+    """The exponential of the entropy of the normalized singular values, without centring.
+
+    If the vectors are wider than 512, only the first 512 vectors are used.
+
+    >>> round(effective_rank(torch.eye(8)[:3]), 6), effective_rank(torch.zeros(4, 2))
+    (3.0, 0.0)
+    """
+    if vectors.shape[1] > _LARGEST_RANK:
+        vectors = vectors[:_LARGEST_RANK].T
+    largest = float(torch.stack(vectors.aminmax()).abs().max())
+    if largest == 0:
+        return 0.0
+    blocks = (to_float64(vectors[part]) / largest for part in row_blocks(*vectors.shape))
+    squares = torch.linalg.eigvalsh(functools.reduce(torch.add, (x.T @ x for x in blocks)))
+    singular = squares[squares > 1e-14 * squares[-1]].sqrt()
+    return float(torch.special.entr(singular / singular.sum()).sum().exp())
 
 
 def _mle(cloud: Cloud, k: int) -> Tensor:
@@ -101,50 +149,3 @@ def _fit_foreign(cloud: Cloud, estimator: DimensionEstimator) -> float:
             f"the estimator {type(estimator).__name__} gave no value: it returned {value:.3g}"
         )
     return value
-
-
-def estimate_dimension(
-    cloud: Cloud, method: str | DimensionEstimator, neighbors: int | None = None
-) -> float:
-    """The dimension of the cloud's distinct points, from at most `neighbors` of those searched."""
-    if cloud.collapsed:
-        return 0.0
-    if len(cloud.distinct) < MIN_DISTINCT_POINTS:
-        raise Failure(
-            f"only {len(cloud.distinct)} distinct points, and {MIN_DISTINCT_POINTS} are needed"
-        )
-    if isinstance(method, str) and method not in ESTIMATORS:
-        method = foreign_estimators()[method]()
-    if isinstance(method, str):
-        searched = cloud.neighbor_distances.shape[1]
-        k = searched if neighbors is None else min(neighbors, searched)
-        value = float(ESTIMATORS[method](cloud, k))
-    else:
-        value = _fit_foreign(cloud, method)
-    if not (math.isfinite(value) and 0 < value < _LARGEST_CREDIBLE):
-        raise Failure(
-            "the estimator has no credible value: some point's neighbours are equidistant"
-        )
-    return value
-
-
-_LARGEST_SIDE = 512
-
-
-def effective_rank(vectors: Tensor) -> float:
-    """The exponential of the entropy of the normalized singular values, without centring.
-
-    Of vectors wider than 512, the first 512 are used.
-
-    >>> round(effective_rank(torch.eye(8)[:3]), 6), effective_rank(torch.zeros(4, 2))
-    (3.0, 0.0)
-    """
-    if vectors.shape[1] > _LARGEST_SIDE:
-        vectors = vectors[:_LARGEST_SIDE].T
-    largest = float(torch.stack(vectors.aminmax()).abs().max())
-    if largest == 0:
-        return 0.0
-    blocks = (to_float64(vectors[part]) / largest for part in row_blocks(*vectors.shape))
-    squares = torch.linalg.eigvalsh(functools.reduce(torch.add, (x.T @ x for x in blocks)))
-    singular = squares[squares > 1e-14 * squares[-1]].sqrt()
-    return float(torch.special.entr(singular / singular.sum()).sum().exp())

@@ -1,4 +1,9 @@
-"""Euclidean distances: in float64, or on request in float32 wherever its error is proven small."""
+"""Euclidean distances between points, and each point's nearest neighbours.
+
+Distances come from the Gram formula, ‖a‖² + ‖b‖² - 2ab. Pairs for which it loses too many digits
+are computed again from their differences. The work is in float64, or with `fast` in float32
+wherever its error is proven small.
+"""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +23,7 @@ from lightning_gendim._support.precision import (
 FLOAT32_ERROR = 1e-3
 """The most that a float32 distance can be off, if every rounding errs in the same direction.
 
-They do not, and the worst of a matrix is typically off by 1e-6 to 5e-5.
+In practice they do not, and the worst of a matrix is typically off by 1e-6 to 5e-5.
 """
 # In float64 the Gram formula errs by about 1e-16 of the squared norms, so below this share of
 # them a squared distance has lost too many digits and is computed again from differences.
@@ -28,13 +33,13 @@ _SHORTEST, _LONGEST = 1e-140, 1e140
 _FLOAT32_NORMS = 1e-12, 1e12
 _FEWEST_FLOAT32_PAIRS, _LONGEST_RUN = 512**2, 512
 _MOST_DOUBTFUL_PAIRS = 4
-"""For each point. Computing more from their differences would cost more than float64."""
+"""Per point. With more, computing them from their differences costs more than using float64."""
 _BLOCK_ELEMENTS = 2**20
 _GRAM_BLOCK_ROWS = 256
 
 
 class _Float32IsNotEnoughError(Exception):
-    pass
+    """Tells the caller to start again in float64."""
 
 
 def row_blocks(rows: int, columns: int) -> Iterator[slice]:
@@ -52,7 +57,7 @@ def self_distances(points: Tensor, out: Tensor | None = None, *, fast: bool = Fa
 
 
 def cross_distances(first: Tensor, second: Tensor, *, fast: bool = False) -> Tensor:
-    """The (n, m) distances from the rows of `first` to those of `second`, likewise."""
+    """The (n, m) distances from the rows of `first` to those of `second`; `fast` as above."""
     if fast and _may_use_float32(first, second):
         with suppress(_Float32IsNotEnoughError), without_autocast(first.device):
             return _between(first, second, torch.float32)
@@ -72,6 +77,37 @@ def paired_distances(first: Tensor, i: Tensor, second: Tensor, j: Tensor) -> Ten
     return torch.cat(parts)
 
 
+def nearest(
+    distances: Tensor, count: int, among: Tensor | None = None, examples: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Sorted distances to, and indices of, each point's `count` nearest other points.
+
+    `distances` is symmetric. With `among`, an index tensor, only those points take part.
+    With `examples`, a number for each point, its neighbours are those with another number.
+    """
+    if among is not None:
+        return _nearest_among(distances, count, among, examples)
+    try:
+        distances.fill_diagonal_(torch.inf)
+        values, indices = distances.topk(count, largest=False)
+        return values, indices
+    finally:
+        distances.fill_diagonal_(0)
+
+
+def _nearest_among(
+    distances: Tensor, count: int, among: Tensor, examples: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    found = []
+    for part in row_blocks(len(among), len(distances)):
+        block = distances[among[part]][:, among]
+        block[:, part].fill_diagonal_(torch.inf)
+        if examples is not None:
+            block.masked_fill_(examples[among[part], None] == examples[among], torch.inf)
+        found.append(block.topk(count, largest=False))
+    return torch.cat([f.values for f in found]), among[torch.cat([f.indices for f in found])]
+
+
 def _may_use_float32(first: Tensor, second: Tensor) -> bool:
     is_large = len(first) * len(second) >= _FEWEST_FLOAT32_PAIRS
     is_float32 = first.dtype == second.dtype == torch.float32
@@ -79,7 +115,7 @@ def _may_use_float32(first: Tensor, second: Tensor) -> bool:
 
 
 def _within(points: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
-    """From half of the Gram matrix."""
+    """Compute the upper triangle in blocks and mirror it. `out` is reused if it fits."""
     n, device, distances = len(points), float64_device(points), out
     if distances is None or (distances.device, distances.dtype) != (device, dtype):
         stride = n
@@ -87,7 +123,7 @@ def _within(points: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
             stride += 16
         distances = torch.empty(n, stride, dtype=dtype, device=device)[:, :n]
     step = _GRAM_BLOCK_ROWS
-    if device.type != "cpu":  # which is waited for after each block
+    if device.type != "cpu":  # the host waits for a GPU after each block, so use few
         step = max(step, n // 8)
     blocks = [(slice(start, start + step), slice(start, None)) for start in range(0, n, step)]
     limits = _add_up_squares(distances, blocks, points, points)
@@ -130,7 +166,7 @@ def _add_up_squares(
 
 
 def _lifted(points: Tensor, like: Tensor, centre: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Rows (z, 1, ‖z‖²) with z centred, from which one product gives squares; and the centre."""
+    """Rows (z, 1, ‖z‖²) with z centred, and the centre. One product of such rows gives d²."""
     rows = like.new_empty(len(points), points.shape[1] + 2)
     z = rows[:, :-2].copy_(points.detach().to(like.device))
     if centre is None:
@@ -164,7 +200,7 @@ def _least_trusted(squared_norms: Tensor, additions: int) -> Tensor:
 
 
 def _take_roots(squares: Tensor, limits: Tensor, first: Tensor, second: Tensor) -> None:
-    """In place. Doubtful pairs come from the points as given: centring loses digits too."""
+    """Take roots in place. Squares under their row's limit are redone from the raw points."""
     suspects = torch.nonzero(~(squares.amin(dim=1) >= limits))[:, 0]
     if len(suspects) == 0:
         squares.sqrt_()
@@ -176,34 +212,3 @@ def _take_roots(squares: Tensor, limits: Tensor, first: Tensor, second: Tensor) 
     rows, columns = torch.nonzero(is_doubtful, as_tuple=True)
     rows = suspects[rows]
     squares.sqrt_()[rows, columns] = paired_distances(first, rows, second, columns).to(squares)
-
-
-def nearest(
-    distances: Tensor, count: int, among: Tensor | None = None, examples: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Sorted distances to, and indices of, each point's `count` nearest other points.
-
-    `distances` is symmetric. With `among`, an index tensor, only those points take part.
-    With `examples`, a number for each point, its neighbours are those with another number.
-    """
-    if among is not None:
-        return _nearest_among(distances, count, among, examples)
-    try:
-        distances.fill_diagonal_(torch.inf)
-        values, indices = distances.topk(count, largest=False)
-        return values, indices
-    finally:
-        distances.fill_diagonal_(0)
-
-
-def _nearest_among(
-    distances: Tensor, count: int, among: Tensor, examples: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    found = []
-    for part in row_blocks(len(among), len(distances)):
-        block = distances[among[part]][:, among]
-        block[:, part].fill_diagonal_(torch.inf)
-        if examples is not None:
-            block.masked_fill_(examples[among[part], None] == examples[among], torch.inf)
-        found.append(block.topk(count, largest=False))
-    return torch.cat([f.values for f in found]), among[torch.cat([f.indices for f in found])]

@@ -15,7 +15,7 @@ from lightning_gendim.geometry.prices import column_prices
 
 _Array = npt.NDArray[Any]
 _WARM_START_SIDE = 256
-# Of the optimum. Subtracting larger prices rounds away the costs that decide it.
+# As a multiple of the optimum. Subtracting larger prices rounds away the costs that decide it.
 _LARGEST_PRICE = 1e5
 
 
@@ -27,7 +27,7 @@ class Solution(NamedTuple):
 
 
 def exact_solutions(costs: Sequence[Tensor]) -> list[Solution]:
-    """For each matrix, with uniform weights."""
+    """Solve each matrix with uniform weights, in threads if several are large."""
     problems = [cost.cpu().numpy() for cost in costs]
     large = [cost for cost in costs if min(cost.shape) >= _WARM_START_SIDE]
     workers = min(torch.get_num_threads(), len(large))
@@ -60,7 +60,7 @@ def partners(cost: _Array) -> npt.NDArray[np.int64]:
 
 
 def _simplex(cost: _Array) -> float:
-    """With whole masses, so that no rounded-off crumb of mass meets a huge cost."""
+    """Masses are whole numbers: a rounding error in one could be multiplied by a huge cost."""
     import ot
 
     mass, unit = math.lcm(*cost.shape), float(cost.max())

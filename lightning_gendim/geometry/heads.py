@@ -18,13 +18,13 @@ from lightning_gendim._support.precision import (
 from lightning_gendim.geometry.distances import row_blocks
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0)
-"""As multiples of the vectors' total variance, so that their scale changes nothing."""
+"""Ridge penalties, as multiples of the vectors' total variance, so that scale does not matter."""
 _MOST_LEFT_OUT = 384
 
 
 @dataclass(frozen=True)
 class Head:
-    """Has one score for each class that it was fitted on."""
+    """A linear classifier, with one score for each class that it was fitted on."""
 
     centre: Tensor
     weight: Tensor
@@ -45,7 +45,7 @@ class Head:
 
 
 def fit_head(vectors: Tensor, labels: Tensor) -> Head:
-    """With the penalty that has the least leave-one-out squared error on these samples."""
+    """Fit a head, choosing the penalty with the least leave-one-out squared error."""
     dtype, device = at_least_float32(vectors.dtype), vectors.device
     classes, indices = labels.unique(return_inverse=True)
     centre = vectors.mean(dim=0, dtype=dtype)
@@ -61,7 +61,7 @@ def fit_head(vectors: Tensor, labels: Tensor) -> Head:
 
 
 def _ridge(x: Tensor, y: Tensor) -> Tensor:
-    """Both are centred."""
+    """The (classes, width) weights, for centred `x` and `y`."""
     variance = float(torch.linalg.vector_norm(x)) ** 2 / len(x)
     if variance == 0:
         return torch.zeros(y.shape[1], x.shape[1], device=x.device)

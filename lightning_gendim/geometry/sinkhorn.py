@@ -21,7 +21,7 @@ _OVER_RELAXATION, _LATE_OVER_RELAXATION, _LATE_STEP = 1.8, 1.96, 400
 _SMALLEST_EXPONENT = -55.0
 _LARGEST_SCALING = 1e10
 _ROUNDING_MARGIN, _POTENTIAL_ROUNDING = 1e-11, 1e-14
-# Of the mean cost. Equal clouds have a cost of 0, which no relative bracket can reach.
+# As a share of the mean cost. Equal clouds have a W1 of 0, which no relative bracket can reach.
 _NEGLIGIBLE = 1e-6
 
 
@@ -30,7 +30,7 @@ def sinkhorn_brackets(
 ) -> tuple[Tensor, Tensor]:
     """Lower and upper bounds for each (n, m) matrix of `costs`, with uniform weights.
 
-    Each problem has its own regularization and its own end, whatever else is in the batch.
+    Each problem has its own regularization and stops on its own, whatever else is in the batch.
     """
     count, n, m = costs.shape
     parts = list(row_blocks(count, n * m))  # for the work in float64

@@ -1,4 +1,4 @@
-"""Spectral norms of weights, and a cache that spares frozen ones."""
+"""Spectral norms of weights, and a cache so that frozen weights are not measured again."""
 
 import functools
 import hashlib
@@ -41,14 +41,14 @@ def matrix_norm(matrices: Tensor) -> float:
 
 
 def largest_eigenvalue(matrices: Tensor) -> float:
-    """cuSOLVER takes a workspace for each matrix of a stack, and is slow on small ones."""
+    """Stacks and small matrices go to the CPU, since cuSOLVER is slow and wasteful on them."""
     if matrices.shape[:-2].numel() > 1 or matrices.shape[-1] <= _LARGEST_SIDE_FOR_A_CPU:
         matrices = matrices.cpu()
     return float(torch.linalg.eigvalsh(matrices)[..., -1].max())
 
 
 class NormCache:
-    """Norms by the content of their weights: fused optimizers leave no other trace of a change."""
+    """Keyed by a checksum of the weights, since fused optimizers leave no other sign of a change."""
 
     def __init__(self) -> None:
         self._recent: dict[Hashable, float] = {}

@@ -1,4 +1,7 @@
-"""The l2 Lipschitz constant of each known operation. One that is not listed has none."""
+"""The l2 Lipschitz constant of each known operation, and the calls that it holds for.
+
+An operation that is not in `RULES`, or a call with an argument that is not listed, has none.
+"""
 
 import math
 from collections.abc import Callable
@@ -34,6 +37,10 @@ from lightning_gendim.tracing.operations import (
     names,
 )
 
+_MAX_POOLS = frozenset(f"max_pool{n}d{end}" for n in (1, 2, 3) for end in ("", "_with_indices"))
+_AVERAGE_POOLS = names("avg_pool1d avg_pool2d avg_pool3d")
+_ADAPTIVE_MAX_POOLS = names("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
+_ADAPTIVE_AVERAGE_POOLS = names("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
 _NON_EXPANSIVE = names(
     "relu relu6 hardtanh tanh softsign log_sigmoid softshrink tanhshrink abs neg sin cos amax amin"
 )
@@ -50,8 +57,6 @@ _SLOPES = {
     "hardswish": 1.5,
     "selu": 1.758100,
 }
-
-
 _WITHIN_A_POSITION = (
     (_SLOPES.keys() - REARRANGEMENTS - RESHAPES - names("amax amin"))
     | CASTS
@@ -61,6 +66,66 @@ _WITHIN_A_POSITION = (
         "add sub mul div leaky_relu elu prelu celu softplus log_softmax batch_norm clone contiguous"
     )
 )
+# These operations' arguments only say which values go where, which the rules read off the shapes.
+_ANY_ARGUMENTS = (
+    CASTS
+    | RESHAPES
+    | REARRANGEMENTS
+    | names("expand expand_as repeat tile cat stack sum mean amax amin max min")
+)
+# The arguments after the input that each rule knows, in order. After `*`, as keywords only.
+_SIGNATURES = {
+    DROPOUTS: "p training inplace",
+    CLAMPS: "min max",
+    CONVOLUTIONS: "weight bias stride padding dilation groups",
+    TRANSPOSED_CONVOLUTIONS: "weight bias stride padding output_padding groups dilation",
+    _MAX_POOLS: "kernel_size stride padding dilation ceil_mode return_indices",
+    _ADAPTIVE_MAX_POOLS | _ADAPTIVE_AVERAGE_POOLS: "output_size return_indices",
+    _AVERAGE_POOLS: "kernel_size stride padding ceil_mode count_include_pad divisor_override",
+    names("add sub"): "other * alpha",
+    names("mul maximum minimum"): "other",
+    names("div"): "other * rounding_mode",
+    names("matmul"): "other * mat2",
+    names("addmm"): "mat1 mat2 * beta alpha",
+    names("linear"): "weight bias",
+    names("batch_norm"): "running_mean running_var weight bias training momentum eps",
+    names("instance_norm"): "running_mean running_var weight bias use_input_stats momentum eps",
+    names("layer_norm"): "normalized_shape weight bias eps cudnn_enable",
+    names("group_norm"): "num_groups weight bias eps cudnn_enabled",
+    names("rms_norm"): "normalized_shape weight eps",
+    names("normalize"): "p dim eps",
+    names("softmax log_softmax"): "dim dtype * axis _stacklevel",
+    names("elu celu"): "alpha",
+    names("leaky_relu"): "negative_slope",
+    names("prelu"): "weight",
+    names("gelu"): "* approximate",
+    names("hardtanh"): "min_val max_val",
+    names("softshrink"): "lambd",
+    names("softplus"): "beta threshold",
+    names("threshold"): "threshold value",
+    names("masked_fill"): "mask value",
+    names("getitem"): "index",
+    names("pad"): "pad mode value",
+    names("interpolate"): "size scale_factor mode align_corners recompute_scale_factor antialias",
+}
+_KNOWN = {op: signature for ops, signature in _SIGNATURES.items() for op in ops}
+
+
+def check_arguments(node: Node) -> None:
+    """Refuse a call that its rule would misread."""
+    arguments = (node, *node.parents, *node.args, *node.kwargs.values())
+    if any(isinstance(value, Node | Weight) and value.dtype.is_complex for value in arguments):
+        raise unbounded(node, "has no rule for complex values")
+    if not node.dtype.is_floating_point or node.dtype.itemsize == 1:
+        raise unbounded(node, "returns indices, or rounds to integers or to 8 bits")
+    if node.op in _ANY_ARGUMENTS:
+        return
+    known = f"input {_KNOWN.get(node.op, '')} * inplace out".split()
+    if len(node.args) > known.index("*"):
+        raise unbounded(node, f"has no rule for a call with {len(node.args)} arguments")
+    for keyword in node.kwargs:
+        if keyword not in known:
+            raise unbounded(node, f"has no rule for its argument `{keyword}`")
 
 
 def is_position_wise(node: Node, channels_last: bool) -> bool:
@@ -257,18 +322,14 @@ def _interpolate(node: Node) -> Step:
     return _schur_test(node, F.interpolate, len(node.shape) - 2)
 
 
-def _in_1d_to_3d(*patterns: str) -> list[str]:
-    return [pattern.format(dimensions) for pattern in patterns for dimensions in (1, 2, 3)]
-
-
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_SLOPES, _fixed_slope),
     **dict.fromkeys(CASTS, lambda node: through_input(node, 1.0)),
     **dict.fromkeys(DROPOUTS, _dropout),
     **dict.fromkeys(CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS, weighted_rules.convolution),
-    **dict.fromkeys(_in_1d_to_3d("max_pool{}d", "max_pool{}d_with_indices"), _max_pool),
-    **dict.fromkeys(_in_1d_to_3d("adaptive_max_pool{}d"), _adaptive_max_pool),
-    **dict.fromkeys(_in_1d_to_3d("avg_pool{}d", "adaptive_avg_pool{}d"), _average_pool),
+    **dict.fromkeys(_MAX_POOLS, _max_pool),
+    **dict.fromkeys(_ADAPTIVE_MAX_POOLS, _adaptive_max_pool),
+    **dict.fromkeys(_AVERAGE_POOLS | _ADAPTIVE_AVERAGE_POOLS, _average_pool),
     **dict.fromkeys(names("expand expand_as repeat tile masked_fill"), _broadcast),
     **dict.fromkeys(CLAMPS, _broadcast),
     **dict.fromkeys(names("max min maximum minimum"), _extremum),

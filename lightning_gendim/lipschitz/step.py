@@ -1,4 +1,4 @@
-"""What a rule says about one operation."""
+"""`Step`, which is what a rule returns for one operation, and helpers for writing rules."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.tracing.graph import Node, Weight
 
 Gain = float | Callable[[NormCache], float]
-"""A constant, or the way to compute it, which waits until a finite tail needs it."""
+"""A constant, or a function for it, so that no norm is computed for a tail without a constant."""
 
 
 @dataclass(frozen=True)

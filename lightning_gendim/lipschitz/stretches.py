@@ -1,4 +1,8 @@
-"""Holds a claimed upper bound against pairs of samples, which can prove it wrong."""
+"""How far the rest of the model stretches pairs of samples, from a layer to the output.
+
+The largest stretch is the empirical Lipschitz constant. A stretch above a spectral constant proves
+that constant wrong.
+"""
 
 import torch
 from torch import Tensor
@@ -10,15 +14,30 @@ from lightning_gendim.geometry.distances import cross_distances, row_blocks
 from lightning_gendim.lipschitz.suffix import Spectral
 
 _ANCHORS = 64
-_ROUNDINGS = 8  # room for those of a whole tail
-# Of a vector's norm. Autocast and TF32 can round inside a tail whose two ends are float32.
+_ROUNDINGS = 8  # how many roundings a whole tail is allowed
+# As a share of a vector's norm. Autocast and TF32 can round inside a tail whose ends are float32.
 _ERROR = _ROUNDINGS * rounding_of(torch.bfloat16)
 # By Chebyshev's inequality, a sketch distorts a ratio this much in under 1% of the pairs.
 _SKETCH_DISTORTION, _SKETCH_SHARE = 1.5, 0.05
+# As a share of the median K-th neighbour distance. In closer pairs the ratio is mostly rounding.
+_TOO_CLOSE = 0.1
+
+
+def empirical_constant(cloud: Cloud, output_distances: Tensor) -> float:
+    """max ‖u_i − u_j‖ / ‖z_i − z_j‖ over the pairs that are not too close."""
+    if cloud.collapsed:
+        raise Failure("a collapsed layer has no pair to compare")
+    n = len(cloud.distances)
+    largest = cloud.distances.new_zeros(())
+    for part in row_blocks(n, 4 * n):
+        gaps = cloud.distances[part, part.start :]
+        gaps = torch.threshold(gaps, _TOO_CLOSE * cloud.scale, torch.inf)
+        largest = torch.maximum(largest, (output_distances[part, part.start :] / gaps).amax())
+    return float(largest)
 
 
 class StretchCheck:
-    """Every kept sample's output, paired with those of the first few, whose order is random."""
+    """Checks spectral constants on the pairs of every kept sample with a few random ones."""
 
     def __init__(self, outputs: Tensor, rounding: float) -> None:
         self._sizes, self._rounding = to_float64(outputs).abs(), rounding
@@ -42,20 +61,3 @@ class StretchCheck:
 
 def _in_pairs(errors: Tensor) -> Tensor:
     return errors[:_ANCHORS, None] + errors
-
-
-# Of the median K-th neighbour distance. In closer pairs the ratio is mostly rounding.
-_TOO_CLOSE = 0.1
-
-
-def empirical_constant(cloud: Cloud, output_distances: Tensor) -> float:
-    """max ‖u_i − u_j‖ / ‖z_i − z_j‖ over the pairs that are not too close."""
-    if cloud.collapsed:
-        raise Failure("a collapsed layer has no pair to compare")
-    n = len(cloud.distances)
-    largest = cloud.distances.new_zeros(())
-    for part in row_blocks(n, 4 * n):
-        gaps = cloud.distances[part, part.start :]
-        gaps = torch.threshold(gaps, _TOO_CLOSE * cloud.scale, torch.inf)
-        largest = torch.maximum(largest, (output_distances[part, part.start :] / gaps).amax())
-    return float(largest)

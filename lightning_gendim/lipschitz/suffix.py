@@ -1,15 +1,18 @@
-"""The suffix product: a true upper bound on the map from a cut to the output."""
+"""What the weights tell about a layer's tail, which is the map from that layer to the output.
+
+`SuffixProducts` multiplies the constants of the tail's operations into a true upper bound, the
+spectral constant. `Tail` holds that and the Jacobian estimate until the samples are measured.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim._support.precision import rounding_of
-from lightning_gendim.lipschitz.arguments import check_arguments
 from lightning_gendim.lipschitz.norms import NormCache
-from lightning_gendim.lipschitz.rules import RULES
+from lightning_gendim.lipschitz.rules import RULES, check_arguments
 from lightning_gendim.lipschitz.step import Gain, Step, unbounded
 from lightning_gendim.lipschitz.weighted_rules import can_fold, folded_batch_norm
 from lightning_gendim.tracing.graph import ATTENTION, UNTRACED, Graph, Node
@@ -29,7 +32,7 @@ class Spectral:
     normalizer: str | None = None
     """An operation in the tail, such as `layer_norm`, that makes the constant say nothing."""
     link_rounding: float = 0.0
-    """Of the probabilities that the output's logits may have been read back from; 0 if none."""
+    """If the logits may have been recovered from probabilities, the rounding of those; else 0."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Tail:
     """The estimate, or the reason why there is none."""
 
     def merged(self, other: "Tail") -> "Tail":
-        """Ranks can differ in their BatchNorm statistics, and do in their Jacobians' samples."""
+        """The larger constants of two ranks, whose BatchNorm statistics and samples can differ."""
         spectral = max(self.spectral, other.spectral, key=lambda s: (s.value is None, s.value))
         jacobians = [x for x in (self.jacobian, other.jacobian) if isinstance(x, float)]
         jacobian = max(jacobians, default=self.jacobian)
@@ -77,31 +80,25 @@ class SuffixProducts:
         self._gains: dict[Gain, float] = {}
 
     def of(self, start: Node | None) -> Spectral:
-        try:
-            steps = self._tail(start)
-            constants = {start: 1.0}
-            for node, step in steps:
-                terms = [
-                    self._gain(gain) * constants[x] for x, gain in step.edges if x in constants
-                ]
-                if step.orthogonal:
-                    constants[node] = math.hypot(*terms)
-                else:
-                    constants[node] = math.fsum(terms)
-            if not math.isfinite(constants[self._output]):
-                raise Failure("the product of norms is not finite")
-        except Exception as error:
-            return Spectral(None, explain(error))
-        normalizer = next((node.op for node, _ in steps if node.op in NORMALIZERS), None)
-        return Spectral(
-            constants[self._output], normalizer=normalizer, link_rounding=self._link_rounding
-        )
+        found = attempt(self._product, start)
+        return Spectral(None, found.reason) if isinstance(found, Failure) else found
 
     def attention_after(self, start: Node | None) -> bool:
         """Whether attention, fused or written out, lies between `start` and the output."""
         if start is None:
             return False
         return any(map(_is_attention, self._graph.descendants(start) & self._upstream))
+
+    def _product(self, start: Node | None) -> Spectral:
+        steps, constants = self._tail(start), {start: 1.0}
+        for node, step in steps:
+            terms = [self._gain(gain) * constants[x] for x, gain in step.edges if x in constants]
+            constants[node] = math.hypot(*terms) if step.orthogonal else math.fsum(terms)
+        value = constants[self._output]
+        if not math.isfinite(value):
+            raise Failure("the product of norms is not finite")
+        normalizer = next((node.op for node, _ in steps if node.op in NORMALIZERS), None)
+        return Spectral(value, normalizer=normalizer, link_rounding=self._link_rounding)
 
     def _tail(self, start: Node | None) -> list[tuple[Node, Step]]:
         """The steps from `start` to the output, in order. No norm is computed yet."""

@@ -1,5 +1,10 @@
-"""An estimate of a classifier's error on data without labels. docs/unlabeled.md explains it."""
+"""An estimate of a classifier's error on data without labels. docs/unlabeled.md explains it.
 
+A test first tells what has changed since the held-out data: nothing, the class shares, or the
+inputs. Each answer has its own estimate.
+"""
+
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +15,9 @@ from torch import Tensor
 from lightning_gendim._support.precision import to_float64
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.geometry.exact import partners
-from lightning_gendim.geometry.mixtures import MixtureTest
 from lightning_gendim.results.examples import Change
 
-# Fitting the shares takes away some of what chance gives, so that test has the lower limit.
+# Limits on `Mixture.misfit`. Fitting the shares removes some chance misfit, so the first is lower.
 _OTHER_INPUTS, _OTHER_SHARES = 1.5, 4.0
 _WEIGHT_OF_MATCHING = 2 / 3
 _LEAST_SKILL = 0.05
@@ -33,12 +37,14 @@ class Classified:
 
 @dataclass(frozen=True)
 class Estimate:
+    """The estimated error, and the kind of change that it assumes."""
+
     error: float
     change: Change
 
 
 def estimate_error(held: Classified, labels: Tensor, error: float, new: Classified) -> Estimate:
-    """`labels` and `error` are the held-out ones."""
+    """Estimate the error on `new`, given the held-out samples with their `labels` and `error`."""
     classes = labels.unique(return_inverse=True)[1]
     test = MixtureTest(
         self_distances(held.vectors, fast=True),
@@ -111,3 +117,60 @@ def _by_confidence(held: Classified, labels: Tensor, new: Classified) -> float:
 
     accuracy = float((held.predicted == labels).double().mean())
     return float(np.mean(costs(theirs) > np.quantile(costs(ours), accuracy)))
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Class shares, and how far the new points lie from the held-out classes in those shares."""
+
+    shares: Tensor
+    misfit: float
+    """The energy distance, in standard deviations of what chance alone gives."""
+
+
+class MixtureTest:
+    """Tests, by energy distance, whether new points are a mixture of the held-out classes.
+
+    It takes the distances within and between the two sets, and each held-out point's class.
+    Classes are numbered from 0, with none left out.
+    """
+
+    def __init__(self, held: Tensor, new: Tensor, between: Tensor, classes: Tensor) -> None:
+        held, self._counts = to_float64(held), classes.bincount().double()
+        members, counts = F.one_hot(classes).to(held), self._counts
+        sums = (members.T @ held @ members).cpu()
+        self._means = sums / torch.outer(counts, counts)
+        # A point's distance to itself is no draw. A class of one borrows the others' spread.
+        spreads = sums.diagonal() / (counts * (counts - 1))
+        self._spreads = spreads.nan_to_num(float(spreads.nanmean().nan_to_num(held.mean().item())))
+        self._to_new = (to_float64(between.mean(dim=1)) @ members).cpu() / counts
+        self._new = len(new)
+        self._within_new = float(new.mean()) * len(new) / (len(new) - 1)
+        self._noise = _double_centred_deviation(held)
+
+    def as_held_out(self) -> Mixture:
+        size = self._counts.sum()
+        shares = self._counts / size
+        return self._judged(shares, shares @ self._means @ shares * size / (size - 1))
+
+    def best_fit(self) -> Mixture:
+        from scipy.optimize import nnls
+
+        # With shares that sum to 1, the energy distance is a quadratic form in them.
+        form = self._to_new[:, None] + self._to_new - self._means - self._within_new
+        values, directions = np.linalg.eigh(form.numpy() / self._noise)
+        root = np.sqrt(values.clip(min=0))[:, None] * directions.T
+        system, target = np.vstack([root, np.ones(len(root))]), np.eye(len(root) + 1)[-1]
+        weights = nnls(system, target, maxiter=50 * len(root))[0]
+        shares = torch.from_numpy(weights / weights.sum())
+        return self._judged(shares, shares @ self._means.diagonal_scatter(self._spreads) @ shares)
+
+    def _judged(self, shares: Tensor, within_held: Tensor) -> Mixture:
+        energy = 2 * shares @ self._to_new - within_held - self._within_new
+        sizes = 1 / self._new + (shares.square() / self._counts).sum()
+        return Mixture(shares, float(energy / (math.sqrt(2) * self._noise * sizes)))
+
+
+def _double_centred_deviation(distances: Tensor) -> float:
+    means = distances.mean(dim=1)
+    return math.sqrt(max(float(distances.var()) - 2 * float(means.var()), 1e-300))

@@ -1,5 +1,7 @@
 """A score that ranks classifiers by their generalization gap without held-out labels.
 
+With training data, it is the model's loss under guessed held-out labels, less its training loss.
+Without, it is how much the predictions differ between neighbouring held-out samples.
 It is a heuristic, chosen on some models and judged on others: docs/study.md.
 """
 
@@ -28,9 +30,94 @@ WITHOUT_TRAINING_DATA = "neighbor_divergence / sqrt(training size)"
 _PENALTY, _MOST_LEFT_OUT = 0.03, 1024
 _SHARPNESSES = tuple(2 * 20 ** (step / 13) for step in range(14))
 _NOISE_SHARES = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
+_ON_CLASSES = ("cross_entropy", "binary_cross_entropy")
+_MOST_FITTED = 2048
 
 
-def log_probabilities(logits: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class GapScore:
+    """A score and its formula. Only scores with the same formula can be compared."""
+
+    value: float
+    formula: str
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores with the training samples' `labels`, or else with neighbours in the layer `row`."""
+
+    inputs: Inputs
+    labels: Tensor | None = None
+    row: str | None = None
+
+    @classmethod
+    def choose(cls, inputs: Inputs) -> "Scorer":
+        held, labels = inputs.held, _training_classes(inputs.train)
+        if held.has_positions or (held.loss != "none" and not held.lined_up):
+            raise Failure("it is for models whose output is one class for each example")
+        losses = (held.loss, inputs.options.loss)
+        if not any(loss in _ON_CLASSES for loss in losses):
+            _check_it_predicts(inputs, labels)
+        width = held.layers[OUTPUT].width
+        if width > SKETCH_WIDTH or ("binary_cross_entropy" in losses and width > 1):
+            raise Failure(f"it is for one label among up to {SKETCH_WIDTH} classes")
+        if labels is not None and held.input_column is not None:
+            return cls(inputs, labels)
+        if not inputs.training_size:
+            raise Failure("the training set's size is unknown; pass `train_data`")
+        return cls(inputs, row=[*inputs.hidden_layers, OUTPUT][0])
+
+    def with_training_data(self) -> GapScore:
+        inputs = self.inputs
+        assert inputs.train is not None and self.labels is not None
+        held, train = (_log_probabilities(s[OUTPUT]) for s in (inputs.held, inputs.train))
+        known = torch.nonzero(self.labels >= 0)[:, 0].to(held.device)
+        labels, fitted = self.labels.to(held.device), known[:_MOST_FITTED]
+        if int(labels.max()) >= held.shape[1]:
+            raise Failure("the training labels are not the output's classes")
+        among_train = self_distances(inputs.input_vectors()[1][fitted.cpu()], fast=True)
+        to_train = inputs.input_distances[:, fitted]
+        guesses = guessed_labels(among_train, to_train, labels[fitted], held.shape[1])
+        training_loss = -train[known].gather(1, labels[known, None]).mean()
+        value = float(-(guesses * held).sum(dim=1).mean() - training_loss)
+        return GapScore(finite(value), WITH_TRAINING_DATA)
+
+    def without_training_data(self, cloud: Cloud) -> GapScore:
+        if cloud.collapsed:
+            raise Failure("the layer has collapsed")
+        held = _log_probabilities(self.inputs.held[OUTPUT])[cloud.distinct]
+        nearest = torch.searchsorted(cloud.distinct, cloud.neighbor_indices[:, 0].contiguous())
+        theirs = held[nearest]
+        divergence = float((theirs.exp() * (theirs - held)).sum(dim=1).mean())  # Kullback-Leibler
+        value = divergence / math.sqrt(self.inputs.training_size or 0)
+        return GapScore(finite(value), WITHOUT_TRAINING_DATA)
+
+
+def _training_classes(train: Samples | None) -> Tensor | None:
+    if train is None or (labels := probe_labels(train)) is None:
+        return None
+    if (labels >= 0).sum() < MIN_SAMPLES:
+        return None
+    return labels
+
+
+def _check_it_predicts(inputs: Inputs, labels: Tensor | None) -> None:
+    """Without a loss to say so, check on the training labels that the output holds logits."""
+    train, held = inputs.train, inputs.held
+    if held.loss != "none" or inputs.options.loss != "auto":
+        raise Failure("it is for classifiers")
+    if train is None or labels is None:
+        raise Failure("it needs to know that the model is a classifier")
+    known = labels >= 0
+    predicted = class_logits(train[OUTPUT]).argmax(dim=1).cpu()[known]
+    mistakes = int((predicted != labels[known]).sum())
+    if reason := why_not_logits(
+        labels[known], max(2, train.layers[OUTPUT].width), mistakes / len(predicted)
+    ):
+        raise Failure(reason)
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
     return class_logits(to_float64(logits)).log_softmax(dim=1)
 
 
@@ -65,98 +152,3 @@ def _calibration(left_out: Tensor, labels: Tensor) -> tuple[float, float]:
     fits = [((1 - noise) * right + noise / classes).log().sum(dim=1) for noise in _NOISE_SHARES]
     noise, sharpness = divmod(int(torch.stack(fits).argmax()), len(_SHARPNESSES))
     return _SHARPNESSES[sharpness], _NOISE_SHARES[noise]
-
-
-def guessed_gap(held: Tensor, guesses: Tensor, train: Tensor, labels: Tensor) -> float:
-    """`held` and `train` are the model's log-probabilities."""
-    return float(train.gather(1, labels[:, None]).mean() - (guesses * held).sum(dim=1).mean())
-
-
-def neighbor_divergence(held: Tensor, nearest_held: Tensor, training_size: int) -> float:
-    """The mean KL divergence between the predictions at neighbouring samples, over sqrt(N)."""
-    theirs = held[nearest_held]
-    return float((theirs.exp() * (theirs - held)).sum(dim=1).mean()) / math.sqrt(training_size)
-
-
-_ON_CLASSES = ("cross_entropy", "binary_cross_entropy")
-_MOST_FITTED = 2048
-
-
-@dataclass(frozen=True)
-class GapScore:
-    """A score means nothing without its formula."""
-
-    value: float
-    formula: str
-
-
-@dataclass(frozen=True)
-class Scorer:
-    """Has either the training samples' classes, or a row whose held-out neighbours it uses."""
-
-    inputs: Inputs
-    labels: Tensor | None = None
-    row: str | None = None
-
-    @classmethod
-    def choose(cls, inputs: Inputs) -> "Scorer":
-        held, labels = inputs.held, _training_classes(inputs.train)
-        if held.has_positions or (held.loss != "none" and not held.lined_up):
-            raise Failure("it is for models whose output is one class for each example")
-        losses = (held.loss, inputs.options.loss)
-        if not any(loss in _ON_CLASSES for loss in losses):
-            _check_it_predicts(inputs, labels)
-        width = held.layers[OUTPUT].width
-        if width > SKETCH_WIDTH or ("binary_cross_entropy" in losses and width > 1):
-            raise Failure(f"it is for one label among up to {SKETCH_WIDTH} classes")
-        if labels is not None and held.input_column is not None:
-            return cls(inputs, labels)
-        if not inputs.training_size:
-            raise Failure("the training set's size is unknown; pass `train_data`")
-        return cls(inputs, row=[*inputs.hidden_layers, OUTPUT][0])
-
-    def with_training_data(self) -> GapScore:
-        inputs = self.inputs
-        assert inputs.train is not None and self.labels is not None
-        held, train = (log_probabilities(s[OUTPUT]) for s in (inputs.held, inputs.train))
-        known = torch.nonzero(self.labels >= 0)[:, 0].to(held.device)
-        labels, fitted = self.labels.to(held.device), known[:_MOST_FITTED]
-        if int(labels.max()) >= held.shape[1]:
-            raise Failure("the training labels are not the output's classes")
-        among_train = self_distances(inputs.input_vectors()[1][fitted.cpu()], fast=True)
-        to_train = inputs.input_distances[:, fitted]
-        guesses = guessed_labels(among_train, to_train, labels[fitted], held.shape[1])
-        value = guessed_gap(held, guesses, train[known], labels[known])
-        return GapScore(finite(value), WITH_TRAINING_DATA)
-
-    def without_training_data(self, cloud: Cloud) -> GapScore:
-        if cloud.collapsed:
-            raise Failure("the layer has collapsed")
-        held = log_probabilities(self.inputs.held[OUTPUT])[cloud.distinct]
-        nearest = torch.searchsorted(cloud.distinct, cloud.neighbor_indices[:, 0].contiguous())
-        value = neighbor_divergence(held, nearest, self.inputs.training_size or 0)
-        return GapScore(finite(value), WITHOUT_TRAINING_DATA)
-
-
-def _training_classes(train: Samples | None) -> Tensor | None:
-    if train is None or (labels := probe_labels(train)) is None:
-        return None
-    if (labels >= 0).sum() < MIN_SAMPLES:
-        return None
-    return labels
-
-
-def _check_it_predicts(inputs: Inputs, labels: Tensor | None) -> None:
-    """No loss has said that the output holds logits, but the training labels may show it."""
-    train, held = inputs.train, inputs.held
-    if held.loss != "none" or inputs.options.loss != "auto":
-        raise Failure("it is for classifiers")
-    if train is None or labels is None:
-        raise Failure("it needs to know that the model is a classifier")
-    known = labels >= 0
-    predicted = class_logits(train[OUTPUT]).argmax(dim=1).cpu()[known]
-    mistakes = int((predicted != labels[known]).sum())
-    if reason := why_not_logits(
-        labels[known], max(2, train.layers[OUTPUT].width), mistakes / len(predicted)
-    ):
-        raise Failure(reason)

@@ -1,6 +1,6 @@
-"""What a linear head on a layer can promise.
+"""Linear probes: the error of a linear head on a layer, with a certificate.
 
-It is fitted on one half of the kept examples and judged on the other, so nothing about it may
+The head is fitted on one half of the kept examples and judged on the other, so nothing about it may
 depend on that second half.
 """
 
@@ -31,6 +31,7 @@ def probe_labels(samples: Samples) -> Tensor | None:
 
 
 def probe_column(samples: Samples, name: str, where: str = "") -> object:
+    """The key of the stored vectors that a head on this layer is fitted on."""
     check_layer(samples, name, where)
     if coarse(name) in samples.columns:
         return coarse(name)
@@ -48,7 +49,7 @@ class ProbeResult:
 
 @dataclass(frozen=True)
 class ProbeSplit:
-    """The labelled kept samples in two halves that share no example. All rows use the same."""
+    """The labelled kept samples in two halves that share no example. All layers use it."""
 
     samples: Samples
     labels: Tensor
@@ -75,7 +76,7 @@ class ProbeSplit:
 
     @property
     def shortage(self) -> str:
-        """What to tell a user whose heads see too little of each class, if they do."""
+        """A warning if the heads are fitted on too few samples of each class, or else empty."""
         classes = len(self.labels[self.labels >= 0].unique())
         if classes < _MANY_CLASSES or len(self.fitted) >= _ENOUGH_FOR_A_CLASS * classes:
             return ""
@@ -87,22 +88,25 @@ class ProbeSplit:
             f"errs more than a head with more data would; {remedy}"
         )
 
-    def probe(self, name: str, delta: float, rows: int) -> ProbeResult:
-        """`delta` is shared among `rows`, so that the certificate holds for whichever is best."""
+    def probe(self, name: str, delta: float, layers: int) -> ProbeResult:
+        """Fit and judge a head. `delta` is split among `layers`, so the best can be picked."""
         if self.samples.layers[name].sees_labels:
             raise Failure("the labels go into this layer")
         samples, column = self.samples, probe_column(self.samples, name)
         head = fit_head(samples.take(column, self.fitted), self.labels[self.fitted])
         wrong = head.predict(samples.take(column, self.judged)).cpu() != self.labels[self.judged]
         rates = _rates_by_example(wrong, _examples(self.samples, self.judged))
-        error, count, share = float(rates.mean()), len(rates), delta / rows
+        error, count, share = float(rates.mean()), len(rates), delta / layers
         if count == len(wrong):
             return ProbeResult(head, error, clopper_pearson(int(wrong.sum()), count, share))
         return ProbeResult(head, error, bounded_mean(error, float(rates.var()), count, share))
 
 
 def probe_gap(probe: ProbeResult, train: Samples, name: str) -> float:
-    """The head has seen neither side, so a gap is the layer's own memory of its training data."""
+    """The head's error on held-out data less its error on the training subset.
+
+    The head was fitted on neither, so a gap shows that the layer has memorised its training data.
+    """
     labels = probe_labels(train)
     if labels is None or not (labels >= 0).any():
         raise Failure("the training subset has no class labels")

@@ -10,8 +10,7 @@ from torch import nn
 from benchmarks.new_data.rivals import rival_estimates
 from lightning_gendim import GeneralizationMonitor, Report, diagnose
 from lightning_gendim.capture.sampling import position_keys
-from lightning_gendim.geometry.mixtures import MixtureTest
-from lightning_gendim.measure.error_estimate import Classified, _by_confidence
+from lightning_gendim.measure.error_estimate import Classified, MixtureTest, _by_confidence
 from tests.helpers import (
     Wrapped,
     analyzed,
