@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
 
-# Pickled reports name their rows' classes in this module too.
+# Old pickles look for the classes of a report's parts in this module too.
 __all__ = ["ClassResult", "LayerResult", "Report", "load_history"]
 
 
@@ -19,9 +19,9 @@ class Report(ReportData):
     """What one pass over one held-out loader measured, for each layer and for the whole model.
 
     `print(report)` shows the table, `report["name"]` gives one layer's `LayerResult`, `in` and
-    `for` go over the rows' names, and `best_layer`, `best_hidden_layer` and `best_probe_layer`
-    name the best rows. A report is frozen. A value that was not asked for, or could not be
-    measured, is None; `notes` and each row's own notes say what went wrong.
+    `for` go over the layers' names, and `best_layer`, `best_hidden_layer` and `best_probe_layer`
+    name the best layers. A report is frozen. A value that was not asked for, or could not be
+    measured, is None; `notes` and each layer's own notes say what went wrong.
 
     Attributes:
         stage: "fit", "validate", "test" or "analyze".
@@ -60,14 +60,14 @@ class Report(ReportData):
             `held_out_loss` and `gap` are then over those.
         example_error: With positions, the mean over examples of each one's error rate. This is
             what `certified_error` then bounds.
-        includes_input: Whether the first row is the model's input.
+        includes_input: Whether the first layer is the model's input.
         unlabeled: An `UnlabeledResult` for each set of `unlabeled_data`, in that order.
         suspects: Up to 100 `Suspect`s of each kind, worst first.
         overlap: The counts behind `leaked`, or None if no training input was seen.
         decisions: For a classifier, the counts behind the findings on its labels and predictions.
         held_out_loss_stderr: The standard error of `held_out_loss`.
         has_layers: False where `time_budget` allowed only the error, the loss and their
-            certificates. The one row, "output", then has no values.
+            certificates. The one layer, "output", then has no values.
     """
 
     def to_dict(self) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class Report(ReportData):
         """Convert the layers to a pandas data frame.
 
         Returns:
-            One row a layer, indexed by name, with a column for each other field of `LayerResult`
+            The layers, indexed by name, with a column for each other field of `LayerResult`
             but `classes`. A measurement that is None becomes NaN.
 
         Raises:

@@ -63,13 +63,13 @@ class Board:
 
 
 def _class_histograms(report: ReportData, key: Keys) -> Iterator[tuple[str, list[float]]]:
-    for row in report.layers:
-        if row.classes is None:
+    for layer in report.layers:
+        if layer.classes is None:
             continue
         for quantity in CLASS_QUANTITIES:
-            if quantity.name == "loss" and row is not report.layers[-1]:
+            if quantity.name == "loss" and layer is not report.layers[-1]:
                 continue  # a class has the same loss in every layer
-            values = [getattr(result, quantity.name) for result in row.classes]
+            values = [getattr(result, quantity.name) for result in layer.classes]
             measured = [value for value in values if value is not None]
             if measured:
-                yield key(f"class_{quantity.name}", row.name), measured
+                yield key(f"class_{quantity.name}", layer.name), measured

@@ -26,7 +26,7 @@ def layout_for(report: ReportData, prefix: str) -> Layout:
         }
 
     by_layer = {
-        quantity.drawn_title: [key.charted(quantity, row.name) for row in report.layers]
+        quantity.drawn_title: [key.charted(quantity, layer.name) for layer in report.layers]
         for quantity in quantities.in_chart_order(quantities.of_layers(Display.CHART))
     }
     whole_model: dict[str, list[str]] = {}

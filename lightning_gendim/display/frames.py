@@ -19,8 +19,9 @@ _PLACE = ("stage", "dataloader_idx", "epoch", "step", "n")
 _RECORD_FIELDS = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
 
 
-def _record(row: LayerResult) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in _RECORD_FIELDS} | {"notes": "; ".join(row.notes)}
+def _record(layer: LayerResult) -> dict[str, Any]:
+    values = {name: getattr(layer, name) for name in _RECORD_FIELDS}
+    return values | {"notes": "; ".join(layer.notes)}
 
 
 def _frame(records: Iterable[dict[str, Any]], numbers: Iterable[str] = ()) -> "pandas.DataFrame":
@@ -28,8 +29,8 @@ def _frame(records: Iterable[dict[str, Any]], numbers: Iterable[str] = ()) -> "p
         import pandas
     except ImportError as error:
         raise ImportError("a data frame needs pandas: pip install pandas") from error
-    of_rows = [f.name for f in dataclasses.fields(LayerResult) if f.type == float | None]
-    return pandas.DataFrame(records).astype(dict.fromkeys([*of_rows, *numbers], float))
+    of_layers = [f.name for f in dataclasses.fields(LayerResult) if f.type == float | None]
+    return pandas.DataFrame(records).astype(dict.fromkeys([*of_layers, *numbers], float))
 
 
 def dataframe(report: ReportData) -> "pandas.DataFrame":
@@ -46,10 +47,9 @@ def tidy_dataframe(runs: Sequence[Run]) -> "pandas.DataFrame":
                 field: getattr(report, field)
                 for field in (*of_model, "gap_score_formula", "has_layers")
             } | settings
-            for depth, row in enumerate(report.layers):
-                records.append(
-                    place | {"depth": depth if report.has_layers else None} | _record(row) | shared
-                )
+            for depth, layer in enumerate(report.layers):
+                position = {"depth": depth if report.has_layers else None}
+                records.append(place | position | _record(layer) | shared)
     return _frame(records, of_model).rename(columns={"name": "layer"})
 
 
@@ -70,8 +70,8 @@ def as_csv(runs: Iterable[tuple[str, Sequence[ReportData]]]) -> str:
     report_fields = [*_PLACE, *(quantity.name for quantity in quantities.of_model(Display.CSV))]
     # Scripts may read the first release's columns by position, so later ones follow them all.
     first_of_report, later_of_report = _split_after(report_fields, "gap_score")
-    first_of_row, later_of_row = _split_after(_RECORD_FIELDS, "notes")
-    columns = ["run", *first_of_report, *first_of_row, "marks", *later_of_report, *later_of_row]
+    first_of_layer, later_of_layer = _split_after(_RECORD_FIELDS, "notes")
+    columns = ["run", *first_of_report, *first_of_layer, "marks", *later_of_report, *later_of_layer]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)
@@ -79,8 +79,8 @@ def as_csv(runs: Iterable[tuple[str, Sequence[ReportData]]]) -> str:
         for report in reports:
             marked = marks(report)
             shared = {"run": source} | {name: getattr(report, name) for name in report_fields}
-            for row in report.layers:
-                values = shared | _record(row) | {"marks": ", ".join(marked[row.name])}
+            for layer in report.layers:
+                values = shared | _record(layer) | {"marks": ", ".join(marked[layer.name])}
                 writer.writerow(no_formula(values[column]) for column in columns)
     return text.getvalue()
 

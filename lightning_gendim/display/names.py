@@ -10,7 +10,7 @@ _SHORTEST_CUT_PREFIX = 8
 
 
 def common_prefix(report: ReportData) -> str:
-    """Of the hidden layers' names, up to a dot; empty if it is too short to be worth cutting."""
+    """What the hidden layers' names start with, up to a dot; empty if too short to cut."""
     hidden = list(report)[report.includes_input : -1]
     shared = os.path.commonprefix(hidden)  # noqa: RUF071
     prefix = shared[: shared.rfind(".") + 1]
@@ -20,7 +20,7 @@ def common_prefix(report: ReportData) -> str:
 
 
 def short_names(report: ReportData) -> dict[str, str]:
-    """A name that has lost the common prefix starts with its dot."""
+    """Each layer's name without the common prefix. A shortened name starts with a dot."""
     stem = common_prefix(report)[:-1]
     return {name: name.removeprefix(stem) if f"{stem}." in name else name for name in report}
 

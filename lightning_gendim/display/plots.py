@@ -57,7 +57,7 @@ def _log10(values: Any) -> Any:
 
 def _values(reports: Sequence[ReportData], names: Sequence[str], column: Shown) -> Any:
     """(layers, reports), with NaN for what was not measured."""
-    columns = [{row.name: column.value(row) for row in report.layers} for report in reports]
+    columns = [{layer.name: column.value(layer) for layer in report.layers} for report in reports]
     return np.array([[found.get(name) for found in columns] for name in names], dtype=float)
 
 
@@ -96,7 +96,7 @@ def _panels(
 
 def depth_figure(report: ReportData) -> Figure:
     """The bound's terms, and each quantity against depth."""
-    names = [row.name for row in report.layers]
+    names = [layer.name for layer in report.layers]
     profiles = {}
     for quantity in quantities.of_layers(Display.PROFILE):
         column = shown(quantity, report)
@@ -107,7 +107,7 @@ def depth_figure(report: ReportData) -> Figure:
     figure, panels = _panels(report, [3.4] * columns, 2, [title(report), headline(report)])
     _draw_bounds(panels[0], report)
     chosen_by = "label_noise"
-    if any(row.certified_probe_error is not None for row in report.layers):
+    if any(layer.certified_probe_error is not None for layer in report.layers):
         chosen_by = "certified_probe_error"
     for axes, (quantity, values) in zip(panels[1:], profiles.items(), strict=False):
         _draw_profile(axes, quantity, values)
@@ -129,7 +129,7 @@ def _terms(report: ReportData, name: str) -> dict[str, float]:
 
 def _draw_bounds(axes: Axes, report: ReportData) -> None:
     """Bounds span orders of magnitude, so a bar's length is the log, and its colours are shares."""
-    terms = [_terms(report, row.name) for row in report.layers]
+    terms = [_terms(report, layer.name) for layer in report.layers]
     totals = np.array([sum(parts.values()) for parts in terms], dtype=float)
     logs = _log10(totals)
     if np.isfinite(logs).any():
@@ -144,10 +144,10 @@ def _draw_bounds(axes: Axes, report: ReportData) -> None:
             )
         start += shares
     marked = marks(report)
-    for position, row in enumerate(report.layers):
-        best = [mark for mark in marked[row.name] if mark != BEST_LAYERS["best_probe_layer"]]
-        words = [number(row.bound), *best]
-        if row.collapsed:
+    for position, layer in enumerate(report.layers):
+        best = [mark for mark in marked[layer.name] if mark != BEST_LAYERS["best_probe_layer"]]
+        words = [number(layer.bound), *best]
+        if layer.collapsed:
             words.append("collapsed")
         text = axes.text(
             start[position] + 0.03, position, "  ".join(words), va="center", fontsize=9
@@ -189,7 +189,7 @@ def _draw_profile(axes: Axes, quantity: Quantity, values: Any) -> None:
 def history_figure(reports: Sequence[ReportData]) -> Figure:
     """The error, the epoch to keep, and layer-by-epoch heat maps of one loader's reports."""
     every_report, reports = reports, with_layers(reports)
-    names = [row.name for row in reports[-1].layers]
+    names = [layer.name for layer in reports[-1].layers]
     maps = {}
     for quantity in quantities.in_chart_order(quantities.of_layers(Display.HEAT_MAP)):
         column = shown(quantity, reports[-1])

@@ -53,17 +53,17 @@ def scalars(report: ReportData, prefix: str) -> dict[str, float]:
             found[key.charted(quantity, layer)] = math.log10(value)
 
     for quantity in quantities.of_layers():
-        for row in report.layers:
-            add_quantity(quantity, getattr(row, quantity.name), row.name)
+        for layer in report.layers:
+            add_quantity(quantity, getattr(layer, quantity.name), layer.name)
     for quantity in quantities.of_model():
         add_quantity(quantity, getattr(report, quantity.name))
     for result in report.unlabeled:
         add(key("estimated_error", result.name), result.estimated_error)
         if result.change in CHANGES:
             add(key("change", result.name), float(CHANGES.index(result.change)))
-        for layer, shift in result.shift.items():
-            add(key("shift", f"{result.name}/{layer}"), shift)
-    positions = {row.name: float(position) for position, row in enumerate(report.layers)}
+        for name, shift in result.shift.items():
+            add(key("shift", f"{result.name}/{name}"), shift)
+    positions = {layer.name: float(position) for position, layer in enumerate(report.layers)}
     for field in quantities.BEST_LAYERS:
         add(key(field), positions.get(getattr(report, field)))
     if report.loss_constants is not None and report.loss != "none":

@@ -91,13 +91,13 @@ def _headings(columns: Iterable[Shown]) -> list[_Text]:
 def _layer_table(report: ReportData) -> _Table:
     columns = []
     for quantity in quantities.of_layers(Display.TABLE):
-        measured = any(getattr(row, quantity.name) is not None for row in report.layers)
+        measured = any(getattr(layer, quantity.name) is not None for layer in report.layers)
         if measured or quantity.name == "bound":
             columns.append(shown(quantity, report))
     marked, names = marks(report), short_names(report)
     rows = [
-        [names[row.name], *(formatted(c, row) for c in columns), ", ".join(marked[row.name])]
-        for row in report.layers
+        [names[layer.name], *(formatted(c, layer) for c in columns), ", ".join(marked[layer.name])]
+        for layer in report.layers
     ]
     heading = ""
     if prefix := common_prefix(report):
@@ -184,22 +184,22 @@ def set_line(result: UnlabeledResult) -> str:
 
 def _listed(names: list[str], report: ReportData) -> str:
     if len(names) == len(report.layers) > 3:
-        return "every row"
+        return "every layer"
     return ", ".join(map(short_names(report).__getitem__, names))
 
 
 def notes_of(report: ReportData) -> list[str]:
     """What is particular to this report comes first."""
-    rows_by_note = defaultdict(list)
-    for row in report.layers:
-        for note in row.notes:
-            rows_by_note[note].append(row.name)
+    layers_by_note = defaultdict(list)
+    for layer in report.layers:
+        for note in layer.notes:
+            layers_by_note[note].append(layer.name)
     subject = f"output is the result of {report.output_module or 'the model'}"
     if report.predictor is not None:
         subject = f"the predictor is {report.predictor}"
     return [
         *(f"{result.name}: {note}" for result in report.unlabeled for note in result.notes),
-        *(f"{_listed(names, report)}: {note}" for note, names in rows_by_note.items()),
+        *(f"{_listed(names, report)}: {note}" for note, names in layers_by_note.items()),
         *report.notes,
         subject,
         "bound is a loose estimate that compares layers; it is not the gap, so never stop on it",
@@ -218,7 +218,7 @@ def aligned(cells: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _lines(table: _Table) -> list[str]:
-    """If too wide it loses its marks, which a sentence repeats, and then parts of names."""
+    """A table as text. If too wide, drop the marks, and then shorten the names."""
     upper, _, lower = zip(*(h.text.rpartition(" ") for h in table.headings), strict=True)
     cells = [list(row) for row in (upper, lower, *table.rows) if any(row)]
     if max(map(len, aligned(cells))) > TEXT_WIDTH:

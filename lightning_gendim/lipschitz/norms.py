@@ -48,7 +48,7 @@ def largest_eigenvalue(matrices: Tensor) -> float:
 
 
 class NormCache:
-    """Keyed by a checksum of the weights, since fused optimizers leave no other sign of a change."""
+    """Keyed by a checksum of the weights, as fused optimizers leave no other sign of a change."""
 
     def __init__(self) -> None:
         self._recent: dict[Hashable, float] = {}

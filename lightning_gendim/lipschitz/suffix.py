@@ -37,11 +37,11 @@ class Spectral:
 
 @dataclass(frozen=True)
 class Tail:
-    """What is known about the map from one row to the output, before any sample is compared."""
+    """What is known about the map from one layer to the output, before any sample is compared."""
 
     spectral: Spectral
     caveat: str = ""
-    """Why any constant of this row is a heuristic."""
+    """Why any constant of this layer is a heuristic."""
     aliases_output: bool = False
     jacobian: float | str = "the monitor's own forward pass did not run"
     """The estimate, or the reason why there is none."""
@@ -55,7 +55,7 @@ class Tail:
 
 
 def automatic_method(tails: dict[str, Tail], measured: Sequence[str]) -> tuple[str, str]:
-    """One method for all rows, so that they can be compared, and the reason for it."""
+    """One method for all layers, so that they can be compared, and the reason for it."""
     for name in measured:
         spectral = tails[name].spectral
         if spectral.value is None:

@@ -358,7 +358,7 @@ BEST_LAYERS = {
     "best_hidden_layer": "best hidden",
     "best_probe_layer": "best probe",
 }
-"""The properties that name a layer, and the mark that each puts on its row."""
+"""The properties that name a layer, and the mark that each puts beside it in the table."""
 
 
 def of_layers(display: Display = Display.NONE) -> list[Quantity]:

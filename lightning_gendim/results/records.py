@@ -11,9 +11,9 @@ from lightning_gendim.bound.theorem import LABEL_FREE, LossConstants, Terms, The
 from lightning_gendim.results.examples import Decisions, Overlap, Suspect, UnlabeledResult
 
 OUTPUT = "output"
-"""The name of a report's last row."""
+"""The name of a report's last layer."""
 INPUT = "input"
-"""With `include_input`, that of its first."""
+"""The name of its first layer, with `include_input`."""
 MISSING_TERM_NOTE = "no bound: one of its terms is missing"
 AnyReport = TypeVar("AnyReport", bound="ReportData")
 _TIE = 1e-9
@@ -42,10 +42,10 @@ class ClassResult:
 
 @dataclass(frozen=True)
 class LayerResult:
-    """One row of a report. A value that was not measured, or not asked for, is None.
+    """One layer's results. A value that was not measured, or not asked for, is None.
 
     Attributes:
-        name: The layer's name; "output" for the last row.
+        name: The layer's name; "output" for the last one.
         dimension: The intrinsic dimension: in how many directions the vectors really vary.
         wasserstein: W1 between two halves of the kept vectors, or to those of `reference_data`.
         wasserstein_lower: The lower end of W1's bracket, of which `wasserstein` is the upper.
@@ -66,13 +66,13 @@ class LayerResult:
         train_shift_by_class: The same within each class. Either can miss memorisation.
         width: The size of the layer's vector, before any sketching.
         collapsed: Whether the samples give only a handful of distinct vectors.
-        aliases_output: Whether the row is the output under another name.
+        aliases_output: Whether the layer is the output under another name.
         classes: With `per_class=True`, a `ClassResult` for each class, highest loss first.
-        notes: Why a value is missing, and what else to know about this row.
+        notes: Why a value is missing, and what else to know about this layer.
         probe_error: The error of a linear head on this layer, fitted on half of the kept samples
             and judged on the others. Needs class labels.
         certified_probe_error: An upper confidence bound on that head's true error. It holds for
-            all rows at once.
+            all layers at once.
         probe_gap: That head's held-out minus its training error, which shows where memorisation
             begins: 0.05 is five points. Needs `train_data`.
         effective_rank: Over how many directions the vectors spread. It falls in a collapse.
@@ -150,35 +150,35 @@ class ReportData:
     has_layers: bool = True
 
     def __getitem__(self, name: str) -> LayerResult:
-        """Look a row up by name, as in `report["output"]`.
+        """Look a layer up by name, as in `report["output"]`.
 
         Args:
-            name: The row's name, as the table shows it.
+            name: The layer's name, as the table shows it.
 
         Returns:
-            The row.
+            The layer's results.
 
         Raises:
-            KeyError: If no row has that name.
+            KeyError: If no layer has that name.
         """
-        for row in self.layers:
-            if row.name == name:
-                return row
-        raise KeyError(f"no row {name!r}; the rows are {[row.name for row in self.layers]}")
+        for layer in self.layers:
+            if layer.name == name:
+                return layer
+        raise KeyError(f"no layer {name!r}; the layers are {list(self)}")
 
     def __iter__(self) -> Iterator[str]:
-        """The rows' names, in order, as a dict gives its keys."""
-        return (row.name for row in self.layers)
+        """The layers' names, in order, as a dict gives its keys."""
+        return (layer.name for layer in self.layers)
 
     def __contains__(self, name: object) -> bool:
-        """Whether a row has that name."""
-        return any(row.name == name for row in self.layers)
+        """Whether a layer has that name."""
+        return any(layer.name == name for layer in self.layers)
 
     @property
     def best_layer(self) -> str | None:
-        """The name of the row with the least bound. It is nearly always the output.
+        """The name of the layer with the least bound. It is nearly always the output.
 
-        Collapsed rows never win, and a tie goes to the deepest. None if no other row has a bound.
+        Collapsed layers never win, and a tie goes to the deepest. None if no other has a bound.
         """
         return _least_bound(self.layers)
 
@@ -188,28 +188,28 @@ class ReportData:
         hidden = self.layers[:-1]
         if self.includes_input:
             hidden = hidden[1:]
-        return _least_bound(row for row in hidden if not row.aliases_output)
+        return _least_bound(layer for layer in hidden if not layer.aliases_output)
 
     @property
     def best_probe_layer(self) -> str | None:
-        """The name of the row to take features from, or None if there are no labels.
+        """The name of the layer to take features from, or None if there are no labels.
 
-        It is the row with the least `certified_probe_error`. Without any, as in regression, it is
-        the deepest row whose label noise is within one standard error of the least. Collapsed rows
-        never win, and a tie goes to the deepest.
+        It is the layer with the least `certified_probe_error`. Without any, as in regression, it is
+        the deepest layer whose label noise is within one standard error of the least. Collapsed
+        layers never win, and a tie goes to the deepest.
         """
         certified = {
-            row.name: row.certified_probe_error
-            for row in reversed(self.layers)
-            if row.certified_probe_error is not None and not row.collapsed
+            layer.name: layer.certified_probe_error
+            for layer in reversed(self.layers)
+            if layer.certified_probe_error is not None and not layer.collapsed
         }
         if certified:
             return min(certified, key=certified.__getitem__)
         noises = []
-        for row in self.layers:
-            if row.label_noise is not None and not row.collapsed:
-                stderr = 0.0 if row.label_noise_stderr is None else row.label_noise_stderr
-                noises.append((row.label_noise, stderr, row.name))
+        for layer in self.layers:
+            if layer.label_noise is not None and not layer.collapsed:
+                stderr = 0.0 if layer.label_noise_stderr is None else layer.label_noise_stderr
+                noises.append((layer.label_noise, stderr, layer.name))
         if not noises:
             return None
         least, error, _ = min(noises)
@@ -271,24 +271,24 @@ class ReportData:
             n_labeled=labelled,
             n_positions=positions,
             transport_size=self.transport_size * growth,
-            layers=tuple(self._forecast_row(row, growth) for row in self.layers),
+            layers=tuple(self._forecast_layer(layer, growth) for layer in self.layers),
             certified_error=certified,
             certified_loss=None,
             notes=(note, *self.notes),
         )
-        rows = []
-        for measured, row in zip(self.layers, with_bounds(resized).layers, strict=True):
-            if measured.bound is not None and row.bound is None:
-                row = replace(row, notes=(*row.notes, MISSING_TERM_NOTE))
-            rows.append(row)
-        return replace(resized, layers=tuple(rows))
+        layers = []
+        for measured, layer in zip(self.layers, with_bounds(resized).layers, strict=True):
+            if measured.bound is not None and layer.bound is None:
+                layer = replace(layer, notes=(*layer.notes, MISSING_TERM_NOTE))
+            layers.append(layer)
+        return replace(resized, layers=tuple(layers))
 
-    def _forecast_row(self, row: LayerResult, growth: float) -> LayerResult:
+    def _forecast_layer(self, layer: LayerResult, growth: float) -> LayerResult:
         wasserstein = None
-        if row.wasserstein is not None and row.dimension is not None:
-            wasserstein = row.wasserstein * self._theorem.shrinkage(growth, row.dimension)
+        if layer.wasserstein is not None and layer.dimension is not None:
+            wasserstein = layer.wasserstein * self._theorem.shrinkage(growth, layer.dimension)
         return replace(
-            row, wasserstein=wasserstein, wasserstein_lower=None, certified_probe_error=None
+            layer, wasserstein=wasserstein, wasserstein_lower=None, certified_probe_error=None
         )
 
     @property
@@ -303,34 +303,34 @@ class ReportData:
             self.bayes_lipschitz_ratio,
         )
 
-    def _terms(self, row: LayerResult, loss: LossConstants | None) -> Terms | None:
-        if row.wasserstein is None or row.dimension is None or row.diameter is None:
+    def _terms(self, layer: LayerResult, loss: LossConstants | None) -> Terms | None:
+        if layer.wasserstein is None or layer.dimension is None or layer.diameter is None:
             return None
-        if loss is None or row.lipschitz is None:
+        if loss is None or layer.lipschitz is None:
             return None
         noise = 0.0
         if loss.label_gradient:
-            if row.label_noise is None:
+            if layer.label_noise is None:
                 return None
-            noise = row.label_noise
-        rate = self._theorem.rate(row.wasserstein, row.dimension)
-        terms = self._theorem.terms(loss, row.lipschitz, rate, row.diameter, noise)
+            noise = layer.label_noise
+        rate = self._theorem.rate(layer.wasserstein, layer.dimension)
+        terms = self._theorem.terms(loss, layer.lipschitz, rate, layer.diameter, noise)
         if not math.isfinite(terms.total):
             return None
         return terms
 
     def terms(self, name: str) -> dict[str, float] | None:
-        """Split a row's bound into the four parts that add up to it.
+        """Split a layer's bound into the four parts that add up to it.
 
         Args:
-            name: The row's name.
+            name: The layer's name.
 
         Returns:
             The parts "transport", "concentration", "label_noise" and "label_concentration", or
-            None if the row has no bound.
+            None if the layer has no bound.
 
         Raises:
-            KeyError: If no row has that name.
+            KeyError: If no layer has that name.
         """
         terms = self._terms(self[name], self.loss_constants)
         if terms is None:
@@ -351,23 +351,27 @@ def with_layers(reports: Sequence[AnyReport]) -> Sequence[AnyReport]:
 
 
 def with_bounds(report: AnyReport) -> AnyReport:
-    """The report with each row's `geometry` and `bound` computed from its other fields."""
+    """The report with each layer's `geometry` and `bound` computed from its other fields."""
 
-    def total(row: LayerResult, loss: LossConstants | None) -> float | None:
-        terms = report._terms(row, loss)
+    def total(layer: LayerResult, loss: LossConstants | None) -> float | None:
+        terms = report._terms(layer, loss)
         if terms is None:
             return None
         return terms.total
 
-    rows = (
-        replace(row, geometry=total(row, LABEL_FREE), bound=total(row, report.loss_constants))
-        for row in report.layers
+    layers = (
+        replace(layer, geometry=total(layer, LABEL_FREE), bound=total(layer, report.loss_constants))
+        for layer in report.layers
     )
-    return replace(report, layers=tuple(rows))
+    return replace(report, layers=tuple(layers))
 
 
-def _least_bound(rows: Iterable[LayerResult]) -> str | None:
-    bounds = [(row.bound, row.name) for row in rows if row.bound is not None and not row.collapsed]
+def _least_bound(layers: Iterable[LayerResult]) -> str | None:
+    bounds = [
+        (layer.bound, layer.name)
+        for layer in layers
+        if layer.bound is not None and not layer.collapsed
+    ]
     if not bounds:
         return None
     least = min(bounds)[0]

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from lightning_gendim.functional import wasserstein
+from lightning_gendim.geometry import transport
 from lightning_gendim.geometry.distances import cross_distances, self_distances
 from lightning_gendim.geometry.sinkhorn import sinkhorn_brackets
 from tests.helpers import digit_classifier, digits
@@ -119,3 +120,18 @@ def test_values_whose_squares_leave_float64(method, scale, m):
     result = wasserstein(scale * x, scale * y, method)
     assert result.lower / scale * (1 - 1e-9) <= emd(x, y) <= result.upper / scale * (1 + 1e-9)
     assert result.converged
+
+
+@pytest.mark.parametrize("method", ["exact", "sinkhorn"])
+def test_solve_keeps_the_order_of_problems_of_mixed_shapes(method):
+    clouds = [(torch.randn(n, 3), torch.randn(m, 3)) for n, m in [(20, 20), (9, 30)] * 10]
+    results = transport.solve((cross_distances(x, y) for x, y in clouds), method)
+    assert results == [wasserstein(x, y, method) for x, y in clouds]
+
+
+def test_solve_holds_only_as_many_problems_as_its_limit_allows(monkeypatch):
+    cost, sizes, solver = torch.rand(10, 10), [], transport.exact_solutions
+    monkeypatch.setitem(transport._MOST_WAITING_BYTES, "exact", 3 * cost.nbytes)
+    monkeypatch.setattr(transport, "exact_solutions", lambda c: sizes.append(len(c)) or solver(c))
+    transport.solve([cost] * 7, "exact")
+    assert sizes == [3, 3, 1]

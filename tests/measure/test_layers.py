@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_gendim.geometry import transport
 from tests.helpers import all_notes, analyzed, blobs, loader, mlp, one_warning, validated
 from tests.networks import Apply
+from tests.stand_in_gpu import StandIn, moved
 
 
 def test_the_empirical_constant_is_the_largest_ratio_and_under_the_spectral_one():
@@ -26,7 +28,7 @@ def test_an_unknown_operation_is_named():
     assert "`erf`" in " ".join(row.notes)
 
 
-def test_sinkhorn_rows_bracket_the_exact_ones():
+def test_sinkhorn_layers_bracket_the_exact_ones():
     exact, sinkhorn = (analyzed(transport=method, splits=3) for method in ("exact", "sinkhorn"))
     for truth, row in zip(exact.layers, sinkhorn.layers, strict=True):
         assert (
@@ -55,3 +57,35 @@ def test_repeats_and_few_samples_are_noted():
     assert "only 14 neighbours" in all_notes(report)
     with one_warning("7 samples are too few; at least 8"):
         assert validated(data=loader(*blobs(7))) is None
+
+
+def counting_problems(monkeypatch, solver):
+    """The number of problems in each call of `solver`, as the calls come."""
+    sizes, original = [], getattr(transport, solver)
+
+    def counted(costs, **options):
+        sizes.append(len(costs))
+        return original(costs, **options)
+
+    monkeypatch.setattr(transport, solver, counted)
+    return sizes
+
+
+def test_all_layers_share_one_call_of_the_exact_solver(monkeypatch):
+    sizes = counting_problems(monkeypatch, "exact_solutions")
+    assert [len(analyzed().layers)] == sizes == [3]
+
+
+def test_all_layers_share_one_batch_on_a_gpu(monkeypatch):
+    sizes = counting_problems(monkeypatch, "sinkhorn_brackets")
+    with StandIn():
+        analyzed(moved(mlp()), [blobs()])
+    assert sizes == [3]
+
+
+def test_a_failed_solver_costs_only_the_terms_that_need_it(monkeypatch):
+    monkeypatch.setattr(transport, "exact_solutions", lambda _: 1 / 0)
+    layer = analyzed(train_data=[blobs(seed=1)])["1"]
+    assert (layer.wasserstein, layer.train_shift, layer.gap_bound) == (None, None, None)
+    assert None not in (layer.dimension, layer.lipschitz, layer.probe_gap)
+    assert "no wasserstein: ZeroDivisionError: division by zero" in layer.notes

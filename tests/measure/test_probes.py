@@ -48,7 +48,7 @@ def test_the_certificate_of_the_chosen_layer_covers_its_true_error():
     assert failures <= binom.ppf(0.5, trials, delta)
 
 
-def test_each_row_is_certified_at_its_share_of_the_validations_delta():
+def test_each_layer_is_certified_at_its_share_of_the_validations_delta():
     monitor = GeneralizationMonitor()
     runner = fit(monitor, max_epochs=3, val=loader(*hard_blobs(200, 0)))
     for t, report in enumerate(monitor.history, start=1):
@@ -61,7 +61,7 @@ def test_each_row_is_certified_at_its_share_of_the_validations_delta():
     assert logged == pytest.approx(monitor.report["output"].certified_probe_error)
 
 
-def test_the_certificate_is_within_four_points_at_any_error_and_eight_rows():
+def test_the_certificate_is_within_four_points_at_any_error_and_eight_layers():
     x, y = torch.randn(2048, 8), torch.randint(2, (2048,))
     report = analyzed(mlp(8, *[16] * 7, 2), loader(x, y, batch_size=512))
     assert len(report.layers) == 8
@@ -150,7 +150,7 @@ def test_a_handful_of_distinct_vectors_is_a_collapse():
     assert report.best_layer == report.best_probe_layer == "0"
 
 
-def test_the_input_is_the_first_row_and_its_constant_is_the_whole_networks():
+def test_the_input_is_the_first_layer_and_its_constant_is_the_whole_networks():
     net, (x, _) = mlp(), blobs()
     report = analyzed(net, include_input=True)
     assert names(report) == ["input", "1", "3", "output"]

@@ -44,7 +44,7 @@ def memoriser():
 
 @pytest.mark.parametrize("lipschitz", ["spectral", "empirical", "jacobian"])
 @pytest.mark.parametrize("max_samples", [40, 2048])
-def test_the_gap_is_real_and_under_every_rows_bound(memoriser, lipschitz, max_samples):
+def test_the_gap_is_real_and_under_every_layers_bound(memoriser, lipschitz, max_samples):
     for net, labels in ((digit_classifier(), Y), memoriser):
         train, held = (X[:600], labels[:600]), (X[600:], labels[600:])
         report = analyzed(
