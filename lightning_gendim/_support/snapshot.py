@@ -1,4 +1,4 @@
-"""Undoes what the monitor's extra passes do to a model, and to a data set's generators and counters."""
+"""Undoes what the extra passes do to a model, and to a data set's generators and counters."""
 
 import functools
 import itertools

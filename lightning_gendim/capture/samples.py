@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_gendim.capture.sampling import EXAMPLE_BITS
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.outcomes.numbering import Indices
-from lightning_gendim.outcomes.table import Outcomes, Totals
+from lightning_gendim.outcomes.table import Outcomes
 
 LABELS, LABELLED, SAMPLE_LOSSES = ("labels",), ("labelled",), ("losses",)
 """Keys of the columns that are no layer; a tuple cannot be mistaken for a layer's name."""
@@ -54,25 +54,6 @@ class Samples:
     """Whether an example may have several kept samples."""
     label_width: int = 1
     has_inputs: bool = False
-
-    # TEMP
-    @property
-    def n(self) -> int:
-        return self.outcomes.n
-
-    @property
-    def loss(self) -> str:
-        return self.outcomes.loss
-
-    @property
-    def totals(self) -> Totals:
-        return self.outcomes.totals
-
-    @property
-    def has_positions(self) -> bool:
-        return self.outcomes.has_positions
-
-    # END
 
     @cached_property
     def order(self) -> Tensor:

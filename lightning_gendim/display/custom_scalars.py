@@ -26,7 +26,7 @@ def layout_for(report: ReportData, prefix: str) -> Layout:
         }
 
     by_layer = {
-        quantity.drawn_title: [key.charted(quantity, row.name) for row in report.layers]
+        quantity.drawn_title: [key.charted(quantity, layer.name) for layer in report.layers]
         for quantity in quantities.in_chart_order(quantities.of_layers(Display.CHART))
     }
     whole_model: dict[str, list[str]] = {}
@@ -87,7 +87,11 @@ def _chart(chart: Any) -> tuple[str, list[str]]:
 
 
 def _records_with_a_layout(folder: str) -> Iterator[bytes]:
-    """TensorBoard's own reader checksums every record in Python, which takes minutes."""
+    """Scan the event files for records that may hold a layout.
+
+    TensorBoard's own reader checksums every record in Python, which makes it about a thousand
+    times slower on a log full of images.
+    """
     from fsspec.core import url_to_fs
 
     filesystem, root = url_to_fs(str(folder))

@@ -41,21 +41,6 @@ class Inputs:
     options: Options
     certificate_delta: float
 
-    # TEMP
-    @property
-    def train(self) -> Samples | None:
-        return self.extra.train
-
-    @property
-    def reference(self) -> Samples | None:
-        return self.extra.reference
-
-    @property
-    def unlabeled(self) -> dict[str, Samples | Failure]:
-        return self.extra.unlabeled
-
-    # END
-
     @property
     def lipschitz_method(self) -> str:
         if self.options.lipschitz == "auto":
@@ -65,15 +50,15 @@ class Inputs:
     @property
     def transport_size(self) -> int:
         """m, the samples a side in W1."""
-        if self.reference is None:
+        if self.extra.reference is None:
             return half_size(
                 len(self.held), self.held.groups, self.options.splits, self.options.seed
             )
-        return min(len(self.held), len(self.reference))
+        return min(len(self.held), len(self.extra.reference))
 
     def input_vectors(self) -> tuple[Tensor, Tensor]:
         """The kept held-out and training inputs."""
-        column, train = self.held.input_column, self.train
+        column, train = self.held.input_column, self.extra.train
         if train is None or column not in self.held.columns or column not in train.columns:
             raise Failure("the held-out and training inputs cannot be compared")
         held, theirs = self.held[column], train[column]
@@ -96,7 +81,7 @@ class Inputs:
 
     @property
     def gap(self) -> float | None:
-        held, train = self.held.outcomes, self.train
+        held, train = self.held.outcomes, self.extra.train
         if train is None or not (held.has_losses and train.outcomes.has_losses):
             return None
         return held.totals.mean_loss - train.outcomes.totals.mean_loss

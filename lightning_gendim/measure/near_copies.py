@@ -23,7 +23,7 @@ def near_copies(inputs: Inputs) -> NearCopies | None:
     data, whatever its size. So the held-out samples among themselves tell what to expect.
     """
     samples, outcomes = inputs.held, inputs.held.outcomes
-    if inputs.train is None or not samples.input_column or samples.by_position:
+    if inputs.extra.train is None or not samples.input_column or samples.by_position:
         return None
     if samples.has_inputs and len(outcomes.input_paths) > 1:  # one may rightly be a training one
         return None

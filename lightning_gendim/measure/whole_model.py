@@ -16,7 +16,7 @@ from lightning_gendim.measure.inputs import Inputs
 from lightning_gendim.measure.layers import MeasuredLayer
 from lightning_gendim.measure.probes import ProbeSplit
 from lightning_gendim.measure.unlabeled import unlabeled_result, usable_sets
-from lightning_gendim.measure.wasserstein import standing_of
+from lightning_gendim.measure.wasserstein import samples_loss_caveat
 from lightning_gendim.results.notes import Attempts, Code, Note, finite, texts
 from lightning_gendim.results.records import (
     MISSING_TERM_NOTE,
@@ -74,7 +74,7 @@ def _note_the_methods(inputs: Inputs, attempts: Attempts) -> None:
     if split is not None and split.shortage:
         attempts.note(Code.SAMPLES, split.shortage)
     if not isinstance(inputs.options.transport, str):
-        attempts.note(Code.APPROXIMATE, standing_of(inputs.options.transport))
+        attempts.note(Code.APPROXIMATE, samples_loss_caveat(inputs.options.transport))
     if inputs.options.lipschitz == "auto":
         method, reason = automatic_method(inputs.tails, inputs.held.captured_layers)
         attempts.note(Code.CHOICE, f"lipschitz='auto' chose {method}: {reason}")
@@ -93,10 +93,10 @@ def _with_gap_score(
     scorer = attempts.value("gap_score", lambda: Scorer.choose(inputs))
     if scorer is None:
         return report
-    if scorer.row is None:
+    if scorer.layer is None:
         score = attempts.value("gap_score", scorer.with_training_data)
     elif not (score := next((layer.gap_score for layer in layers if layer.gap_score), None)):
-        attempts.note(Code.NO_VALUE, f"no gap_score: it could not be measured in {scorer.row}")
+        attempts.note(Code.NO_VALUE, f"no gap_score: it could not be measured in {scorer.layer}")
     if score is None:
         return report
     return replace(report, gap_score=score.value, gap_score_formula=score.formula)
@@ -138,7 +138,7 @@ def _with_loss_constants(report: ReportData, held: Samples, attempts: Attempts) 
 
 
 def _with_gap(report: ReportData, inputs: Inputs, attempts: Attempts) -> ReportData:
-    train = inputs.train
+    train = inputs.extra.train
     if train is None:
         return report
 

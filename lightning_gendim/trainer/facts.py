@@ -26,7 +26,7 @@ def host_of(trainer: "Trainer", module: "LightningModule") -> Host:
         return trainer.strategy.batch_to_device(hook(batch, 0))
 
     def in_step() -> bool:
-        return not private.running_hook(module).endswith(("_batch_start", "_batch_end"))
+        return not private.running_hook(module).endswith(("batch_start", "batch_end"))
 
     loader = trainer.train_dataloader
     if not isinstance(loader, DataLoader):

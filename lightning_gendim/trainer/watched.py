@@ -97,7 +97,7 @@ def _reason(parts: dict[str, str], reports: Sequence[ReportData], options: Optio
     owner: ReportData | LayerResult = report
     if "layer" in parts:
         if parts["layer"] not in report:
-            return f"there is no such row; the rows are {list(report)}"
+            return f"there is no such layer; the layers are {list(report)}"
         owner = report[parts["layer"]]
     value = getattr(owner, field, None)
     if value is not None and parts["log"]:
@@ -110,7 +110,7 @@ def _reason(parts: dict[str, str], reports: Sequence[ReportData], options: Optio
         return f'`{field}` has no value with `loss="none"`'
     if field in _NEED_CLASSES and report.loss != "none" and report.error is None:
         return f"`{field}` needs class labels, and the loss is {report.loss!r}"
-    if field in _OF_PROBES and all(row.probe_error is None for row in report.layers):
+    if field in _OF_PROBES and all(layer.probe_error is None for layer in report.layers):
         return (
             f"`{field}` needs a class for each sample. The report notes: {'; '.join(report.notes)}"
         )

@@ -15,7 +15,7 @@ SMALL = {"train": loader(*blobs(48, seed=1)), "val": loader(X, Y)}
     ("key", "options", "reason"),
     [
         ("gendim/gap", {}, "needs the option `train_data`"),
-        ("gendim_bound/net.9", {}, r"the rows are \['net.1'"),
+        ("gendim_bound/net.9", {}, r"the layers are \['net.1'"),
         ("gendim/error/dataloader_idx_1", {}, "no report of loader 1"),
         ("gendim_test/error", {}, "only `trainer.test`"),
         ("gendim/certified_error", {"loss": "none"}, 'loss="none"'),
