@@ -1,25 +1,48 @@
 """What a report says about its predictor: in words, and in notes."""
 
-from lightning_gendim._support.faults import explain
+import math
+
+import torch
+
+from lightning_gendim._support.faults import Failure, explain
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning.output import Returned
-from lightning_gendim.planning.predictor_finding import NoLabelsError, NotComparedError
 from lightning_gendim.planning.survey import Survey
-from lightning_gendim.planning.task import Link, ScoredBatch
-from lightning_gendim.planning.task_finding import Reading
+from lightning_gendim.planning.task import Link, Reading, ScoredBatch
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.scoring.batches import UnsureOfExamplesError
-from lightning_gendim.scoring.comparisons import Form
-from lightning_gendim.scoring.differences import differences, other_threshold
-from lightning_gendim.scoring.predictors import Predictor, SeveralPredictorsError
-from lightning_gendim.tracing.graph import Graph, Node
-from lightning_gendim.tracing.operations import MOVES, SAME_VALUES
+from lightning_gendim.scoring.comparisons import (
+    FORMS_OF_SCORES,
+    VIEWS,
+    Comparison,
+    Form,
+    before_optional_sigmoid,
+)
+from lightning_gendim.scoring.label_origins import root_of
+from lightning_gendim.scoring.predictors import Predictor, SeveralPredictorsError, StepScores
+from lightning_gendim.scoring.selection import routes_of, weights_of
+from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage, origin_of, source_of
+from lightning_gendim.tracing.operations import MOVES, ROBUST_LOSSES, SAME_VALUES
 
 PASS_SCORED = (
     "have the step return its predictions, and pass "
     "`scored=lambda outputs, batch: (predictions, labels)`"
 )
 _MOST_NAMED_STEPS = 4
+_IGNORED_ARGUMENTS = {
+    "label_smoothing": "label smoothing is ignored",
+    "weight": "the loss's `weight` is ignored, in the error too",
+    "pos_weight": "the loss's `pos_weight` is ignored",
+}
+_WANTS_LOGITS = {"cross_entropy": "softmax", "binary_cross_entropy_with_logits": "sigmoid"}
+
+
+class NoLabelsError(Failure):
+    """The step plainly has no labels, so there is nothing to warn of."""
+
+
+class NotComparedError(Failure):
+    """The batch has labels that the step did not score. It may score those of the next."""
 
 
 def label_free_note(error: Exception, survey: Survey, warns: bool) -> Note:
@@ -129,3 +152,86 @@ def decision_threshold(batch: ScoredBatch, reading: Reading, predictor: Predicto
     if reading.task.source != "step":
         return None
     return other_threshold(batch.step, predictor.first)
+
+
+def differences(step: StepScores, comparison: Comparison) -> list[Note]:
+    node, found = comparison.node, []
+    for argument, text in _IGNORED_ARGUMENTS.items():
+        if comparison.form is Form.CALL and node.kwargs.get(argument):
+            found.append(f"{text}, so held_out_loss differs from the step's loss")
+    if node.op in ROBUST_LOSSES or comparison.name == "absolute error":
+        found.append(
+            f"held_out_loss is the squared error, in place of the step's {comparison.name}"
+        )
+    if comparison.form is not Form.ACCURACY and _is_reweighted(step, comparison):
+        found.append(
+            "the step's weights on its losses are ignored, and every scored pair counts once"
+        )
+    if comparison.form is Form.ACCURACY or (
+        comparison.form is Form.BY_HAND and comparison.kind == "mse"
+    ):
+        found.append(
+            f"held_out_loss is the plain {comparison.kind}, which may not be the step's own loss"
+        )
+    last = origin_of(comparison.prediction, SAME_VALUES).op
+    if _WANTS_LOGITS.get(node.op) == last:
+        found.append(
+            f"the step passes the probabilities of `{last}` to `{node.op}`, which expects logits; "
+            "the numbers are about the logits"
+        )
+    return [Note(Code.APPROXIMATE, text) for text in found]
+
+
+def _is_reweighted(step: StepScores, comparison: Comparison) -> bool:
+    route = routes_of(comparison, step.consumers)[0]
+    if route.is_weighed_by_the_model or route.choices_of_the_model:
+        return True
+    if not route.selects or route.unknown_steps:
+        return False
+    weights = weights_of(route, step.values, step.values[comparison.target].device)
+    weights = weights[weights != 0]
+    return not torch.allclose(weights, weights[:1])
+
+
+def other_threshold(step: StepScores, comparison: Comparison) -> float | None:
+    """The probability above which the step predicts a label, if it is never 0.5."""
+    root = root_of(comparison.target)
+    if comparison.kind == "mse" or root is None:
+        return None
+    with_labels, found = step.graph.descendants(root), []
+    for node in step.graph.descendants(comparison.scores) - with_labels:
+        level = _level_of(node, comparison)
+        if level is not None and not step.graph.descendants(node).isdisjoint(with_labels):
+            found.append(level)
+    if any(math.isclose(level, 0.5) for level in found):
+        return None
+    return min(found, default=None)
+
+
+def _level_of(node: Node, comparison: Comparison) -> float | None:
+    if node.op not in ("gt", "ge", "lt", "le"):
+        return None
+    level = node.arg(1, "other")
+    if isinstance(level, Weight) and level.tensor is not None and level.tensor.numel() == 1:
+        level = level.tensor.item()
+    if not isinstance(level, int | float):
+        return None
+    passed = VIEWS | FORMS_OF_SCORES
+    steps = {step.op for step in lineage(node.parents[0], lambda step: step.op in passed)}
+    scores = source_of(node.parents[0], passed)
+    if before := before_optional_sigmoid(scores):
+        scores, steps = source_of(before, passed), {"sigmoid"}
+    if scores is not comparison.scores:
+        return None
+    if comparison.kind == "cross_entropy":  # of two classes, the second's probability
+        is_binary = 2 in comparison.scores.shape[1:] and "softmax" in steps
+        if is_binary:
+            return float(level)
+        return None
+    to_the_loss = {step.op for step in lineage(comparison.prediction, lambda n: n is not scores)}
+    were_probabilities = (
+        comparison.node.op == "binary_cross_entropy" and "sigmoid" not in to_the_loss
+    )
+    if were_probabilities or "sigmoid" in steps:
+        return float(level)
+    return float(torch.tensor(level, dtype=torch.float64, device="cpu").sigmoid())

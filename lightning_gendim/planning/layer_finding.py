@@ -1,4 +1,8 @@
-"""Chooses the hidden rows of a plan, and the way to read each."""
+"""Chooses the hidden layers of a plan, and how to read each.
+
+If the user names none, the choice falls on block outputs that are cuts (every path from the input
+to the output crosses them), spread over the model's depth.
+"""
 
 import math
 from collections import Counter
@@ -8,17 +12,22 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from lightning_gendim._support.limits import MAX_LAYERS
-from lightning_gendim.planning.default_layers import choose_layers
+from lightning_gendim.lipschitz.rules import RULES
 from lightning_gendim.planning.layout import Layout, misfit
 from lightning_gendim.planning.lining_up import is_reordered, permutations_of, sharing_the_grid
 from lightning_gendim.planning.plan import CallPlace, LayerPlan
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.results.records import INPUT
-from lightning_gendim.tracing.graph import Node, origin_of
+from lightning_gendim.tracing.graph import Graph, Node, origin_of
 from lightning_gendim.tracing.hooks import Call
-from lightning_gendim.tracing.naming import CallKey, layer_name
-from lightning_gendim.tracing.operations import LINKS, SAME_VALUES
+from lightning_gendim.tracing.naming import AUTOMATIC_LAYERS, CallKey, layer_name
+from lightning_gendim.tracing.operations import (
+    LINKS,
+    MIXING,
+    SAME_VALUES,
+)
+from lightning_gendim.tracing.tracer import TracedCall
 
 Shapes = Mapping[CallKey, tuple[int, ...] | str]
 """Of each candidate as it was read, with the batch first, or why it could not be."""
@@ -28,6 +37,7 @@ _REORDERED = (
     "the model reorders the batch around it, so its vectors match neither labels nor outputs; "
     "for packed sequences, use enforce_sorted=False in place of sorting"
 )
+_MOST_LAYERS = AUTOMATIC_LAYERS - 1
 
 
 @dataclass(frozen=True)
@@ -47,13 +57,13 @@ class Target:
 
 def places_of_calls(calls: Sequence[Call], output_module: str) -> dict[CallKey, CallPlace]:
     """`calls` are in the order in which they returned."""
-    turns, forward, counts = {}, 0, Counter[str]()
+    places, forward, counts = {}, 0, Counter[str]()
     for call in calls:
-        turns[call.key] = CallPlace(forward, (call.name, counts[call.name]))
+        places[call.key] = CallPlace(forward, (call.name, counts[call.name]))
         counts[call.name] += 1
         if call.name == output_module:
             forward, counts = forward + 1, Counter()
-    return turns
+    return places
 
 
 class LayerFinder:
@@ -61,9 +71,9 @@ class LayerFinder:
 
     def __init__(self, survey: Survey, shapes: Shapes, target: Target) -> None:
         self._survey, self._tracer, self._target = survey, survey.tracer, target
-        self._turns = places_of_calls(survey.returned, target.output.name)
-        self._all_turns = set(self._turns.values())
-        self._calls_in = Counter((turn.forward, turn.call[0]) for turn in self._all_turns)
+        self._places = places_of_calls(survey.returned, target.output.name)
+        self._all_places = set(self._places.values())
+        self._calls_in = Counter((place.forward, place.call[0]) for place in self._all_places)
         graph = self._tracer.graph
         # A recurrent layer that packs its own input also restores the order itself.
         recurrent = [
@@ -87,8 +97,8 @@ class LayerFinder:
         }
 
     def _is_in_every_part(self, call: Call) -> bool:
-        turn, forwards = self._turns[call.key], self._target.forwards
-        if turn.forward != forwards[0]:
+        place, forwards = self._places[call.key], self._target.forwards
+        if place.forward != forwards[0]:
             return False
         return len({self._calls_in[forward, call.name] for forward in forwards}) == 1
 
@@ -177,17 +187,17 @@ class LayerFinder:
         return [f"{problem}; remove it from `layers`"]
 
     def _row(self, call: Call) -> LayerPlan:
-        turn, layout, output = self._turns[call.key], self._layouts[call], self._target.node
+        place, layout, output = self._places[call.key], self._layouts[call], self._target.node
         name = layer_name(call.key, self._tracer.calls)
         if len(self._target.forwards) > 1:  # the parts of one batch count as one call
-            name = layer_name(turn.call, {other.call for other in self._all_turns})
+            name = layer_name(place.call, {other.call for other in self._all_places})
         if name == INPUT and self._survey.options.include_input:
             name += "#0"
         if isinstance(layout, str):
-            return LayerPlan(name, call.key, turn, None, layout)
+            return LayerPlan(name, call.key, place, None, layout)
         node, same = self._tracer.node(call.key, layout.path), SAME_VALUES | LINKS
         is_alias = bool(node and output and origin_of(node, same) is origin_of(output, same))
-        return LayerPlan(name, call.key, turn, layout, aliases_output=is_alias)
+        return LayerPlan(name, call.key, place, layout, aliases_output=is_alias)
 
 
 def _covers(layout: Layout, shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
@@ -195,3 +205,83 @@ def _covers(layout: Layout, shape: tuple[int, ...], grid: tuple[int, ...]) -> bo
     if layout.token_axis is None:
         return len(shape) == len(grid) + 2
     return len(grid) == 1 and (layout.token_axis == 2 or shape[1] == grid[0])
+
+
+def choose_layers(
+    candidates: Sequence[TracedCall],
+    blocks: set[Call],
+    graph: Graph,
+    output: Node | None,
+    fills_up: bool,
+) -> list[Call]:
+    """`candidates` are in the order in which they returned.
+
+    `fills_up` adds other layers to the cuts, of which a U-Net or a decoder has few.
+    """
+    if output is None:
+        return _spread([traced.call for traced in candidates], _MOST_LAYERS)
+    cuts = _spread(_among(graph.cuts(output), candidates, blocks, graph, output), _MOST_LAYERS)
+    if cuts and not fills_up:
+        return cuts
+    others = _among(graph.ancestors(output), candidates, blocks, graph, output)
+    chosen = {*cuts, *_spread([c for c in others if c not in cuts], _MOST_LAYERS - len(cuts))}
+    return [traced.call for traced in candidates if traced.call in chosen]
+
+
+def _among(
+    eligible: set[Node],
+    candidates: Sequence[TracedCall],
+    blocks: set[Call],
+    graph: Graph,
+    output: Node,
+) -> list[Call]:
+    """One layer a depth, so that a ReLU stands for the convolution and the norm before it."""
+    depth = _mixing_depths(graph)
+    around_blocks = {outer for block in blocks for outer in block.enclosing()}
+    chosen: dict[tuple[int, bool], tuple[Node, Call]] = {}
+    for traced in candidates:
+        node = next((n for n in traced.outputs.values() if n in eligible), None)
+        if node is None or not 0 < depth[node] < depth[output]:
+            continue
+        values, is_block = origin_of(node, SAME_VALUES), traced.call in blocks
+        same_depth = (chosen.get((depth[node], flag)) for flag in (True, False))
+        twin = next((other[1] for other in same_depth if other and other[0] is values), None)
+        if is_block or twin is None or _is_better_name(traced.call, twin, around_blocks):
+            chosen[depth[node], is_block] = (values, traced.call)
+    return _prefer_blocks(chosen)
+
+
+def _is_better_name(outer: Call, inner: Call, around_blocks: set[Call]) -> bool:
+    """`embeddings` says more than `embeddings.dropout`, but `net` less than `net.3`."""
+    is_own_unit = not (outer in around_blocks or isinstance(outer.module, nn.Sequential))
+    return is_own_unit and outer in inner.enclosing()
+
+
+def _prefer_blocks(chosen: Mapping[tuple[int, bool], tuple[Node, Call]]) -> list[Call]:
+    """Where there are blocks, only their outputs count, with what comes before and after them."""
+    ordered = sorted(chosen.items(), key=lambda item: item[1][0].index)
+    depths = sorted(depth for depth, is_block in chosen if is_block)
+    return [
+        call
+        for position, ((depth, is_block), (_, call)) in enumerate(ordered)
+        if is_block
+        or position == len(ordered) - 1
+        or not (depths and depths[0] <= depth <= depths[-1])
+    ]
+
+
+def _mixing_depths(graph: Graph) -> dict[Node, int]:
+    """How many weight matrices lie on the longest path to each node."""
+    depth: dict[Node, int] = {}
+    for node in graph.nodes:
+        opaque = bool(node.parents) and not node.args and node.op not in RULES
+        mixes = node.op in MIXING or opaque
+        depth[node] = max((depth[parent] for parent in node.parents), default=0) + mixes
+    return depth
+
+
+def _spread(calls: list[Call], count: int) -> list[Call]:
+    last = len(calls) - 1
+    if len(calls) <= count:
+        return calls
+    return [calls[round(step * last / max(count - 1, 1))] for step in range(count)]

@@ -1,15 +1,25 @@
-"""Where the samples and the tokens are in a module's result."""
+"""Where the samples and the tokens are in a module's result, and how the first batch shows it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from lightning_gendim._support.faults import Failure
-from lightning_gendim._support.structures import KeyPath, at
-from lightning_gendim.options import Reducer
+from lightning_gendim._support.structures import KeyPath, at, candidate_tensors
+from lightning_gendim.options import Options, Reducer
+from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.tracing.hooks import Call
+from lightning_gendim.tracing.naming import matches, split_call
+
+_CHANNELS_FIRST = (
+    *(nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d),
+    *(nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveMaxPool1d, nn.AdaptiveAvgPool1d),
+)
+_SEQUENCE_MODULES = (nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
 
 
 @dataclass(frozen=True)
@@ -90,3 +100,137 @@ def _pad(sequence: PackedSequence, data: Tensor) -> Tensor:
     if sequence.unsorted_indices is None:
         return padded
     return padded.index_select(0, sequence.unsorted_indices)
+
+
+def is_sequence_first(module: nn.Module) -> bool:
+    return any(
+        isinstance(inner, nn.RNNBase | nn.MultiheadAttention) and not inner.batch_first
+        for inner in module.modules()
+    )
+
+
+def reducer_for_output(options: Options) -> Reducer:
+    if isinstance(options.reduce, Mapping):
+        return options.reduce.get(OUTPUT, "auto")
+    return "auto"
+
+
+def reducer_for(options: Options, call: Call) -> Reducer:
+    if not isinstance(options.reduce, Mapping):
+        return options.reduce
+    for pattern in sorted(options.reduce, key=lambda pattern: "*" in pattern):
+        name, occurrence = split_call(pattern)
+        if pattern != OUTPUT and occurrence in (None, call.occurrence) and matches(name, call.name):
+            return options.reduce[pattern]
+    return "auto"
+
+
+class SquareBatchError(Failure):
+    """A time-first model's tensor has as many time steps as sequences."""
+
+
+class LayoutFinder:
+    """Finds the layout of each call's result. It must `notice` every call, in order."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.sequence_first = is_sequence_first(model)
+        self.has_sequences = any(
+            isinstance(module, _SEQUENCE_MODULES) or "Attention" in type(module).__name__
+            for module in model.modules()
+        )
+        self._channels_first: set[torch.Size] = set()
+
+    def notice(self, call: Call, output: Any) -> None:
+        """Whatever follows a 1-D convolution in the same shape has its channels first too."""
+        if isinstance(output, Tensor) and not output.is_nested:
+            if isinstance(call.module, _CHANNELS_FIRST):
+                self._channels_first.add(output.shape)
+            elif isinstance(call.module, nn.Linear | nn.Embedding | nn.LayerNorm):
+                self._channels_first.discard(output.shape)
+
+    def find(
+        self,
+        call: Call,
+        output: Any,
+        reduce: Reducer,
+        views: int,
+        size: int,
+        path: KeyPath | None = None,
+    ) -> Layout:
+        """With an axis of `size` samples if there is one, and else along the first axis."""
+        if callable(reduce):
+            return Layout(reduce, path or ())
+        paths = [candidate for candidate, _ in candidate_tensors(output)]
+        if path is not None:
+            paths = [path]
+        if not paths:
+            raise Failure(
+                f"its output, of type {type(output).__name__}, has no floating-point tensor; "
+                "pass a `reduce` function for it"
+            )
+        for candidate in paths:
+            value = at(output, candidate)
+            if isinstance(value, PackedSequence) or value.is_nested:
+                return Layout(_or_else(reduce, "mean"), candidate, 0, 1)
+            for copies in dict.fromkeys((1, views)):
+                axis = self._batch_axis(call, value, size * copies)
+                if axis is not None:
+                    return self._pooling(value, Layout(reduce, candidate, axis, views=copies))
+        return self._pooling(at(output, paths[0]), Layout(reduce, paths[0]))
+
+    def along(self, axis: int, tensor: Tensor, reduce: Reducer, path: KeyPath) -> Layout:
+        return self._pooling(tensor, Layout(reduce, path, axis))
+
+    def by_position(self, layout: Layout, output: Any) -> Layout | None:
+        """The same tensor as single tokens or pixels, if it has any."""
+        if callable(layout.reduce) or layout.views > 1:
+            return None
+        if layout.token_axis is not None:
+            return replace(layout, by_position=True)
+        shape = at(output, layout.path).shape
+        if len(shape) == 3:
+            return replace(layout, token_axis=self._token_axis(shape), by_position=True)
+        if len(shape) > 3 and layout.batch_axis == 0:
+            return replace(layout, by_position=True)
+        return None
+
+    def has_channels_first(self, shape: Sequence[int]) -> bool:
+        return len(shape) > 3 or torch.Size(shape) in self._channels_first
+
+    def _token_axis(self, shape: torch.Size) -> int:
+        if self.has_channels_first(shape):
+            return 2
+        return 1
+
+    def _batch_axis(self, call: Call, tensor: Tensor, size: int) -> int | None:
+        axes = [axis for axis in range(min(tensor.ndim, 2)) if tensor.shape[axis] == size]
+        if tensor.ndim < 3:
+            axes = [axis for axis in axes if axis == 0]
+        if len(axes) < 2 or not self.sequence_first or size == 1:
+            return min(axes, default=None)
+        built_in = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer)
+        for outer in call.enclosing():
+            if isinstance(outer.module, (*built_in, nn.TransformerEncoder)):
+                return int(is_sequence_first(outer.module))
+        raise SquareBatchError(
+            f"either of the first two axes of {tuple(tensor.shape)} could be the batch; "
+            "pass a `reduce` function for it"
+        )
+
+    def _pooling(self, tensor: Tensor, layout: Layout) -> Layout:
+        reduce = _or_else(layout.reduce, "flatten")
+        if tensor.ndim <= 2:
+            reduce = "flatten"
+        elif self.has_sequences and not self.has_channels_first(tensor.shape):
+            reduce = _or_else(layout.reduce, "mean")
+        if tensor.ndim > 3 and reduce in ("first", "last"):
+            raise Failure(f"reduce={reduce!r} needs a sequence, not {tuple(tensor.shape)}")
+        if tensor.ndim == 3 and reduce != "flatten":
+            return replace(layout, reduce=reduce, token_axis=self._token_axis(tensor.shape))
+        return replace(layout, reduce=reduce)
+
+
+def _or_else(reduce: Reducer, automatic: Reducer) -> Reducer:
+    if reduce == "auto":
+        return automatic
+    return reduce

@@ -2,23 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath, candidate_tensors
-from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.layout_finding import SquareBatchError, reducer_for_output
+from lightning_gendim.planning.layout import Layout, SquareBatchError, reducer_for_output
 from lightning_gendim.planning.lining_up import sharing_the_grid
 from lightning_gendim.planning.survey import Survey, takes_time_first
-from lightning_gendim.planning.task import Link
 from lightning_gendim.scoring.cells import NotTheOutputError, steps_from
 from lightning_gendim.scoring.comparisons import Comparison
 from lightning_gendim.tracing.graph import UNTRACED, Node, origin_of
 from lightning_gendim.tracing.hooks import Call
 from lightning_gendim.tracing.operations import LINKS, SAME_VALUES
 
+Link = Literal["softmax", "log_softmax", "sigmoid"]
+"""What must be undone to get logits. Logits from before a softmax count as `log_softmax`."""
 _CHECKED_ROWS = 1024
 
 
@@ -163,12 +164,19 @@ def link_of(loss: str, node: Node | None, scores: Tensor, steps: Sequence[str] =
     elif loss in ("cross_entropy", "none") and scores.shape[-1] > 1:
         if last == "log_softmax":
             return "log_softmax"
-        if last == "softmax" or are_probabilities(scores):
+        if last == "softmax" or _are_probabilities(scores):
             return "softmax"
     return None
 
 
-def are_probabilities(scores: Tensor) -> bool:
+def link_before(link: Link | None) -> Link | None:
+    """What is left to undo in the logits from before `link`: a softmax's are centred."""
+    if link in ("softmax", "log_softmax"):
+        return "log_softmax"
+    return None
+
+
+def _are_probabilities(scores: Tensor) -> bool:
     while scores.ndim > 2:
         scores = scores[0]
     scores = scores[:_CHECKED_ROWS]

@@ -7,18 +7,14 @@ from lightning_gendim._support.faults import Failure
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning import explaining
 from lightning_gendim.planning.batch_parts import BatchPartFinder
+from lightning_gendim.planning.explaining import NoLabelsError, NotComparedError
 from lightning_gendim.planning.layer_finding import LayerFinder, Shapes, Target
-from lightning_gendim.planning.layout_finding import reducer_for_output
+from lightning_gendim.planning.layout import reducer_for_output
 from lightning_gendim.planning.lining_up import is_a_window
-from lightning_gendim.planning.output import OutputFinder, Returned, link_of
+from lightning_gendim.planning.output import OutputFinder, Returned, link_before, link_of
 from lightning_gendim.planning.plan import LayerPlan, OutputPlan, Plan
-from lightning_gendim.planning.predictor_finding import (
-    NoLabelsError,
-    NotComparedError,
-    StepEnd,
-)
+from lightning_gendim.planning.predictor_finding import Scored, ScoredFinder, StepEnd
 from lightning_gendim.planning.replay import Replay
-from lightning_gendim.planning.scored import Scored, ScoredFinder, link_before
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.planning.task import Link, Task
 from lightning_gendim.results.notes import Code, Note
@@ -198,8 +194,10 @@ def _results(scored: Scored) -> list[Node | Weight]:
     first, consumers = scored.predictor.first, scored.batch.step.consumers
     if first.form is Form.GIVEN:
         return [first.prediction, first.target]
-    ways = [way for each in scored.predictor.comparisons for way in routes_of(each, consumers)]
-    return list(dict.fromkeys(way.nodes[-1] for way in ways))
+    routes = [
+        route for each in scored.predictor.comparisons for route in routes_of(each, consumers)
+    ]
+    return list(dict.fromkeys(route.nodes[-1] for route in routes))
 
 
 def _opaque_modules(survey: Survey, scored: Scored, results: list[Node | Weight]) -> frozenset[str]:

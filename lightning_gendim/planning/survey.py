@@ -4,7 +4,8 @@ The model is not run a second time, which could change its state. So whatever mi
 output is kept until the plan says what does.
 """
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,17 +14,11 @@ from torch.nn.utils.rnn import PackedSequence
 from lightning_gendim._support.faults import Failure, explain
 from lightning_gendim._support.structures import candidate_tensors, leaves, map_tensors
 from lightning_gendim.options import Options
-from lightning_gendim.planning.default_layers import merges_paths, repeated_modules
-from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.layout_finding import (
-    LayoutFinder,
-    is_sequence_first,
-    reducer_for,
-)
+from lightning_gendim.planning.layout import Layout, LayoutFinder, is_sequence_first, reducer_for
 from lightning_gendim.planning.lining_up import sharing_the_grid
 from lightning_gendim.planning.replay import Arguments, describe_arguments
 from lightning_gendim.scoring.batches import Examples, GraphBatch, expected_examples
-from lightning_gendim.tracing.graph import Node, Weight
+from lightning_gendim.tracing.graph import ATTENTION, Node, Weight
 from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.naming import ROOT, CallKey, Selection
 from lightning_gendim.tracing.operations import LOSS_CALLS
@@ -104,7 +99,7 @@ class Survey(Observer):
         self._repeats = RepeatBudget()
         self._views, self._searched_nodes = 1, 0
         self.arguments: dict[CallKey, Arguments | None] = {}
-        self._repeated = repeated_modules(model)
+        self._repeated = _repeated_modules(model)
         self._recent: deque[CallKey] = deque()
         self._large: list[CallKey] = []
         self._scored_large = 0
@@ -204,7 +199,7 @@ class Survey(Observer):
         if id(call.module) not in self._repeated or call in self.around_blocks:
             return
         nodes = self.tracer.graph.nodes[self.tracer.calls[call.key].first_node :]
-        if not (isinstance(call.module, nn.TransformerEncoderLayer) or merges_paths(nodes)):
+        if not (isinstance(call.module, nn.TransformerEncoderLayer) or _merges_paths(nodes)):
             return
         self.blocks.add(call)
         self.around_blocks.update(call.enclosing())
@@ -247,3 +242,22 @@ def _copy_of(output: Any, most_values: int) -> Any:
         return tensor.detach().clone()
 
     return map_tensors(output, copy)
+
+
+def _repeated_modules(model: nn.Module) -> set[int]:
+    """Ids of composite modules that stand in a list, or beside another of their class."""
+    found = set()
+    for parent in model.modules():
+        classes = Counter(type(child) for child in parent.children())
+        listed = isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        for child in parent.children():
+            if (listed or classes[type(child)] > 1) and any(True for _ in child.children()):
+                found.add(id(child))
+    return found
+
+
+def _merges_paths(nodes: Sequence[Node]) -> bool:
+    return any(
+        node.op == ATTENTION or sum(parent.carries_features for parent in set(node.parents)) > 1
+        for node in nodes
+    )

@@ -1,5 +1,6 @@
 """What a step scores, and how to read it again in every batch."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -9,17 +10,21 @@ from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath
+from lightning_gendim.losses import DECISIONS
 from lightning_gendim.options import Targets
+from lightning_gendim.planning.layout import Layout
+from lightning_gendim.planning.lining_up import keeps_the_samples
+from lightning_gendim.planning.output import Link as Link
+from lightning_gendim.planning.output import Returned, link_of
+from lightning_gendim.planning.survey import Survey
 from lightning_gendim.scoring.batches import Examples
+from lightning_gendim.scoring.cells import steps_from
 from lightning_gendim.scoring.comparisons import Comparison, Form
 from lightning_gendim.scoring.label_origins import root_of, sources_of, trace_back
 from lightning_gendim.scoring.pairs import Arrangement, PairReader, Pairs
-from lightning_gendim.scoring.predictors import Predictor, Signature, StepScores
+from lightning_gendim.scoring.predictors import Predictor, Signature, StepScores, sees_its_labels
 from lightning_gendim.tracing.graph import Node, Weight, lineage
 from lightning_gendim.tracing.operations import MOVES
-
-Link = Literal["softmax", "log_softmax", "sigmoid"]
-"""What must be undone to get logits. Logits from before a softmax count as `log_softmax`."""
 
 
 @dataclass(frozen=True)
@@ -133,3 +138,177 @@ def _steps_to(labels: Node | Weight) -> list[Node]:
     if isinstance(labels, Weight):
         return []
     return list(lineage(labels, lambda _: True))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A task, and the first batch's pairs as it reads them."""
+
+    task: Task
+    pairs: Pairs
+    scores: Node | None
+    """Where those pairs' scores are in the graph."""
+
+
+class TaskFinder:
+    """Tries the output module's own values first, and then the loss's arguments as they are."""
+
+    def __init__(
+        self,
+        survey: Survey,
+        batch: ScoredBatch,
+        outputs: list[Returned],
+        output: Returned,
+        layout: Layout,
+    ) -> None:
+        """`outputs` are the results of every call of the output module."""
+        self._survey, self._batch, self._output, self._layout = survey, batch, output, layout
+        self._nodes = []
+        for found in outputs:
+            # A large result is only borrowed, and the step may have changed it since.
+            is_intact = survey.tracer.recorder.node_of(found.tensor) in (None, found.node)
+            if found.node is not None and is_intact:
+                batch.step.values.keep(found.node, found.tensor)
+                self._nodes.append(found.node)
+
+    def read(self, task: Task, predictor: Predictor) -> Reading:
+        """`task` has its loss, its source and its labels, and gets the rest."""
+        first = predictor.first
+        masks = self._batch.step.masks(predictor)
+        masks = frozenset(m for m in masks if not _only_weighs(self._survey.tensors.get(m)))
+        task = replace(task, ignore_index=first.ignore_index, masks=masks)
+        if task.source != "output" and task.loss != DECISIONS:
+            try:
+                return self._on_the_output(task, predictor)
+            except Failure:
+                if first.prediction not in self._batch.step.values or first.form is Form.ACCURACY:
+                    raise
+        return self._as_passed(task, predictor)
+
+    def _on_the_output(self, task: Task, predictor: Predictor) -> Reading:
+        first, node = predictor.first, self._output.node
+        steps = [step.op for step in steps_from(self._nodes, first)[1:]]
+        if node is None or callable(self._layout.reduce) or self._layout.views > 1:
+            raise Failure("the step scores a part of the output")
+        problem = "the output has no axis of classes"
+        for arrangement in self._arrangements(task.loss, node.shape, first):
+            tried = replace(task, arrangement=arrangement, on_output=True)
+            try:
+                pairs = self._batch.pairs(tried, predictor, self._nodes, with_owners=False)
+            except Failure as error:
+                problem = str(error)
+                continue
+            if _leaves_columns_out(pairs, predictor):
+                raise Failure("the step scores some columns of the output")
+            link = link_of(task.loss, node, pairs.scores, [*steps, first.node.op])
+            # Pixels are drawn before it is known how the parts fit together.
+            lined_up = len(pairs.outputs) == 1 or len(pairs.grid) < 2
+            return self._finished(
+                replace(tried, link=link, lined_up=lined_up), predictor, pairs, node
+            )
+        raise Failure(problem)
+
+    def _arrangements(
+        self, loss: str, shape: tuple[int, ...], first: Comparison
+    ) -> list[Arrangement]:
+        batch_axis = self._layout.batch_axis
+        if loss != "cross_entropy":
+            return [self._elementwise(loss, shape, batch_axis)]
+        if len(shape) == 1:
+            return [Arrangement(1, 0, 0)]
+        axes = [axis for axis in range(len(shape)) if axis != batch_axis and shape[axis] > 1]
+        return [_with_channels(shape, batch_axis, axis) for axis in axes]
+
+    def _elementwise(self, loss: str, shape: tuple[int, ...], batch_axis: int = 0) -> Arrangement:
+        """Maps have a label for each pixel. A forecast is one vector, and so is a row of labels."""
+        layouts, options = self._survey.layouts, self._survey.options
+        if loss == DECISIONS:
+            return Arrangement(len(shape), grid_axes=max(len(shape) - 1, 0))
+        is_one_vector = (
+            loss == "mse" and options.named_loss is not None and options.targets is not None
+        )
+        if len(shape) > 3 and not is_one_vector:
+            return _with_channels(shape, batch_axis, 1)
+        if len(shape) == 3 and self._output.tensor.ndim > 3 and not is_one_vector:
+            return Arrangement(3, grid_axes=2)  # a map whose one channel is squeezed
+        if len(shape) == 3 and loss != "mse" and layouts.has_channels_first(shape):
+            return _with_channels(shape, batch_axis, 1)
+        if len(shape) == 3 and loss != "mse" and (layouts.has_sequences or shape[2] > 1):
+            return _with_channels(shape, batch_axis, 2)
+        return Arrangement(len(shape), batch_axis)
+
+    def _as_passed(self, task: Task, predictor: Predictor) -> Reading:
+        first, graph, output = predictor.first, self._batch.step.graph, self._output.node
+        node, shape = first.prediction, first.prediction.shape
+        if first.class_axis is None:
+            arrangement = self._elementwise(task.loss, shape)
+        elif len(shape) == 1:
+            arrangement = Arrangement(1, 0, 0)
+        else:
+            arrangement = _with_channels(shape, 0, first.class_axis)
+        lined_up = (
+            output is not None
+            and len(predictor.distinct) == 1
+            and task.loss != DECISIONS
+            and self._layout.views == 1
+            and keeps_the_samples(graph, output, node, self._layout.batch_axis)
+        )
+        task = replace(task, arrangement=arrangement, lined_up=lined_up or task.source == "output")
+        pairs = self._batch.pairs(task, predictor, (), with_owners=False)
+        scores: Node | None = node
+        if task.source == "output":
+            scores = output
+        link = link_of(task.loss, scores, pairs.scores, [first.node.op])
+        if link == "softmax" and first.node.op == "nll_loss":
+            link = None  # the step's own loss takes them as they are
+        return self._finished(replace(task, link=link), predictor, pairs, scores)
+
+    def _finished(
+        self, task: Task, predictor: Predictor, pairs: Pairs, scores: Node | None
+    ) -> Reading:
+        if predictor.signature.labels is None and task.source == "step" and not task.lined_up:
+            raise Failure("the step's labels do not come from the batch")
+        has_positions = bool(pairs.grid)
+        rows_are_examples = task.lined_up and len(pairs.scores) == self._batch.count
+        if not rows_are_examples:
+            pairs = self._batch.pairs(task, predictor, self._nodes, with_owners=True)
+            owners = pairs.owner_of_each()
+            owners = owners[owners >= 0]
+            has_positions |= (
+                len(owners.unique()) < len(owners) or self._batch.examples.form == "graphs"
+            )
+        if task.source == "step" and not has_positions and sees_its_labels(predictor.first):
+            raise Failure("the labels go into the scores, as in a loss with a margin")
+        task = replace(
+            task,
+            rows_are_examples=rows_are_examples,
+            has_positions=has_positions,
+            masked=pairs.counted is not None,
+            scores_the_output=scores is self._output.node,
+        )
+        return Reading(task, pairs, scores)
+
+
+def _only_weighs(tensor: Tensor | None) -> bool:
+    """Sample weights leave nothing out, so they cannot be what picks the held-out samples."""
+    return tensor is not None and tensor.is_floating_point() and bool((tensor > 0).all())
+
+
+def _with_channels(shape: tuple[int, ...], batch_axis: int, channel_axis: int) -> Arrangement:
+    grid = [size for axis, size in enumerate(shape) if axis not in (batch_axis, channel_axis)]
+    if math.prod(grid) == 1:
+        grid = []
+    return Arrangement(len(shape), batch_axis, channel_axis, len(grid))
+
+
+def _leaves_columns_out(pairs: Pairs, predictor: Predictor) -> bool:
+    """As a step does that scores a mean, but not the variance beside it."""
+    if (
+        pairs.counted is None
+        or pairs.counted.shape[1] == 1
+        or predictor.first.form is Form.ACCURACY
+    ):
+        return False
+    root = root_of(predictor.first.target)
+    has_room_for_all = root is not None and root.size >= pairs.scores.numel()
+    return not has_room_for_all and not bool(pairs.counted.any(dim=0).all())

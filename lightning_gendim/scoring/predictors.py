@@ -198,8 +198,8 @@ class StepScores:
             if isinstance(comparison.target, Node):
                 steps = lineage(comparison.target, lambda step: step.op in VIEWS)
                 picks = [parent for n in steps if n.op in PICKS for parent in n.parents[1:]]
-            for way in routes_of(comparison, self.consumers):
-                masks = [m for m in (*picks, *way.masks) if isinstance(m, Node)]
+            for route in routes_of(comparison, self.consumers):
+                masks = [m for m in (*picks, *route.masks) if isinstance(m, Node)]
                 sources = {s for mask in masks if not mask.computed for s in sources_of(mask)}
                 columns = {
                     self._examples.column_of(s) for s in sources if not root or s != root.source

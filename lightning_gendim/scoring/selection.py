@@ -1,6 +1,6 @@
 """Which of an unreduced loss's values the step goes on to count.
 
-The way from the loss to its sum is run again on ones. A value counts if that sum has a gradient
+The route from the loss to its sum is run again on ones. A value counts if that sum has a gradient
 in it, whatever form the mask takes.
 """
 
@@ -35,7 +35,7 @@ _ELEMENTWISE = (
     | names("add sub div rdiv neg abs pow rpow square sqrt exp expm1 log log1p relu nan_to_num")
 )
 _RUN_AGAIN = _SUMS | MASKINGS | MOVES | COPIES
-_MOST_WAYS = 256
+_MOST_ROUTES = 256
 
 
 @dataclass(frozen=True)
@@ -96,18 +96,18 @@ class LossRoute:
 def routes_of(comparison: Comparison, consumers: Consumers) -> list[LossRoute]:
     """Those that end in one number, or if there are none, those that the step leaves unfinished."""
     start = comparison.node
-    ways: list[LossRoute] = []
+    routes: list[LossRoute] = []
     pending: list[tuple[Node, ...]] = [(start,)]
-    while pending and len(ways) < _MOST_WAYS:
+    while pending and len(routes) < _MOST_ROUTES:
         nodes = pending.pop()
         steps = [step for step in consumers[nodes[-1]] if _continues(start, nodes[-1], step)]
         if steps and nodes[-1].shape:
             pending += [(*nodes, step) for step in reversed(steps)]
         else:
-            ways.append(LossRoute(nodes, comparison.form))
-    ways = [way for way in ways if not way.is_a_side_statistic]
-    finished = [way for way in ways if not way.nodes[-1].shape]
-    return finished or ways or [LossRoute((start,), comparison.form)]
+            routes.append(LossRoute(nodes, comparison.form))
+    routes = [route for route in routes if not route.is_a_side_statistic]
+    finished = [route for route in routes if not route.nodes[-1].shape]
+    return finished or routes or [LossRoute((start,), comparison.form)]
 
 
 def _continues(start: Node, before: Node, step: Node) -> bool:
@@ -116,19 +116,19 @@ def _continues(start: Node, before: Node, step: Node) -> bool:
     return step.op not in MOVES or before in step.data_arguments
 
 
-def counted_by(ways: list[LossRoute], values: ValueKeeper, device: torch.device) -> Tensor | None:
-    """The values that some way counts; None if one of them counts all."""
-    for way in ways:
+def counted_by(routes: list[LossRoute], values: ValueKeeper, device: torch.device) -> Tensor | None:
+    """The values that some route counts; None if one of them counts all."""
+    for route in routes:
         # Counting only what the model finds easy would flatter it, so all count instead.
-        if way.choices_of_the_model and (
-            way.masks or any(map(_joins_a_mask, way.choices_of_the_model))
+        if route.choices_of_the_model and (
+            route.masks or any(map(_joins_a_mask, route.choices_of_the_model))
         ):
             raise Failure("the model's own output helps to choose which losses count")
-        if way.choices_of_the_model:
+        if route.choices_of_the_model:
             return None
-    if not all(way.selects or way.unknown_steps for way in ways):
+    if not all(route.selects or route.unknown_steps for route in routes):
         return None
-    return torch.stack([weights_of(way, values, device) != 0 for way in ways]).any(dim=0)
+    return torch.stack([weights_of(route, values, device) != 0 for route in routes]).any(dim=0)
 
 
 def _joins_a_mask(choice: Node) -> bool:
@@ -139,14 +139,14 @@ def _joins_a_mask(choice: Node) -> bool:
     return any(_joins_a_mask(parent) for parent in parents if parent.computed)
 
 
-def weights_of(way: LossRoute, values: ValueKeeper, device: torch.device) -> Tensor:
-    """What each value of the comparison's result adds to the way's end."""
-    for step in way.unknown_steps:
+def weights_of(route: LossRoute, values: ValueKeeper, device: torch.device) -> Tensor:
+    """What each value of the comparison's result adds to the route's end."""
+    for step in route.unknown_steps:
         raise Failure(f"it is not known which losses count after the step's `{step.op}`")
     with torch.inference_mode(False), torch.enable_grad():
-        shape = way.nodes[0].shape
+        shape = route.nodes[0].shape
         value = ones = torch.ones(shape, dtype=torch.float32, device=device, requires_grad=True)
-        for before, step in pairwise(way.nodes):
+        for before, step in pairwise(route.nodes):
             value = _apply(step, before, value, values)
         return torch.autograd.grad(value.sum(), ones)[0]
 
