@@ -4,13 +4,11 @@ import math
 
 import torch
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure
 from lightning_gendim.losses import DECISIONS
-from lightning_gendim.planning.output import Returned
 from lightning_gendim.planning.survey import Survey
-from lightning_gendim.planning.task import Link, Reading, ScoredBatch
+from lightning_gendim.planning.task import Link, Reading
 from lightning_gendim.results.notes import Code, Note
-from lightning_gendim.scoring.batches import UnsureOfExamplesError
 from lightning_gendim.scoring.comparisons import (
     FORMS_OF_SCORES,
     VIEWS,
@@ -19,7 +17,7 @@ from lightning_gendim.scoring.comparisons import (
     before_optional_sigmoid,
 )
 from lightning_gendim.scoring.label_origins import root_of
-from lightning_gendim.scoring.predictors import Predictor, SeveralPredictorsError, StepScores
+from lightning_gendim.scoring.predictors import SeveralPredictorsError, StepScores
 from lightning_gendim.scoring.selection import routes_of, weights_of
 from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage, origin_of, source_of
 from lightning_gendim.tracing.operations import MOVES, ROBUST_LOSSES, SAME_VALUES
@@ -45,8 +43,12 @@ class NotComparedError(Failure):
     """The batch has labels that the step did not score. It may score those of the next."""
 
 
-def label_free_note(error: Exception, survey: Survey, warns: bool) -> Note:
-    text, options = explain(error), survey.options
+class UnsureOfExamplesError(Failure):
+    """Counting positions as examples would make a certificate false."""
+
+
+def label_free_note(error: Failure, survey: Survey, warns: bool) -> Note:
+    text, options = error.reason, survey.options
     if isinstance(error, UnsureOfExamplesError):
         text += "; pass `batch_size=lambda batch: ...` with the number of independent examples"
     elif options.scored is not None:
@@ -75,10 +77,9 @@ def link_notes(link: Link | None) -> list[Note]:
     return [Note(Code.CHOICE, f"the output's {link} is undone, to centred log-probabilities")]
 
 
-def predictor_in_words(
-    reading: Reading, predictor: Predictor, output: Returned, graph: Graph
-) -> str:
-    task, first = reading.task, predictor.first
+def predictor_in_words(reading: Reading) -> str:
+    task, predictor, output = reading.task, reading.predictor, reading.output
+    first, graph = predictor.first, reading.batch.step.graph
     if task.source == "scored":
         return "what `scored` returns"
     words = "the model's output"
@@ -86,7 +87,7 @@ def predictor_in_words(
         words = f"the output of `{output.call.name}`"
     if task.source == "output":
         return f"{words}, as it is"
-    if not task.on_output and output.node is not None:
+    if task.predictions != "traced" and output.node is not None:
         steps = _steps_between(output.node, first.prediction, graph)
         if _joins_other_outputs(output.node, first.prediction, graph):
             words += ", joined with other outputs,"
@@ -114,10 +115,13 @@ def _steps_between(output: Node, prediction: Node, graph: Graph) -> str:
     return ", ".join(names)
 
 
-def task_notes(
-    survey: Survey, batch: ScoredBatch, reading: Reading, predictor: Predictor, has_rivals: bool
-) -> list[Note]:
-    task, first, options = reading.task, predictor.first, survey.options
+def task_notes(survey: Survey, reading: Reading, has_rivals: bool) -> list[Note]:
+    task, batch, first, options = (
+        reading.task,
+        reading.batch,
+        reading.predictor.first,
+        survey.options,
+    )
     notes = []
     if options.loss == "auto" and task.loss != DECISIONS:
         basis = f"the step's {first.name}"
@@ -125,11 +129,11 @@ def task_notes(
             basis = "the labels' shape and values"
         notes.append(Note(Code.LOSS, f"loss='auto' chose {task.loss}, from {basis}"))
     if task.source == "step":
-        notes += differences(batch.step, first)
+        notes += _loss_differences(batch.step, first)
     if has_rivals:
         text = "the step has several losses; pass `output` or `scored` to follow another"
         notes.append(Note(Code.CHOICE, text))
-    if (level := decision_threshold(batch, reading, predictor)) is not None:
+    if task.source == "step" and (level := other_threshold(batch.step, first)) is not None:
         text = (
             f"the step predicts a label above a probability of {level:.3g}, but the error is that "
             "at 0.5; to certify the step's, have it return its decisions as booleans, and pass "
@@ -145,16 +149,10 @@ def task_notes(
     if options.unit == "position" and not task.has_positions:
         text = "the loss has one label for each example, so unit='position' has no effect"
         notes.append(Note(Code.CHOICE, text, warns=True, subject="unit"))
-    return notes
+    return notes + link_notes(task.link)
 
 
-def decision_threshold(batch: ScoredBatch, reading: Reading, predictor: Predictor) -> float | None:
-    if reading.task.source != "step":
-        return None
-    return other_threshold(batch.step, predictor.first)
-
-
-def differences(step: StepScores, comparison: Comparison) -> list[Note]:
+def _loss_differences(step: StepScores, comparison: Comparison) -> list[Note]:
     node, found = comparison.node, []
     for argument, text in _IGNORED_ARGUMENTS.items():
         if comparison.form is Form.CALL and node.kwargs.get(argument):
@@ -225,9 +223,7 @@ def _level_of(node: Node, comparison: Comparison) -> float | None:
         return None
     if comparison.kind == "cross_entropy":  # of two classes, the second's probability
         is_binary = 2 in comparison.scores.shape[1:] and "softmax" in steps
-        if is_binary:
-            return float(level)
-        return None
+        return float(level) if is_binary else None
     to_the_loss = {step.op for step in lineage(comparison.prediction, lambda n: n is not scores)}
     were_probabilities = (
         comparison.node.op == "binary_cross_entropy" and "sigmoid" not in to_the_loss

@@ -24,15 +24,16 @@ def keeps_the_samples(graph: Graph, output: Node, prediction: Node, batch_axis: 
     return not any(_may_reorder(node, size) for node in between - {output})
 
 
-def is_a_window(graph: Graph, output: Node, prediction: Node) -> bool:
-    """Sliding windows are no examples, even if a call happens to take as many."""
-    if (
-        not 2 < len(output.shape) == len(prediction.shape)
-        or output.shape[2:] == prediction.shape[2:]
-    ):
+def is_a_window(graph: Graph, output: Node | None, prediction: Node) -> bool:
+    """Whether the step pastes the output into a larger prediction, as sliding windows do.
+
+    Such windows are not examples, even if a call happens to take as many of them.
+    """
+    if output is None or not 2 < len(output.shape) == len(prediction.shape):
         return False
     between = graph.descendants(output) & graph.ancestors(prediction) - {output}
-    return any(node.op in ("setitem", "a write through a view") for node in between)
+    is_pasted = any(node.op in ("setitem", "a write through a view") for node in between)
+    return is_pasted and output.shape[2:] != prediction.shape[2:]
 
 
 def _may_reorder(node: Node, size: int) -> bool:

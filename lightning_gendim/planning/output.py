@@ -24,7 +24,7 @@ _CHECKED_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Returned:
+class CallResult:
     """One tensor of one call's result."""
 
     call: Call
@@ -34,42 +34,44 @@ class Returned:
 
 
 class OutputFinder:
-    """Chooses among the results that a survey has held, for batches of `size` examples."""
+    """Chooses among the results that a survey has held. `size` is a batch's number of examples."""
 
-    def __init__(self, survey: Survey, size: int) -> None:
-        self._survey, self._graph, self._size = survey, survey.tracer.graph, size
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self._graph = survey, survey.tracer.graph
         # The latest call first, and within it the likeliest tensor.
         self._all = [
-            Returned(call, path, tensor, survey.tracer.node(call.key, path))
+            CallResult(call, path, tensor, survey.tracer.node(call.key, path))
             for call in reversed(survey.returned)
             if call.key in survey.outputs
             for path, tensor in candidate_tensors(survey.outputs[call.key])
             if not tensor.is_nested
         ]
 
-    def find(self, scored: Comparison | None) -> Returned:
-        possible = [found for found in self._all if self._has_batch_axis(found.tensor)]
+    def find(self, size: int, scored: Comparison | None = None) -> CallResult:
+        possible = [found for found in self._all if self._has_batch_axis(found.tensor, size)]
         if scored is not None:
             possible = self._feeding(scored, possible) or possible
         if not possible:
-            what, name = "no module", self._survey.options.output
+            what, name = "no module", self.survey.options.output
             if name is not None:
                 what = f"`output={name!r}` never ran, or never"
             raise Failure(
-                f"{what} returned a floating-point tensor with an axis of {self._size} samples; "
+                f"{what} returned a floating-point tensor with an axis of {size} samples; "
                 "pass `output`, and `reduce={'output': function}` if it has no such axis"
             )
         possible = [found for found in possible if found.node is not None] or possible
         best, upstream = possible[0], set()
         if best.node is not None:
             upstream = self._graph.ancestors(best.node)
-        if self._survey.selection.output is None or scored is not None:
+        if self.survey.selection.output is None or scored is not None:
             for view in self.calls_like(best):  # of several views or parts, the first
                 if view in possible and view.node not in upstream:
                     return min(view, best, key=lambda found: found.call.occurrence)
         return best
 
-    def _feeding(self, scored: Comparison, with_batch_axis: Sequence[Returned]) -> list[Returned]:
+    def _feeding(
+        self, scored: Comparison, with_batch_axis: Sequence[CallResult]
+    ) -> list[CallResult]:
         """The one nearest to the prediction first; of equals, the outermost."""
         upstream = self._graph.ancestors(scored.prediction)
         places = {
@@ -80,50 +82,49 @@ class OutputFinder:
             return feeding
         return [found for found in feeding if found in with_batch_axis] or feeding
 
-    def _is_scored_as_it_is(self, found: Returned, scored: Comparison) -> bool:
+    def _is_scored_as_it_is(self, found: CallResult, scored: Comparison) -> bool:
         try:
             steps_from({other.node for other in self.calls_like(found) if other.node}, scored)
         except NotTheOutputError:
             return False
         return True
 
-    def _has_batch_axis(self, tensor: Tensor) -> bool:
-        survey, sizes = self._survey, {self._size, self._size * self._survey.views()}
+    def _has_batch_axis(self, tensor: Tensor, size: int) -> bool:
+        survey, sizes = self.survey, {size, size * self.survey.views()}
         if survey.graphs is not None and survey.graphs.nodes is not None:
             sizes |= {survey.graphs.graphs, survey.graphs.nodes}
-        return not sizes.isdisjoint(tensor.shape[:2]) or callable(
-            reducer_for_output(survey.options)
-        )
+        is_reduced_by_the_user = callable(reducer_for_output(survey.options))
+        return is_reduced_by_the_user or not sizes.isdisjoint(tensor.shape[:2])
 
-    def calls_like(self, found: Returned) -> list[Returned]:
+    def calls_like(self, found: CallResult) -> list[CallResult]:
         """The same tensor of every call of that module, in order."""
         place = found.call.name, found.path
         return [other for other in reversed(self._all) if (other.call.name, other.path) == place]
 
-    def layout(self, found: Returned) -> Layout:
-        survey = self._survey
+    def layout(self, found: CallResult, size: int) -> Layout:
+        survey = self.survey
         result, reducer = survey.outputs[found.call.key], reducer_for_output(survey.options)
         try:
             return survey.layouts.find(
-                found.call, result, reducer, survey.views(), self._size, found.path
+                found.call, result, reducer, survey.views(), size, found.path
             )
         except SquareBatchError:
             return survey.layouts.along(self._batch_axis(found), found.tensor, reducer, found.path)
 
-    def _batch_axis(self, found: Returned) -> int:
+    def _batch_axis(self, found: CallResult) -> int:
         """Time comes first if nothing was transposed since a time-first module returned."""
         if found.node is None:
             return 0
         untouched = sharing_the_grid(self._graph, found.node, 0)
-        for traced in self._survey.tracer.calls.values():
+        for traced in self.survey.tracer.calls.values():
             is_source = not untouched.isdisjoint(traced.outputs.values())
             if is_source and takes_time_first(traced.call.module, found.tensor):
                 return 1
         return 0
 
-    def before_its_link(self, found: Returned) -> Returned | None:
+    def before_its_link(self, found: CallResult) -> CallResult | None:
         """Logits are exact, where probabilities may have rounded to 0 or 1."""
-        if found.node is None or self._survey.selection.output is not None:
+        if found.node is None or self.survey.selection.output is not None:
             return None
         last = origin_of(found.node, SAME_VALUES)
         if last.op not in LINKS:
@@ -135,16 +136,14 @@ class OutputFinder:
                 return other
         return None
 
-    def sees_two_views(self, found: Returned) -> bool:
-        def inputs(of: Returned) -> set[Node]:
-            if of.node is None:
-                return set()
-            return {node for node in self._graph.ancestors(of.node) if node.source is not None}
-
-        others = self.calls_like(found)
-        return self.layout(found).views > 1 or any(
-            inputs(other) - inputs(found) for other in others
-        )
+    def sees_two_views(self, found: CallResult) -> bool:
+        """Whether the module got a stack of several views, or other inputs in another call."""
+        nodes = [other.node for other in self.calls_like(found) if other.node]
+        others = self._graph.ancestors(*nodes)
+        if found.node is not None:
+            others -= self._graph.ancestors(found.node)
+        is_stacked = self.layout(found, self.survey.size).views > 1
+        return is_stacked or any(node.source is not None for node in others)
 
 
 def link_of(loss: str, node: Node | None, scores: Tensor, steps: Sequence[str] = ()) -> Link | None:

@@ -103,13 +103,13 @@ class BatchParts:
 class Plan:
     """The rows, the task, and how little of a step must be recorded to read that task."""
 
-    hidden: tuple[LayerPlan, ...]
-    """In execution order."""
     output: OutputPlan
     task: Task
     examples: Examples
-    graph_index: KeyPath | None
-    sequence_first: bool
+    hidden: tuple[LayerPlan, ...] = ()
+    """In execution order."""
+    graph_index: KeyPath | None = None
+    sequence_first: bool = False
     has_graphs: bool = False
     in_parts: bool = False
     """Whether the step scores a batch in several forward passes, each on a part of it."""

@@ -1,4 +1,4 @@
-"""Decides what the first batch's step scores. When in doubt, it says why, and picks nothing."""
+"""Decides what the first batch's step scores. When in doubt, it picks nothing and says why."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.bound.theorem import LossConstants
-from lightning_gendim.options import Targets
 from lightning_gendim.planning import explaining
-from lightning_gendim.planning.explaining import NoLabelsError, NotComparedError
-from lightning_gendim.planning.output import OutputFinder, Returned, link_before
+from lightning_gendim.planning.explaining import (
+    NoLabelsError,
+    NotComparedError,
+    UnsureOfExamplesError,
+)
+from lightning_gendim.planning.output import CallResult, OutputFinder, link_before
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.planning.task import Reading, ScoredBatch, Task, TaskFinder, with_labels
-from lightning_gendim.results.notes import Note
-from lightning_gendim.scoring.batches import Examples, examples_of_labels
-from lightning_gendim.scoring.comparisons import Form
+from lightning_gendim.scoring.batches import Examples
+from lightning_gendim.scoring.comparisons import Comparison, Form
 from lightning_gendim.scoring.given import fitting_loss, given_comparison
 from lightning_gendim.scoring.label_origins import root_of
 from lightning_gendim.scoring.predictors import (
@@ -28,6 +30,7 @@ from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.operations import names
 
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+_NOT_COMPARED = "the step does not compare the output with labels in a known way"
 _SMALLEST_RECONSTRUCTION = 16
 _COMPARES = names("cosine_similarity pairwise_distance cdist sub mul matmul mm einsum")
 
@@ -47,63 +50,181 @@ class StepEnd:
     """Whether the watch ended before the step."""
 
 
-def step_predictors(survey: Survey, step: StepScores) -> list[Predictor]:
-    """Those that have labels, and that `loss` and `output` allow."""
-    named, found = survey.options.named_loss, filter(has_labels, step.all)
-    if named is None:
-        comparisons = [c for c in found if not reconstructs(c)]
-    else:
-        comparisons = [c for c in found if c.kind == named]
-    if survey.selection.output is not None:
-        chosen = {n for key in survey.outputs for n in survey.tracer.calls[key].outputs.values()}
-        comparisons = [
-            c for c in comparisons if not chosen.isdisjoint(step.graph.ancestors(c.prediction))
-        ]
-    return step.predictors(comparisons)
+class PredictorFinder:
+    """Takes `scored`, else the step's own comparisons, else the output as it is."""
+
+    def __init__(self, outputs: OutputFinder, end: StepEnd) -> None:
+        self._outputs, self._end = outputs, end
+        self._survey, self._options = outputs.survey, outputs.survey.options
+        self._recorder = self._survey.tracer.recorder
+        self._step = StepScores(self._recorder, self._survey.examples)
+        # With these options, the user says that the output is the prediction as it is.
+        self._is_vouched_for = (
+            isinstance(self._options.loss, LossConstants)
+            or self._options.named_loss is not None
+            or self._options.targets is not None
+        )
+
+    def find(self) -> Reading:
+        """Read the first batch's pairs, or raise the reason why nothing can be certified."""
+        end = self._end
+        if end.problem:
+            raise Failure(end.problem)
+        if end.scored is not None:
+            return self._read(*self._given(Task(basis="scored"), *end.scored))
+        if self._recorder.failure and end.is_the_users and not self._is_vouched_for:
+            raise Failure(f"the step could not be followed ({self._recorder.failure})")
+        if predictors := self._candidates():
+            try:
+                return self._from_the_step(predictors)
+            except Failure:
+                if not self._is_vouched_for or any(p.first.form is Form.CALL for p in predictors):
+                    raise
+        return self._from_the_output()
+
+    def _candidates(self) -> list[Predictor]:
+        """The step's predictors that have labels, and that `loss` and `output` allow."""
+        survey, step, named = self._survey, self._step, self._options.named_loss
+        if named is None:
+            found = [c for c in step.all if has_labels(c) and not reconstructs(c)]
+        else:
+            found = [c for c in step.all if has_labels(c) and c.kind == named]
+        if survey.selection.output is not None:
+            nodes = {n for key in survey.outputs for n in survey.tracer.calls[key].outputs.values()}
+            found = [c for c in found if not nodes.isdisjoint(step.graph.ancestors(c.prediction))]
+        return step.predictors(found)
+
+    def _from_the_step(self, predictors: list[Predictor]) -> Reading:
+        main = self._step.main(predictors, self._end.returned)
+        # Later batches see all predictors, also those that `output` has ruled out here.
+        alike = self._step.predictors(self._step.with_signature(main.signature))
+        index = next(i for i, other in enumerate(alike) if main.first in other.comparisons)
+        task = Task(main.first.kind, signature=main.signature, choice=(index, len(alike)))
+        if self._end.targets is not None:
+            task = replace(task, targets=self._options.targets)
+            main = with_labels(main, self._end.targets)
+        loss_calls = sum(other.first.form is Form.CALL for other in predictors)
+        reading = self._read(task, main, has_rivals=loss_calls > 1)
+        level = explaining.other_threshold(self._step, main.first)
+        if level is not None and main.first.form is Form.ACCURACY:
+            raise Failure(f"the step has no loss, and decides at a probability of {level:.3g}")
+        return reading
+
+    def _from_the_output(self) -> Reading:
+        survey, labels = self._survey, self._end.targets
+        task = Task(basis="output", targets=self._options.targets)
+        output = self._outputs.find(survey.size)
+        if labels is None:
+            path = _likeliest_labels(self._outputs, output, self._step)
+            task, labels = (
+                replace(task, targets=path),
+                self._recorder.add_kept(survey.tensors[path]),
+            )
+        if self._end.is_the_users and not self._is_vouched_for:
+            raise NotComparedError(_NOT_COMPARED)
+        if self._options.loss == "auto":
+            task = replace(task, basis="assumed")
+        reading, exact = self._read_as_returned(task, output, labels), None
+        if reading.task.link and (logits := self._outputs.before_its_link(output)):
+            exact = self._read_as_returned(task, logits, labels)
+        return self._explained(reading, exact, has_rivals=False)
+
+    def _read_as_returned(self, task: Task, output: CallResult, labels: Node) -> Reading:
+        result, size = self._survey.outputs[output.call.key], self._survey.size
+        tensor, _ = self._outputs.layout(output, size).batch_first(result, size == 1)
+        task, predictor = self._given(task, self._recorder.add_kept(tensor), labels)
+        return TaskFinder(self._outputs, output, self._batch_of(predictor), predictor).read(task)
+
+    def _read(self, task: Task, predictor: Predictor, has_rivals: bool = False) -> Reading:
+        batch, exact = self._batch_of(predictor), None
+        output = self._outputs.find(batch.count, predictor.first)
+        reading = TaskFinder(self._outputs, output, batch, predictor).read(task)
+        if reading.task.link and (logits := self._outputs.before_its_link(output)):
+            exact = TaskFinder(self._outputs, logits, batch, predictor).read(task)
+            if exact.task.predictions != "traced":
+                exact = None
+        return self._explained(reading, exact, has_rivals)
+
+    def _explained(self, reading: Reading, exact: Reading | None, has_rivals: bool) -> Reading:
+        """Add the notes and words. Prefer `exact`, the same pairs before a softmax or sigmoid."""
+        notes = tuple(explaining.task_notes(self._survey, reading, has_rivals))
+        if exact is not None:
+            reading = replace(exact, task=replace(exact.task, link=link_before(reading.task.link)))
+        task = replace(reading.task, predictor=explaining.predictor_in_words(reading))
+        return replace(reading, task=task, notes=notes)
+
+    def _given(self, task: Task, prediction: Node, labels: Node) -> tuple[Task, Predictor]:
+        channels_first = self._survey.layouts.has_channels_first(prediction.shape)
+        named = self._options.named_loss
+        loss = fitting_loss(prediction, self._step.values[labels], channels_first, named)
+        comparison = given_comparison(loss, prediction, labels, channels_first)
+        return replace(task, loss=loss, channels_first=channels_first), self._step.given(comparison)
+
+    def _batch_of(self, predictor: Predictor) -> ScoredBatch:
+        survey = self._survey
+        examples, count = _examples_of(survey, predictor.first), survey.size
+        if examples.form == "graphs" and survey.graphs is not None:
+            count = survey.graphs.graphs
+        elif examples.function is None and examples != survey.examples:
+            count = survey.tensors[examples.path].shape[examples.axis]
+        return ScoredBatch(self._step, examples, count, survey.graph_of)
 
 
-def vouches_for_the_output(survey: Survey) -> bool:
-    options = survey.options
-    is_custom = isinstance(options.loss, LossConstants)
-    return is_custom or options.named_loss is not None or options.targets is not None
+def _examples_of(survey: Survey, scored: Comparison) -> Examples:
+    """The batch's examples as the scored labels show them. Raises if those could be positions."""
+    labels, expected, graphs = root_of(scored.target), survey.examples, survey.graphs
+    if labels is None:
+        return expected
+    announced, sequences = survey.announced, survey.sequences
+    source, shape = labels.source or (), labels.shape
+    if expected.function is not None:
+        if shape[1:2] == (survey.size,) and (shape[0] != survey.size or survey.is_time_first):
+            return replace(expected, axis=1)
+        return expected
+    if expected.form == "items" or not shape:
+        return expected
+    if graphs is not None and (graphs.graphs == 1 or shape[0] == graphs.graphs):
+        return Examples(source)
+    if graphs is not None and graphs.index is not None and shape[0] == graphs.nodes:
+        return Examples(graphs.index, form="graphs")
+    if shape[1:2] == (sequences,) and (shape[0] != sequences or survey.is_time_first):
+        return Examples(source, axis=1)
+    # A loader with a batch size of 1 often hands on batches that its data set has made.
+    is_too_long = announced is not None and 1 < announced < shape[0]
+    if is_too_long and shape[1:2] == (announced,):
+        return Examples(source, axis=1)
+    inputs = [n for n in survey.tracer.graph.ancestors(scored.prediction) if n.source is not None]
+    fits_an_input = not inputs or any(_may_have_examples(shape[0], node.shape) for node in inputs)
+    if is_too_long or not fits_an_input:
+        raise UnsureOfExamplesError(
+            f"it is not clear how many examples the {shape[0]} labels of a batch belong to"
+        )
+    return Examples(source)
 
 
-def examples_of(survey: Survey, predictor: Predictor) -> Examples:
-    first, graph = predictor.first, survey.tracer.graph
-    root = root_of(first.target)
-    if root is None:
-        return survey.examples
-    inputs = [node for node in graph.ancestors(first.prediction) if node.source is not None]
-    return examples_of_labels(
-        root,
-        inputs,
-        survey.examples,
-        survey.size,
-        survey.graphs,
-        survey.announced,
-        survey.sequences,
-        survey.is_time_first,
-    )
+def _may_have_examples(size: int, shape: tuple[int, ...]) -> bool:
+    """The examples of an input lie along its first axis, or along the second after time."""
+    return shape[:1] == (size,) or (shape[1:2] == (size,) and shape[0] > 1)
 
 
-def labels_in_the_batch(
-    survey: Survey, step: StepScores, output: Node | None, size: int, two_views: bool
-) -> KeyPath:
-    """The likeliest labels, for a step that compares none with the output in a known way.
+def _likeliest_labels(outputs: OutputFinder, result: CallResult, step: StepScores) -> KeyPath:
+    """Where the labels are in the batch, if the step compares none with the output in a known way.
 
-    `size` is the number of the output's values.
+    Unless the user has named a loss, signs of learning without labels raise `NoLabelsError`.
     """
-    insists, graph, tensors = survey.options.named_loss is not None, step.graph, survey.tensors
+    survey, output, size = outputs.survey, result.node, result.tensor.numel()
+    two_views = outputs.sees_two_views(result)
+    has_loss, graph, tensors = survey.options.named_loss is not None, step.graph, survey.tensors
     for comparison in filter(has_labels, step.all):
         if (root := root_of(comparison.target)) and root.source is not None:
-            if not insists and reconstructs(comparison):
+            if not has_loss and reconstructs(comparison):
                 raise NoLabelsError("the model reconstructs its input")
             return root.source
-    if not insists and any(map(is_chosen_by_the_model, step.all)):
+    if not has_loss and any(map(is_chosen_by_the_model, step.all)):
         raise Failure("the model's own output chooses which labels count")
-    if not insists and any(comparison.form is Form.CALL for comparison in step.all):
+    if not has_loss and any(comparison.form is Form.CALL for comparison in step.all):
         raise NoLabelsError("the step makes its targets itself")
-    if not insists and two_views:
+    if not has_loss and two_views:
         raise NoLabelsError("the model sees two views of each sample")
     upstream, later = set(), set()
     if output is not None:
@@ -111,7 +232,7 @@ def labels_in_the_batch(
     inputs = {node.source for node in upstream if node.source in tensors}
     others = [n for n in graph.nodes if n.source is not None and n not in upstream]
     used = [n.source for n in others if n.source and not later.isdisjoint(graph.descendants(n))]
-    if not (insists or used) and any(_compares_two_results(node, later) for node in later):
+    if not (has_loss or used) and any(_compares_two_results(node, later) for node in later):
         raise NoLabelsError("the step compares the output with another of the model's results")
     found = [path for key in LABEL_KEYS for path in tensors if path[-1:] == (key,)]
     if isinstance(survey.batch, list | tuple):
@@ -121,7 +242,7 @@ def labels_in_the_batch(
         raise NoLabelsError("no labels were found in the batch; pass `targets` if it has some")
     like_an_input = any(path and tensors[path].numel() == size for path in inputs)
     is_wide = size >= _SMALLEST_RECONSTRUCTION * survey.size
-    if like_an_input and is_wide and not (used or insists or tensors[found[0]].numel() == size):
+    if like_an_input and is_wide and not (used or has_loss or tensors[found[0]].numel() == size):
         raise NoLabelsError("the output has the input's size, as an autoencoder's does")
     return found[0]
 
@@ -129,149 +250,3 @@ def labels_in_the_batch(
 def _compares_two_results(node: Node, after_the_output: set[Node]) -> bool:
     sides = {parent in after_the_output for parent in node.parents if parent.computed}
     return node.op in _COMPARES and len(sides) == 2
-
-
-@dataclass(frozen=True)
-class Scored:
-    """All that is known once the pairs have been read."""
-
-    batch: ScoredBatch
-    predictor: Predictor
-    output: Returned
-    reading: Reading
-    notes: list[Note]
-
-
-class ScoredFinder:
-    """Takes `scored`, else the step's own comparisons, else the output if it is vouched for."""
-
-    def __init__(self, survey: Survey, end: StepEnd) -> None:
-        self._survey, self._options, self._end = survey, survey.options, end
-        self._step = StepScores(survey.tracer.recorder, survey.examples)
-
-    def find(self) -> Scored:
-        """Raises the reason why nothing can be certified."""
-        end, survey = self._end, self._survey
-        if end.problem:
-            raise Failure(end.problem)
-        if end.scored is not None:
-            task, predictor = self._given(Task(source="scored"), *end.scored)
-            return self._read(task, predictor)
-        failure = survey.tracer.recorder.failure
-        if failure and end.is_the_users and not vouches_for_the_output(survey):
-            raise Failure(f"the step could not be followed ({failure})")
-        predictors = step_predictors(survey, self._step)
-        if predictors:
-            try:
-                return self._from_the_step(predictors)
-            except Failure:
-                is_weak = all(p.first.form is not Form.CALL for p in predictors)
-                if not (is_weak and vouches_for_the_output(survey)):
-                    raise
-        return self._from_the_output()
-
-    def _from_the_step(self, predictors: list[Predictor]) -> Scored:
-        main = self._step.main(predictors, self._end.returned)
-        # Among all, as later batches will see them: `output` may have ruled some out.
-        step = self._step
-        alike = step.predictors(step.with_signature(main.signature))
-        choice = (
-            next(i for i, other in enumerate(alike) if main.first in other.comparisons),
-            len(alike),
-        )
-        task = Task(main.first.kind, signature=main.signature, choice=choice)
-        losses = [other for other in predictors if other.first.form is Form.CALL]
-        if self._end.targets is not None:
-            task = replace(task, targets=self._options.targets)
-            main = with_labels(main, self._end.targets)
-        scored = self._read(task, main, has_rivals=len(losses) > 1)
-        level = explaining.decision_threshold(scored.batch, scored.reading, main)
-        if level is not None and main.first.form is Form.ACCURACY:
-            raise Failure(f"the step has no loss, and decides at a probability of {level:.3g}")
-        return scored
-
-    def _from_the_output(self) -> Scored:
-        survey, labels = self._survey, self._end.targets
-        targets: KeyPath | Targets | None = self._options.targets
-        outputs = OutputFinder(survey, survey.size)
-        output = outputs.find(None)
-        if labels is None:
-            two_views = outputs.sees_two_views(output)
-            path = labels_in_the_batch(
-                survey, self._step, output.node, output.tensor.numel(), two_views
-            )
-            targets, labels = path, survey.tracer.recorder.add_kept(survey.tensors[path])
-        if self._end.is_the_users and not vouches_for_the_output(survey):
-            raise NotComparedError(
-                "the step does not compare the output with labels in a known way"
-            )
-        is_assumed = survey.options.loss == "auto"
-        task = Task(source="output", targets=targets, is_assumed=is_assumed)
-        scored = self._vouched(task, outputs, output, labels)
-        logits = outputs.before_its_link(output)
-        if scored.reading.task.link and logits:
-            return _with_link_of(scored, self._vouched(task, outputs, logits, labels))
-        return scored
-
-    def _vouched(self, task: Task, outputs: OutputFinder, output: Returned, labels: Node) -> Scored:
-        survey = self._survey
-        tensor, _ = outputs.layout(output).batch_first(
-            survey.outputs[output.call.key], survey.size == 1
-        )
-        task, predictor = self._given(task, survey.tracer.recorder.add_kept(tensor), labels)
-        return self._read_at(task, predictor, self._batch_of(predictor), output, False)
-
-    def _given(self, task: Task, prediction: Node, labels: Node) -> tuple[Task, Predictor]:
-        channels_first = self._survey.layouts.has_channels_first(prediction.shape)
-        loss = fitting_loss(
-            prediction, self._step.values[labels], channels_first, self._options.named_loss
-        )
-        comparison = given_comparison(loss, prediction, labels, channels_first)
-        return replace(task, loss=loss, channels_first=channels_first), self._step.given(comparison)
-
-    def _batch_of(self, predictor: Predictor) -> ScoredBatch:
-        survey = self._survey
-        examples, count = examples_of(survey, predictor), survey.size
-        if examples.form == "graphs" and survey.graphs is not None:
-            count = survey.graphs.graphs
-        elif examples.function is None and examples != survey.examples:
-            count = survey.tensors[examples.path].shape[examples.axis]
-        return ScoredBatch(self._step, examples, count, survey.graph_of)
-
-    def _read(self, task: Task, predictor: Predictor, has_rivals: bool = False) -> Scored:
-        batch = self._batch_of(predictor)
-        outputs = OutputFinder(self._survey, batch.count)
-        output = outputs.find(predictor.first)
-        scored = self._read_at(task, predictor, batch, output, has_rivals)
-        logits = outputs.before_its_link(output)
-        if scored.reading.task.link and logits:
-            exact = self._read_at(task, predictor, batch, logits, has_rivals)
-            if exact.reading.task.on_output:
-                return _with_link_of(scored, exact)
-        return scored
-
-    def _read_at(
-        self,
-        task: Task,
-        predictor: Predictor,
-        batch: ScoredBatch,
-        output: Returned,
-        has_rivals: bool,
-    ) -> Scored:
-        outputs = OutputFinder(self._survey, batch.count)
-        finder = TaskFinder(
-            self._survey, batch, outputs.calls_like(output), output, outputs.layout(output)
-        )
-        reading = finder.read(task, predictor)
-        notes = explaining.task_notes(self._survey, batch, reading, predictor, has_rivals)
-        words = explaining.predictor_in_words(reading, predictor, output, self._step.graph)
-        reading = replace(reading, task=replace(reading.task, predictor=words))
-        return Scored(
-            batch, predictor, output, reading, [*notes, *explaining.link_notes(reading.task.link)]
-        )
-
-
-def _with_link_of(linked: Scored, logits: Scored) -> Scored:
-    """The logits' own reading, with the same last row as the probabilities would give."""
-    task = replace(logits.reading.task, link=link_before(linked.reading.task.link))
-    return replace(logits, reading=replace(logits.reading, task=task), notes=linked.notes)

@@ -12,41 +12,46 @@ from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.options import Targets
-from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.lining_up import keeps_the_samples
+from lightning_gendim.planning.output import CallResult, OutputFinder, link_of
 from lightning_gendim.planning.output import Link as Link
-from lightning_gendim.planning.output import Returned, link_of
-from lightning_gendim.planning.survey import Survey
+from lightning_gendim.results.notes import Note
 from lightning_gendim.scoring.batches import Examples
 from lightning_gendim.scoring.cells import steps_from
 from lightning_gendim.scoring.comparisons import Comparison, Form
 from lightning_gendim.scoring.label_origins import root_of, sources_of, trace_back
 from lightning_gendim.scoring.pairs import Arrangement, PairReader, Pairs
 from lightning_gendim.scoring.predictors import Predictor, Signature, StepScores, sees_its_labels
-from lightning_gendim.tracing.graph import Node, Weight, lineage
+from lightning_gendim.tracing.graph import Node, lineage
 from lightning_gendim.tracing.operations import MOVES
 
 
 @dataclass(frozen=True)
 class Task:
-    """The loss that a report is about, and where its arguments are."""
+    """The loss that a report is about, and how to read its pairs in every batch."""
 
     loss: str = "none"
-    source: Literal["step", "scored", "output"] = "step"
-    """The step's own comparison, the `scored` option, or the output as the module returns it."""
+    basis: Literal["step", "scored", "output", "assumed"] = "step"
+    """What says that these are the pairs: the step's own comparison, the `scored` option, other
+    options that vouch for the output as it is, or nothing but that output's shape."""
+    predictor: str | None = None
+    """What is scored, in words for the report."""
+
+    # How the pairs are found in a batch.
     signature: Signature | None = None
     choice: tuple[int, int] = (0, 1)
-    """Which of how many predictors with that signature."""
+    """The predictor's index among those with its signature, and how many of those there are."""
     targets: KeyPath | Targets | None = None
     """Labels that are taken from the batch before the step runs."""
-    ignore_index: int = -100
-    link: Link | None = None
-    channels_first: bool = False
+    predictions: Literal["traced", "output", "computed"] = "computed"
+    """Where they are read: "traced" in the output, by following the step's slices and reshapes.
+    Otherwise as they were passed, which is the "output" itself or something "computed" from it."""
     arrangement: Arrangement = field(default_factory=Arrangement)
-    on_output: bool = False
-    """Whether the predictions are the output module's own values."""
-    scores_the_output: bool = False
-    """The same, also where they are read from the loss's arguments."""
+    channels_first: bool = False
+    link: Link | None = None
+    ignore_index: int = -100
+
+    # What the pairs are like.
     rows_are_examples: bool = True
     has_positions: bool = False
     """Whether an example has several pairs."""
@@ -55,9 +60,20 @@ class Task:
     masked: bool = False
     """Whether the step leaves some pairs out."""
     masks: frozenset[KeyPath] = frozenset()
-    predictor: str | None = None
-    is_assumed: bool = False
-    """Whether only its shape says that the output holds logits for these labels."""
+
+    @property
+    def source(self) -> Literal["step", "scored", "output"]:
+        if self.basis == "assumed":
+            return "output"
+        return self.basis
+
+    @property
+    def is_assumed(self) -> bool:
+        return self.basis == "assumed"
+
+    @property
+    def scores_the_output(self) -> bool:
+        return self.predictions != "computed"
 
     @property
     def is_one_class_each(self) -> bool:
@@ -83,19 +99,15 @@ class ScoredBatch:
     def pairs(
         self, task: Task, predictor: Predictor, outputs: Collection[Node], *, with_owners: bool
     ) -> Pairs:
-        reader, owners_of = (
-            PairReader(self.step.values, self.step.consumers, task.arrangement),
-            None,
-        )
-        if with_owners:
-            owners_of = self._owners
-        if not task.on_output:
-            return reader.as_passed(predictor.distinct, owners_of)
+        owners_of = self._owners if with_owners else None
+        reader = PairReader(self.step.values, self.step.consumers, task.arrangement, owners_of)
+        if task.predictions != "traced":
+            return reader.as_passed(predictor.distinct)
         first, prediction = predictor.first, predictor.first.prediction
         is_plain = first.form is Form.CALL and len(predictor.comparisons) == 1
         if is_plain and prediction in outputs and len(prediction.shape) == 2:  # the same, faster
-            return replace(reader.as_passed([first], owners_of), outputs=(prediction,))
-        return reader.on_the_output(predictor.comparisons, outputs, owners_of)
+            return replace(reader.as_passed([first]), outputs=(prediction,))
+        return reader.on_the_output(predictor.comparisons, outputs)
 
     def _owners(self, comparison: Comparison) -> Tensor:
         labels = self.step.values[comparison.target]
@@ -106,116 +118,99 @@ class ScoredBatch:
         # What `scored` gives in one row for each example is taken at its word.
         is_by_row = comparison.form is Form.GIVEN and labels.ndim > 1 and len(labels) == self.count
         if root_of(comparison.target) is not None and not is_by_row:
-            owners = trace_back(comparison.target, numbers, self.step.values)
-        elif labels.ndim and len(labels) <= self.count:
+            return trace_back(comparison.target, numbers, self.step.values)
+        if labels.ndim and len(labels) <= self.count:
             rows = torch.arange(len(labels), device=labels.device)
-            owners = rows.view(-1, *[1] * (labels.ndim - 1)).expand(labels.shape)
-        else:
-            raise Failure(
-                f"labels of shape {tuple(labels.shape)} cannot be told apart into "
-                f"{self.count} examples"
-            )
-        return owners
+            return rows.view(-1, *[1] * (labels.ndim - 1)).expand(labels.shape)
+        shape = tuple(labels.shape)
+        raise Failure(f"labels of shape {shape} cannot be told apart into {self.count} examples")
 
 
 def with_labels(predictor: Predictor, labels: Node) -> Predictor:
     """The step's predictions, with the labels that `targets` names."""
-    first = predictor.first
-    if len(predictor.comparisons) == 1 and first.target.shape[:1] == labels.shape[:1]:
-        is_reordered = any(
-            step.op in MOVES and step.parents[1:] for step in _steps_to(first.target)
-        )
+    target = predictor.first.target
+    if len(predictor.comparisons) == 1 and target.shape[:1] == labels.shape[:1]:
+        steps = lineage(target, lambda _: True) if isinstance(target, Node) else ()
+        is_reordered = any(step.op in MOVES and step.parents[1:] for step in steps)
         if not is_reordered:
-            return Predictor.of(
-                replace(first, target=labels, broadcasts=False), predictor.signature
-            )
-    if not sources_of(labels) & sources_of(first.target):
+            relabelled = replace(predictor.first, target=labels, broadcasts=False)
+            return Predictor.of(relabelled, predictor.signature)
+    if not sources_of(labels) & sources_of(target):
         raise Failure("the labels that `targets` names do not fit what the step scores")
     return predictor  # the step takes its own part of those very labels
 
 
-def _steps_to(labels: Node | Weight) -> list[Node]:
-    if isinstance(labels, Weight):
-        return []
-    return list(lineage(labels, lambda _: True))
-
-
 @dataclass(frozen=True)
 class Reading:
-    """A task, and the first batch's pairs as it reads them."""
+    """A task, and what was found in the first batch on the way to it."""
 
     task: Task
+    batch: ScoredBatch
+    predictor: Predictor
+    output: CallResult
     pairs: Pairs
     scores: Node | None
-    """Where those pairs' scores are in the graph."""
+    """Where the pairs' scores are in the graph."""
+    notes: tuple[Note, ...] = ()
 
 
 class TaskFinder:
     """Tries the output module's own values first, and then the loss's arguments as they are."""
 
     def __init__(
-        self,
-        survey: Survey,
-        batch: ScoredBatch,
-        outputs: list[Returned],
-        output: Returned,
-        layout: Layout,
+        self, outputs: OutputFinder, output: CallResult, batch: ScoredBatch, predictor: Predictor
     ) -> None:
-        """`outputs` are the results of every call of the output module."""
-        self._survey, self._batch, self._output, self._layout = survey, batch, output, layout
+        self._survey, self._output = outputs.survey, output
+        self._batch, self._predictor = batch, predictor
+        self._layout = outputs.layout(output, batch.count)
         self._nodes = []
-        for found in outputs:
-            # A large result is only borrowed, and the step may have changed it since.
-            is_intact = survey.tracer.recorder.node_of(found.tensor) in (None, found.node)
+        for found in outputs.calls_like(output):
+            # A large result is not copied, and the step may since have changed it in place.
+            is_intact = self._survey.tracer.recorder.node_of(found.tensor) in (None, found.node)
             if found.node is not None and is_intact:
                 batch.step.values.keep(found.node, found.tensor)
                 self._nodes.append(found.node)
 
-    def read(self, task: Task, predictor: Predictor) -> Reading:
+    def read(self, task: Task) -> Reading:
         """`task` has its loss, its source and its labels, and gets the rest."""
-        first = predictor.first
-        masks = self._batch.step.masks(predictor)
+        first, masks = self._predictor.first, self._batch.step.masks(self._predictor)
         masks = frozenset(m for m in masks if not _only_weighs(self._survey.tensors.get(m)))
         task = replace(task, ignore_index=first.ignore_index, masks=masks)
         if task.source != "output" and task.loss != DECISIONS:
             try:
-                return self._on_the_output(task, predictor)
+                return self._on_the_output(task)
             except Failure:
                 if first.prediction not in self._batch.step.values or first.form is Form.ACCURACY:
                     raise
-        return self._as_passed(task, predictor)
+        return self._as_passed(task)
 
-    def _on_the_output(self, task: Task, predictor: Predictor) -> Reading:
-        first, node = predictor.first, self._output.node
+    def _on_the_output(self, task: Task) -> Reading:
+        predictor, first, node = self._predictor, self._predictor.first, self._output.node
         steps = [step.op for step in steps_from(self._nodes, first)[1:]]
         if node is None or callable(self._layout.reduce) or self._layout.views > 1:
             raise Failure("the step scores a part of the output")
         problem = "the output has no axis of classes"
-        for arrangement in self._arrangements(task.loss, node.shape, first):
-            tried = replace(task, arrangement=arrangement, on_output=True)
+        for arrangement in self._arrangements(task.loss, node.shape):
+            tried = replace(task, arrangement=arrangement, predictions="traced")
             try:
                 pairs = self._batch.pairs(tried, predictor, self._nodes, with_owners=False)
             except Failure as error:
                 problem = str(error)
                 continue
-            if _leaves_columns_out(pairs, predictor):
+            if _leaves_columns_out(pairs, first):
                 raise Failure("the step scores some columns of the output")
             link = link_of(task.loss, node, pairs.scores, [*steps, first.node.op])
             # Pixels are drawn before it is known how the parts fit together.
             lined_up = len(pairs.outputs) == 1 or len(pairs.grid) < 2
-            return self._finished(
-                replace(tried, link=link, lined_up=lined_up), predictor, pairs, node
-            )
+            return self._finished(replace(tried, link=link, lined_up=lined_up), pairs, node)
         raise Failure(problem)
 
-    def _arrangements(
-        self, loss: str, shape: tuple[int, ...], first: Comparison
-    ) -> list[Arrangement]:
+    def _arrangements(self, loss: str, shape: tuple[int, ...]) -> list[Arrangement]:
         batch_axis = self._layout.batch_axis
         if loss != "cross_entropy":
             return [self._elementwise(loss, shape, batch_axis)]
         if len(shape) == 1:
-            return [Arrangement(1, 0, 0)]
+            return [_with_channels(shape, 0, 0)]
         axes = [axis for axis in range(len(shape)) if axis != batch_axis and shape[axis] > 1]
         return [_with_channels(shape, batch_axis, axis) for axis in axes]
 
@@ -224,9 +219,8 @@ class TaskFinder:
         layouts, options = self._survey.layouts, self._survey.options
         if loss == DECISIONS:
             return Arrangement(len(shape), grid_axes=max(len(shape) - 1, 0))
-        is_one_vector = (
-            loss == "mse" and options.named_loss is not None and options.targets is not None
-        )
+        is_named = options.named_loss is not None and options.targets is not None
+        is_one_vector = loss == "mse" and is_named
         if len(shape) > 3 and not is_one_vector:
             return _with_channels(shape, batch_axis, 1)
         if len(shape) == 3 and self._output.tensor.ndim > 3 and not is_one_vector:
@@ -237,56 +231,49 @@ class TaskFinder:
             return _with_channels(shape, batch_axis, 2)
         return Arrangement(len(shape), batch_axis)
 
-    def _as_passed(self, task: Task, predictor: Predictor) -> Reading:
-        first, graph, output = predictor.first, self._batch.step.graph, self._output.node
+    def _as_passed(self, task: Task) -> Reading:
+        first, graph, output = self._predictor.first, self._batch.step.graph, self._output.node
         node, shape = first.prediction, first.prediction.shape
         if first.class_axis is None:
             arrangement = self._elementwise(task.loss, shape)
-        elif len(shape) == 1:
-            arrangement = Arrangement(1, 0, 0)
         else:
             arrangement = _with_channels(shape, 0, first.class_axis)
         lined_up = (
             output is not None
-            and len(predictor.distinct) == 1
+            and len(self._predictor.distinct) == 1
             and task.loss != DECISIONS
             and self._layout.views == 1
             and keeps_the_samples(graph, output, node, self._layout.batch_axis)
         )
-        task = replace(task, arrangement=arrangement, lined_up=lined_up or task.source == "output")
-        pairs = self._batch.pairs(task, predictor, (), with_owners=False)
         scores: Node | None = node
         if task.source == "output":
-            scores = output
+            scores, lined_up = output, True
+        if scores is output:
+            task = replace(task, predictions="output")
+        task = replace(task, arrangement=arrangement, lined_up=lined_up)
+        pairs = self._batch.pairs(task, self._predictor, (), with_owners=False)
         link = link_of(task.loss, scores, pairs.scores, [first.node.op])
         if link == "softmax" and first.node.op == "nll_loss":
             link = None  # the step's own loss takes them as they are
-        return self._finished(replace(task, link=link), predictor, pairs, scores)
+        return self._finished(replace(task, link=link), pairs, scores)
 
-    def _finished(
-        self, task: Task, predictor: Predictor, pairs: Pairs, scores: Node | None
-    ) -> Reading:
+    def _finished(self, task: Task, pairs: Pairs, scores: Node | None) -> Reading:
+        """Work out how the pairs belong to the examples, and refuse what can't be certified."""
+        batch, predictor = self._batch, self._predictor
         if predictor.signature.labels is None and task.source == "step" and not task.lined_up:
             raise Failure("the step's labels do not come from the batch")
         has_positions = bool(pairs.grid)
-        rows_are_examples = task.lined_up and len(pairs.scores) == self._batch.count
+        rows_are_examples = task.lined_up and len(pairs.scores) == batch.count
         if not rows_are_examples:
-            pairs = self._batch.pairs(task, predictor, self._nodes, with_owners=True)
+            pairs = batch.pairs(task, predictor, self._nodes, with_owners=True)
             owners = pairs.owner_of_each()
             owners = owners[owners >= 0]
-            has_positions |= (
-                len(owners.unique()) < len(owners) or self._batch.examples.form == "graphs"
-            )
+            has_positions |= len(owners.unique()) < len(owners) or batch.examples.form == "graphs"
         if task.source == "step" and not has_positions and sees_its_labels(predictor.first):
             raise Failure("the labels go into the scores, as in a loss with a margin")
-        task = replace(
-            task,
-            rows_are_examples=rows_are_examples,
-            has_positions=has_positions,
-            masked=pairs.counted is not None,
-            scores_the_output=scores is self._output.node,
-        )
-        return Reading(task, pairs, scores)
+        task = replace(task, rows_are_examples=rows_are_examples, has_positions=has_positions)
+        task = replace(task, masked=pairs.counted is not None)
+        return Reading(task, batch, predictor, self._output, pairs, scores)
 
 
 def _only_weighs(tensor: Tensor | None) -> bool:
@@ -301,14 +288,10 @@ def _with_channels(shape: tuple[int, ...], batch_axis: int, channel_axis: int) -
     return Arrangement(len(shape), batch_axis, channel_axis, len(grid))
 
 
-def _leaves_columns_out(pairs: Pairs, predictor: Predictor) -> bool:
+def _leaves_columns_out(pairs: Pairs, first: Comparison) -> bool:
     """As a step does that scores a mean, but not the variance beside it."""
-    if (
-        pairs.counted is None
-        or pairs.counted.shape[1] == 1
-        or predictor.first.form is Form.ACCURACY
-    ):
+    if pairs.counted is None or pairs.counted.shape[1] == 1 or first.form is Form.ACCURACY:
         return False
-    root = root_of(predictor.first.target)
+    root = root_of(first.target)
     has_room_for_all = root is not None and root.size >= pairs.scores.numel()
     return not has_room_for_all and not bool(pairs.counted.any(dim=0).all())

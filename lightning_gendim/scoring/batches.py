@@ -1,7 +1,7 @@
 """What the examples of a batch are: rows of a tensor, items of a list, or graphs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -150,58 +150,3 @@ def _list_of_examples(batch: Any, announced: int | None) -> KeyPath | None:
         if len(forms) == 1 and forms != {()} and (len(value) == announced or is_long):
             return path
     return None
-
-
-def examples_of_labels(
-    labels: Node,
-    inputs: Sequence[Node],
-    expected: Examples,
-    count: int,
-    graphs: GraphBatch | None,
-    announced: int | None,
-    sequences: int | None,
-    is_time_first: bool,
-) -> Examples:
-    """The examples as the scored labels show them, or an error where they could be positions.
-
-    Args:
-        labels: The batch's tensor that the labels are made from.
-        inputs: The batch's tensors that the prediction is made from.
-        expected: What the batch suggested, and `count` the number that this gave.
-        graphs: The batch's graphs, if it has any.
-        announced: The loader's batch size.
-        sequences: How many sequences a time-first module was given.
-        is_time_first: Whether that module got them as they are in the batch.
-    """
-    source, shape = labels.source or (), labels.shape
-    if expected.function is not None:
-        if shape[1:2] == (count,) and (shape[0] != count or is_time_first):
-            return replace(expected, axis=1)
-        return expected
-    if expected.form == "items" or not shape:
-        return expected
-    if graphs is not None and (graphs.graphs == 1 or shape[0] == graphs.graphs):
-        return Examples(source)
-    if graphs is not None and graphs.index is not None and shape[0] == graphs.nodes:
-        return Examples(graphs.index, form="graphs")
-    if shape[1:2] == (sequences,) and (shape[0] != sequences or is_time_first):
-        return Examples(source, axis=1)
-    # A loader with a batch size of 1 often hands on batches that its data set has made.
-    is_too_long = announced is not None and 1 < announced < shape[0]
-    if is_too_long and shape[1:2] == (announced,):
-        return Examples(source, axis=1)
-    fits_an_input = not inputs or any(_counts(shape[0], node.shape) for node in inputs)
-    if is_too_long or not fits_an_input:
-        raise UnsureOfExamplesError(
-            f"it is not clear how many examples the {shape[0]} labels of a batch belong to"
-        )
-    return Examples(source)
-
-
-def _counts(size: int, shape: tuple[int, ...]) -> bool:
-    """The examples of an input lie along its first axis, or along the second after time."""
-    return shape[:1] == (size,) or (shape[1:2] == (size,) and shape[0] > 1)
-
-
-class UnsureOfExamplesError(Failure):
-    """Counting positions as examples would make a certificate false."""

@@ -16,9 +16,6 @@ from lightning_gendim.tracing.kept_tensors import ValueKeeper
 from lightning_gendim.tracing.operations import JOINS, PICKS
 from lightning_gendim.tracing.rerun import tensor_arguments
 
-OwnersOf = Callable[[Comparison], Tensor]
-"""The example of each of a comparison's labels."""
-
 
 @dataclass(frozen=True)
 class Arrangement:
@@ -109,60 +106,63 @@ class Pairs:
         return replace(self, counted=counted)
 
 
+@dataclass(frozen=True)
 class PairReader:
     """Reads the comparisons of one recorded step."""
 
-    def __init__(self, values: ValueKeeper, consumers: Consumers, arrangement: Arrangement) -> None:
-        self._values, self._consumers, self._arrangement = values, consumers, arrangement
+    values: ValueKeeper
+    consumers: Consumers
+    arrangement: Arrangement
+    owners_of: Callable[[Comparison], Tensor] | None
+    """Gives the example of each of a comparison's labels. None if the pairs need no owners."""
 
-    def as_passed(self, comparisons: Sequence[Comparison], owners_of: OwnersOf | None) -> Pairs:
-        """The comparisons' own arguments."""
-        parts = [self._arguments(comparison, owners_of) for comparison in comparisons]
-        return joined(parts)
+    def as_passed(self, comparisons: Sequence[Comparison]) -> Pairs:
+        """The pairs as the step passed them to these comparisons."""
+        return joined([self._arguments(comparison) for comparison in comparisons])
 
-    def _arguments(self, comparison: Comparison, owners_of: OwnersOf | None) -> Pairs:
-        prediction = self._values[comparison.prediction]
-        scores = self._arrangement.apply(prediction)
+    def _arguments(self, comparison: Comparison) -> Pairs:
+        prediction = self.values[comparison.prediction]
+        scores = self.arrangement.apply(prediction)
 
         def arranged(tensor: Tensor | None) -> Tensor | None:
             if tensor is None:
                 return None
             tensor = _like_the_prediction(tensor.to(scores.device), comparison)
-            return self._arrangement.apply(tensor).flatten(0, -2)
+            return self.arrangement.apply(tensor).flatten(0, -2)
 
-        labels, owners = arranged(self._values[comparison.target]), None
-        if owners_of is not None and (found := arranged(owners_of(comparison))) is not None:
+        labels, owners = arranged(self.values[comparison.target]), None
+        if (
+            self.owners_of is not None
+            and (found := arranged(self.owners_of(comparison))) is not None
+        ):
             owners = found.amax(dim=1)
         return Pairs(scores, labels, arranged(self._counted(comparison, scores.device)), owners)
 
-    def on_the_output(
-        self,
-        comparisons: Sequence[Comparison],
-        outputs: Collection[Node],
-        owners_of: OwnersOf | None,
-    ) -> Pairs:
+    def on_the_output(self, comparisons: Sequence[Comparison], outputs: Collection[Node]) -> Pairs:
         """The output module's results, each cell with the label that the step compared it with."""
         used = {n for c in comparisons for n in steps_from(outputs, c) if n in outputs}
         nodes = sorted(used, key=lambda node: node.index)
         by_class = comparisons[0].kind == "cross_entropy"
-        parts = [self._arrangement.apply(self._values[node]) for node in nodes]
+        parts = [self.arrangement.apply(self.values[node]) for node in nodes]
         if len({part.shape[1:] for part in parts}) > 1:
             raise Failure("the step scores outputs of several shapes")
-        scores, device = _concatenated(parts), parts[0].device
+        scores, device = parts[0], parts[0].device
+        if len(parts) > 1:
+            scores = torch.cat(parts)
         cells, total = {}, 0
         for node in nodes:
-            cells[node] = self._arrangement.numbered(node.shape, total, by_class, device)
+            cells[node] = self.arrangement.numbered(node.shape, total, by_class, device)
             total += cells[node].indices.numel()
         pairs = Pairs(scores, outputs=tuple(nodes))
         labels = owners = None
         hits = torch.zeros(total, dtype=torch.int32, device=device)
         is_whole = False
         for comparison in comparisons:
-            indices = cells_of(comparison, cells, self._values)
+            indices = cells_of(comparison, cells, self.values)
             if _scores_a_cell_twice(comparison, indices, outputs):
                 raise NotTheOutputError(comparison.prediction)
             flat = indices.reshape(-1)
-            own = _by_cell(self._values[comparison.target].to(device), comparison)
+            own = _by_cell(self.values[comparison.target].to(device), comparison)
             if labels is None:
                 labels = own.new_zeros(total, own.shape[1])
             labels[flat] = own.to(labels.dtype)
@@ -172,10 +172,10 @@ class PairReader:
                 hits[flat] = 1
             else:
                 hits.index_add_(0, flat, _by_cell(counted, comparison).any(dim=1).int())
-            if owners_of is not None:
+            if self.owners_of is not None:
                 if owners is None:
                     owners = torch.full((total,), -1, device=device)
-                owners[flat] = _by_cell(owners_of(comparison), comparison).amax(dim=1)
+                owners[flat] = _by_cell(self.owners_of(comparison), comparison).amax(dim=1)
         assert labels is not None
         if owners is not None:
             owners = owners.view(len(pairs), -1).amax(dim=1)
@@ -188,9 +188,9 @@ class PairReader:
         """Which of the comparison's pairs the step counts, or None for all."""
         if comparison.form is Form.GIVEN:
             return None
-        counted = counted_by(routes_of(comparison, self._consumers), self._values, device)
+        counted = counted_by(routes_of(comparison, self.consumers), self.values, device)
         for mask in masks_in_the_arguments(comparison):
-            weighed = (self._values[mask] != 0).expand(comparison.prediction.shape)
+            weighed = (self.values[mask] != 0).expand(comparison.prediction.shape)
             if counted is not None:
                 weighed = weighed & counted
             counted = weighed
@@ -238,12 +238,6 @@ def _by_cell(tensor: Tensor, comparison: Comparison) -> Tensor:
     if comparison.class_axis is None:
         return tensor.reshape(-1, 1)
     return tensor.movedim(comparison.class_axis, -1)[None].flatten(0, -2)
-
-
-def _concatenated(parts: Sequence[Tensor]) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    return torch.cat(list(parts))
 
 
 def joined(parts: Sequence[Pairs]) -> Pairs:
