@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.options import Reducer, Targets
-from lightning_gendim.planning.layer_finding import Target
+from lightning_gendim.planning.explaining import place_in_words
+from lightning_gendim.planning.layer_finding import Target, permutations_of
 from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.lining_up import permutations_of
 from lightning_gendim.planning.plan import BatchParts, InputPlan, LayerPlan
 from lightning_gendim.planning.predictor_finding import LABEL_KEYS
 from lightning_gendim.planning.survey import Survey
@@ -34,14 +34,12 @@ class BatchPartFinder:
         if target.node is not None:
             self._upstream = graph.ancestors(target.node)
         self._sources = [node for node in graph.nodes if node.source in survey.tensors]
+        self._fed = [node for node in self._sources if node in self._upstream]
         is_whole = target.size == count or len(target.forwards) > 1
-        moves = permutations_of(graph, count, survey.packings)
-        self._is_in_order = is_whole and self._upstream.isdisjoint(moves)
+        self._is_in_order = is_whole and self._upstream.isdisjoint(permutations_of(survey, count))
 
     def find(self, rows: Sequence[LayerPlan]) -> tuple[BatchParts, list[Note]]:
-        fed = frozenset(
-            n.source for n in self._sources if n in self._upstream and n.source is not None
-        )
+        fed = frozenset(node.source for node in self._fed if node.source is not None)
         parts, options = BatchParts(fed=fed, is_in_order=self._is_in_order), self._survey.options
         if options.include_input:
             parts = replace(parts, input=self._input())
@@ -54,8 +52,8 @@ class BatchPartFinder:
             return parts, [Note(Code.NO_VALUE, f"no probes: {_OUT_OF_ORDER}")]
         notes = []
         if isinstance(labels, tuple) and labels != self._scored_labels():
-            place = "batch" + "".join(f"[{key!r}]" for key in labels)
-            notes.append(Note(Code.CHOICE, f"the probes predict {place}; `targets` names others"))
+            text = f"the probes predict {place_in_words(labels)}; pass `targets` to choose others"
+            notes.append(Note(Code.CHOICE, text))
         return replace(parts, classes=labels, seeing_labels=self._seeing(labels, rows)), notes
 
     def _scored_labels(self) -> KeyPath | Targets | None:
@@ -71,25 +69,25 @@ class BatchPartFinder:
         given: KeyPath | Targets | None = survey.options.targets
         if given is None and task.loss in ("cross_entropy", "binary_cross_entropy"):
             given = scored
-        if given is not None and task.loss != "mse" and self._can_be_fetched(given):
+        if given is not None and task.loss != "mse" and self._are_classes(given):
             if task.lined_up and not task.is_assumed:  # the probes have the scored ones
                 return None
             return given
         fed = {node.source for node in self._upstream}
         ranked = {
-            path: (not _is_named(path), len(tensor.unique()) == self._count)
+            path: (path[-1] not in LABEL_KEYS, len(tensor.unique()) == self._count)
             for path, tensor in survey.tensors.items()
             if path != scored and self._may_be_labels(path, tensor, path in fed)
         }
         return min(ranked, key=ranked.__getitem__, default=None)
 
-    def _can_be_fetched(self, targets: KeyPath | Targets) -> bool:
+    def _are_classes(self, targets: KeyPath | Targets) -> bool:
+        """False also if they can't be fetched. The note on the loss then says why."""
         if isinstance(targets, tuple) and targets in self._survey.tensors:
             return self._holds_classes(self._survey.tensors[targets])
-        try:
-            return self._holds_classes(fetch_labels(self._survey.batch, targets))
-        except Exception:  # the note on the loss says why
-            return False
+        return (
+            attempt(lambda: self._holds_classes(fetch_labels(self._survey.batch, targets))) is True
+        )
 
     def _holds_classes(self, tensor: Tensor) -> bool:
         if tensor.is_nested or not tensor.shape[:1] == (tensor.numel(),) == (self._count,):
@@ -101,7 +99,7 @@ class BatchPartFinder:
     def _may_be_labels(self, path: KeyPath, tensor: Tensor, feeds_the_model: bool) -> bool:
         if not path or not self._holds_classes(tensor):
             return False
-        if _is_named(path):
+        if path[-1] in LABEL_KEYS:
             return True
         last_word = str(path[-1]).lower().rpartition("_")[2]
         if feeds_the_model or last_word in _NOT_CLASSES or path in self._task.masks:
@@ -119,18 +117,18 @@ class BatchPartFinder:
         return frozenset(name for name, node in nodes.items() if node in later)
 
     def _input(self) -> InputPlan:
-        found = [node for node in self._sources if node in self._upstream]
-        node = max(found, key=lambda node: (node.carries_features, node.size), default=None)
-        try:
-            if node is None or node.source is None:
-                raise Failure("no tensor of the batch could be followed to the output")
-            if not node.carries_features:
-                raise Failure("ids have no distances; name the embedding in `layers`")
-            if not self._is_in_order:
-                raise Failure(_OUT_OF_ORDER)
-            return InputPlan(node.source, self._input_layout(node.source), node)
-        except Exception as error:
-            return InputPlan(problem=explain(error))
+        """The largest of the batch's tensors that feed the output, or why it can't be used."""
+        node = max(self._fed, key=lambda node: (node.carries_features, node.size), default=None)
+        if node is None or node.source is None:
+            return InputPlan(problem="no tensor of the batch could be followed to the output")
+        if not node.carries_features:
+            return InputPlan(problem="token ids have no distances; name the embedding in `layers`")
+        if not self._is_in_order:
+            return InputPlan(problem=_OUT_OF_ORDER)
+        layout = attempt(self._input_layout, node.source)
+        if isinstance(layout, Failure):
+            return InputPlan(problem=layout.reason)
+        return InputPlan(node.source, layout, node)
 
     def _input_layout(self, path: KeyPath) -> Layout:
         survey, tensor, grid = self._survey, self._survey.tensors[path], self._target.grid
@@ -146,14 +144,10 @@ class BatchPartFinder:
             raise Failure(f"it has no axis of {self._count} examples")
         if survey.is_time_first:
             axes.reverse()
-        layout = survey.layouts.along(axes[0], tensor, reducer, ())
+        layout = survey.layouts.with_pooling(tensor, Layout(reducer, batch_axis=axes[0]))
         if grid is None:
             return layout
         dense = survey.layouts.by_position(layout, tensor)
         if dense is None or grid not in (tensor.shape[2:], tensor.shape[1:-1]):
             raise Failure("it cannot be matched with the scored positions")
         return dense
-
-
-def _is_named(path: KeyPath) -> bool:
-    return path[-1] in LABEL_KEYS

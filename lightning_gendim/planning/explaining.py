@@ -5,6 +5,7 @@ import math
 import torch
 
 from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.planning.task import Link, Reading
@@ -15,12 +16,13 @@ from lightning_gendim.scoring.comparisons import (
     Comparison,
     Form,
     before_optional_sigmoid,
+    links_of,
 )
-from lightning_gendim.scoring.label_origins import root_of
+from lightning_gendim.scoring.origins import root_of
 from lightning_gendim.scoring.predictors import SeveralPredictorsError, StepScores
 from lightning_gendim.scoring.selection import routes_of, weights_of
 from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage, origin_of, source_of
-from lightning_gendim.tracing.operations import MOVES, ROBUST_LOSSES, SAME_VALUES
+from lightning_gendim.tracing.operations import MOVES, SAME_VALUES
 
 PASS_SCORED = (
     "have the step return its predictions, and pass "
@@ -88,31 +90,31 @@ def predictor_in_words(reading: Reading) -> str:
     if task.source == "output":
         return f"{words}, as it is"
     if task.predictions != "traced" and output.node is not None:
-        steps = _steps_between(output.node, first.prediction, graph)
-        if _joins_other_outputs(output.node, first.prediction, graph):
-            words += ", joined with other outputs,"
-        if steps:
-            words += f" after {steps}"
+        words += _steps_in_words(output.node, first.prediction, graph)
     words += f", as scored by the step's {first.name}"
     if predictor.signature.labels is not None and task.targets is None:
-        words += " against batch" + "".join(f"[{key!r}]" for key in predictor.signature.labels)
+        words += f" against {place_in_words(predictor.signature.labels)}"
     if task.masks and not task.has_positions:
         words += ", on the samples that the step selects"
     return words.replace("[Ellipsis]", "[i]")
 
 
-def _joins_other_outputs(output: Node, prediction: Node, graph: Graph) -> bool:
-    others = graph.ancestors(prediction) - graph.ancestors(output) - graph.descendants(output)
-    return any(node.returned_by and node.computed for node in others)
+def place_in_words(path: KeyPath) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)
 
 
-def _steps_between(output: Node, prediction: Node, graph: Graph) -> str:
-    between = graph.descendants(output) & graph.ancestors(prediction) - {output}
-    ordered = sorted(between, key=lambda node: node.index)
-    names = list(dict.fromkeys(f"`{n.op}`" for n in ordered if n.op not in SAME_VALUES | MOVES))
+def _steps_in_words(output: Node, prediction: Node, graph: Graph) -> str:
+    """What the step does between the output and the prediction, such as " after `div`"."""
+    words, upstream, later = "", graph.ancestors(prediction), graph.descendants(output)
+    if any(n.returned_by and n.computed for n in upstream - graph.ancestors(output) - later):
+        words = ", joined with other outputs,"
+    between = sorted(later & upstream - {output}, key=lambda node: node.index)
+    names = list(dict.fromkeys(f"`{n.op}`" for n in between if n.op not in SAME_VALUES | MOVES))
     if len(names) > _MOST_NAMED_STEPS:
         names[_MOST_NAMED_STEPS - 1 :] = ["more"]
-    return ", ".join(names)
+    if names:
+        words += f" after {', '.join(names)}"
+    return words
 
 
 def task_notes(survey: Survey, reading: Reading, has_rivals: bool) -> list[Note]:
@@ -153,24 +155,20 @@ def task_notes(survey: Survey, reading: Reading, has_rivals: bool) -> list[Note]
 
 
 def _loss_differences(step: StepScores, comparison: Comparison) -> list[Note]:
-    node, found = comparison.node, []
+    """Where the step's own loss is not the plain one that the report is about."""
+    node, form, kind, name = comparison.node, comparison.form, comparison.kind, comparison.name
+    found = []
     for argument, text in _IGNORED_ARGUMENTS.items():
-        if comparison.form is Form.CALL and node.kwargs.get(argument):
+        if form is Form.CALL and node.kwargs.get(argument):
             found.append(f"{text}, so held_out_loss differs from the step's loss")
-    if node.op in ROBUST_LOSSES or comparison.name == "absolute error":
-        found.append(
-            f"held_out_loss is the squared error, in place of the step's {comparison.name}"
-        )
-    if comparison.form is not Form.ACCURACY and _is_reweighted(step, comparison):
+    if comparison.is_robust:
+        found.append(f"held_out_loss is the squared error, in place of the step's {name}")
+    if form is not Form.ACCURACY and _is_reweighted(step, comparison):
         found.append(
             "the step's weights on its losses are ignored, and every scored pair counts once"
         )
-    if comparison.form is Form.ACCURACY or (
-        comparison.form is Form.BY_HAND and comparison.kind == "mse"
-    ):
-        found.append(
-            f"held_out_loss is the plain {comparison.kind}, which may not be the step's own loss"
-        )
+    if form is Form.ACCURACY or (form is Form.BY_HAND and kind == "mse"):
+        found.append(f"held_out_loss is the plain {kind}, which may not be the step's own loss")
     last = origin_of(comparison.prediction, SAME_VALUES).op
     if _WANTS_LOGITS.get(node.op) == last:
         found.append(
@@ -198,7 +196,7 @@ def other_threshold(step: StepScores, comparison: Comparison) -> float | None:
         return None
     with_labels, found = step.graph.descendants(root), []
     for node in step.graph.descendants(comparison.scores) - with_labels:
-        level = _level_of(node, comparison)
+        level = _threshold_of(node, comparison)
         if level is not None and not step.graph.descendants(node).isdisjoint(with_labels):
             found.append(level)
     if any(math.isclose(level, 0.5) for level in found):
@@ -206,7 +204,7 @@ def other_threshold(step: StepScores, comparison: Comparison) -> float | None:
     return min(found, default=None)
 
 
-def _level_of(node: Node, comparison: Comparison) -> float | None:
+def _threshold_of(node: Node, comparison: Comparison) -> float | None:
     if node.op not in ("gt", "ge", "lt", "le"):
         return None
     level = node.arg(1, "other")
@@ -214,16 +212,16 @@ def _level_of(node: Node, comparison: Comparison) -> float | None:
         level = level.tensor.item()
     if not isinstance(level, int | float):
         return None
-    passed = VIEWS | FORMS_OF_SCORES
-    steps = {step.op for step in lineage(node.parents[0], lambda step: step.op in passed)}
+    passed, steps = VIEWS | FORMS_OF_SCORES, set(links_of(node.parents[0]))
     scores = source_of(node.parents[0], passed)
     if before := before_optional_sigmoid(scores):
         scores, steps = source_of(before, passed), {"sigmoid"}
     if scores is not comparison.scores:
         return None
     if comparison.kind == "cross_entropy":  # of two classes, the second's probability
-        is_binary = 2 in comparison.scores.shape[1:] and "softmax" in steps
-        return float(level) if is_binary else None
+        if 2 in comparison.scores.shape[1:] and "softmax" in steps:
+            return float(level)
+        return None
     to_the_loss = {step.op for step in lineage(comparison.prediction, lambda n: n is not scores)}
     were_probabilities = (
         comparison.node.op == "binary_cross_entropy" and "sigmoid" not in to_the_loss

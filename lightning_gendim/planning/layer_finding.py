@@ -13,13 +13,12 @@ from torch import nn
 
 from lightning_gendim._support.limits import MAX_LAYERS
 from lightning_gendim.lipschitz.rules import RULES
-from lightning_gendim.planning.layout import Layout, misfit
-from lightning_gendim.planning.lining_up import is_reordered, permutations_of, sharing_the_grid
+from lightning_gendim.planning.layout import Layout, misfit, sharing_the_grid
 from lightning_gendim.planning.plan import CallPlace, LayerPlan
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.results.records import INPUT
-from lightning_gendim.tracing.graph import Graph, Node, origin_of
+from lightning_gendim.tracing.graph import Graph, Node, Weight, origin_of
 from lightning_gendim.tracing.hooks import Call
 from lightning_gendim.tracing.naming import AUTOMATIC_LAYERS, CallKey, layer_name
 from lightning_gendim.tracing.operations import (
@@ -27,7 +26,7 @@ from lightning_gendim.tracing.operations import (
     MIXING,
     SAME_VALUES,
 )
-from lightning_gendim.tracing.tracer import TracedCall
+from lightning_gendim.tracing.rerun import tensor_arguments
 
 Shapes = Mapping[CallKey, tuple[int, ...] | str]
 """Of each candidate as it was read, with the batch first, or why it could not be."""
@@ -74,21 +73,19 @@ class LayerFinder:
         self._places = places_of_calls(survey.returned, target.output.name)
         self._all_places = set(self._places.values())
         self._calls_in = Counter((place.forward, place.call[0]) for place in self._all_places)
-        graph = self._tracer.graph
         # A recurrent layer that packs its own input also restores the order itself.
         recurrent = [
             range(traced.first_node, traced.end_node)
             for traced in self._tracer.calls.values()
             if isinstance(traced.call.module, nn.RNNBase)
         ]
-        self._permutations = [
-            node
-            for node in permutations_of(graph, target.size, survey.packings)
-            if not any(node.index in span for span in recurrent)
-        ]
+        moves = permutations_of(survey, target.size)
+        self._permutations = {n for n in moves if not any(n.index in span for span in recurrent)}
         self._on_the_grid: set[Node] = set()
         if target.grid is not None and target.scores is not None:
-            self._on_the_grid = sharing_the_grid(graph, target.scores, len(target.grid))
+            self._on_the_grid = sharing_the_grid(
+                self._tracer.graph, target.scores, len(target.grid)
+            )
         calls = [call for call in survey.returned if call.key in survey.candidates]
         if len(target.forwards) > 1:
             calls = list(filter(self._is_in_every_part, calls))
@@ -103,25 +100,19 @@ class LayerFinder:
         return len({self._calls_in[forward, call.name] for forward in forwards}) == 1
 
     def _fitted(self, call: Call, shape: tuple[int, ...] | str) -> Layout | str:
+        """The layout that gives this call the target's samples, or why there is none."""
         layout, target = self._survey.candidates[call.key], self._target
         if isinstance(layout, str):
             return layout
         if isinstance(shape, str):
             return shape
-        nodes = self._tracer.calls[call.key].outputs.values()
-        if target.node and any(
-            is_reordered(n, self._tracer.graph, target.node, self._permutations) for n in nodes
-        ):
+        if any(map(self._is_reordered, self._tracer.calls[call.key].outputs.values())):
             return _REORDERED
         dense = self._survey.by_position.get(call.key)
         if self._tracer.node(call.key, layout.path) not in self._on_the_grid:
             dense = None
-        if (
-            dense
-            and target.grid == ()
-            and dense.token_axis == 1
-            and math.prod(shape[:2]) == target.size
-        ):
+        has_a_row_per_token = target.grid == () and math.prod(shape[:2]) == target.size
+        if dense and dense.token_axis == 1 and has_a_row_per_token:
             return replace(dense, folded=True)
         if layout.token_axis == 1 and shape[0] != target.size == shape[1]:
             # Time was taken for the batch until the labels showed otherwise.
@@ -132,29 +123,26 @@ class LayerFinder:
                 return replace(dense, batch_axis=layout.batch_axis)
             return layout
         graphs = self._survey.graphs
-        if (
-            graphs
-            and (shape[0], target.size) == (graphs.nodes, graphs.graphs)
-            and not layout.pooled
-        ):
+        has_a_row_per_node = graphs and (shape[0], target.size) == (graphs.nodes, graphs.graphs)
+        if has_a_row_per_node and not layout.pooled:
             return replace(layout, by_graph=True)
         if target.grid is not None:
             return f"its output, of shape {shape}, cannot be matched with the scored positions"
         return misfit(shape, target.size)
 
+    def _is_reordered(self, node: Node) -> bool:
+        """Whether the samples are permuted before `node`, and again between it and the output."""
+        graph, output = self._tracer.graph, self._target.node
+        if output is None or len(self._permutations) < 2:
+            return False
+        before, after = graph.ancestors(node), graph.descendants(node) & graph.ancestors(output)
+        return bool(before & self._permutations and (after - {node}) & self._permutations)
+
     def find(self) -> tuple[list[LayerPlan], list[Note]]:
         calls, problems = list(self._layouts), []
         if self._survey.selection.layers is None:
-            usable = [
-                self._tracer.calls[c.key] for c in calls if isinstance(self._layouts[c], Layout)
-            ]
-            calls = choose_layers(
-                usable,
-                self._survey.blocks,
-                self._tracer.graph,
-                self._target.node,
-                fills_up=self._has_few_cuts(),
-            )
+            usable = [call for call in calls if isinstance(self._layouts[call], Layout)]
+            calls = _default_layers(self._survey, usable, self._target)
             reasons = {c.name: why for c, why in self._layouts.items() if isinstance(why, str)}
             if _REORDERED in reasons.values():
                 problems.append(f"some layers are left out: {_REORDERED}")
@@ -165,16 +153,13 @@ class LayerFinder:
             if len(calls) >= MAX_LAYERS:
                 problems.append(
                     f"the layers were called {len(calls)} times a batch; only the last "
-                    f"{MAX_LAYERS - 1} calls have rows. Choose calls with 'name#0'"
+                    f"{MAX_LAYERS - 1} calls are measured. Choose calls with 'name#0'"
                 )
                 calls = calls[1 - MAX_LAYERS :]
             problems += self._never_ran()
         problems += [f"a layer could not be read: {fault}" for fault in self._survey.faults[:1]]
         notes = [Note(Code.LAYERS, problem, warns=True, subject=problem) for problem in problems]
-        return list(map(self._row, calls)), notes
-
-    def _has_few_cuts(self) -> bool:
-        return self._target.grid is not None or self._survey.graphs is not None
+        return list(map(self._layer_plan, calls)), notes
 
     def _never_ran(self) -> list[str]:
         selection = self._survey.selection
@@ -186,7 +171,7 @@ class LayerFinder:
             problem += " (torch's fused attention calls no submodule: watch the whole layer)"
         return [f"{problem}; remove it from `layers`"]
 
-    def _row(self, call: Call) -> LayerPlan:
+    def _layer_plan(self, call: Call) -> LayerPlan:
         place, layout, output = self._places[call.key], self._layouts[call], self._target.node
         name = layer_name(call.key, self._tracer.calls)
         if len(self._target.forwards) > 1:  # the parts of one batch count as one call
@@ -207,67 +192,43 @@ def _covers(layout: Layout, shape: tuple[int, ...], grid: tuple[int, ...]) -> bo
     return len(grid) == 1 and (layout.token_axis == 2 or shape[1] == grid[0])
 
 
-def choose_layers(
-    candidates: Sequence[TracedCall],
-    blocks: set[Call],
-    graph: Graph,
-    output: Node | None,
-    fills_up: bool,
-) -> list[Call]:
-    """`candidates` are in the order in which they returned.
-
-    `fills_up` adds other layers to the cuts, of which a U-Net or a decoder has few.
-    """
+def _default_layers(survey: Survey, calls: list[Call], target: Target) -> list[Call]:
+    """Choose among `calls`, which are in the order in which they returned."""
+    graph, output = survey.tracer.graph, target.node
     if output is None:
-        return _spread([traced.call for traced in candidates], _MOST_LAYERS)
-    cuts = _spread(_among(graph.cuts(output), candidates, blocks, graph, output), _MOST_LAYERS)
-    if cuts and not fills_up:
+        return _spread(calls, _MOST_LAYERS)
+    cuts = _spread(_one_per_depth(survey, calls, graph.cuts(output), output), _MOST_LAYERS)
+    if cuts and target.grid is None and survey.graphs is None:
         return cuts
-    others = _among(graph.ancestors(output), candidates, blocks, graph, output)
+    # A U-Net, a decoder or a graph network has few cuts, so other layers fill the list.
+    others = _one_per_depth(survey, calls, graph.ancestors(output), output)
     chosen = {*cuts, *_spread([c for c in others if c not in cuts], _MOST_LAYERS - len(cuts))}
-    return [traced.call for traced in candidates if traced.call in chosen]
+    return [call for call in calls if call in chosen]
 
 
-def _among(
-    eligible: set[Node],
-    candidates: Sequence[TracedCall],
-    blocks: set[Call],
-    graph: Graph,
-    output: Node,
-) -> list[Call]:
-    """One layer a depth, so that a ReLU stands for the convolution and the norm before it."""
-    depth = _mixing_depths(graph)
-    around_blocks = {outer for block in blocks for outer in block.enclosing()}
+def _one_per_depth(survey: Survey, calls: list[Call], eligible: set[Node], end: Node) -> list[Call]:
+    """Keep the last call at each depth, so a ReLU stands for the convolution and norm before it."""
+    depth = _mixing_depths(survey.tracer.graph)
     chosen: dict[tuple[int, bool], tuple[Node, Call]] = {}
-    for traced in candidates:
-        node = next((n for n in traced.outputs.values() if n in eligible), None)
-        if node is None or not 0 < depth[node] < depth[output]:
+    for call in calls:
+        outputs = survey.tracer.calls[call.key].outputs.values()
+        node = next((n for n in outputs if n in eligible), None)
+        if node is None or not 0 < depth[node] < depth[end]:
             continue
-        values, is_block = origin_of(node, SAME_VALUES), traced.call in blocks
+        values, is_block = origin_of(node, SAME_VALUES), call in survey.blocks
         same_depth = (chosen.get((depth[node], flag)) for flag in (True, False))
         twin = next((other[1] for other in same_depth if other and other[0] is values), None)
-        if is_block or twin is None or _is_better_name(traced.call, twin, around_blocks):
-            chosen[depth[node], is_block] = (values, traced.call)
-    return _prefer_blocks(chosen)
-
-
-def _is_better_name(outer: Call, inner: Call, around_blocks: set[Call]) -> bool:
-    """`embeddings` says more than `embeddings.dropout`, but `net` less than `net.3`."""
-    is_own_unit = not (outer in around_blocks or isinstance(outer.module, nn.Sequential))
-    return is_own_unit and outer in inner.enclosing()
-
-
-def _prefer_blocks(chosen: Mapping[tuple[int, bool], tuple[Node, Call]]) -> list[Call]:
-    """Where there are blocks, only their outputs count, with what comes before and after them."""
-    ordered = sorted(chosen.items(), key=lambda item: item[1][0].index)
-    depths = sorted(depth for depth, is_block in chosen if is_block)
-    return [
-        call
-        for position, ((depth, is_block), (_, call)) in enumerate(ordered)
-        if is_block
-        or position == len(ordered) - 1
-        or not (depths and depths[0] <= depth <= depths[-1])
-    ]
+        # Of two calls with the same values, take the better name: `embeddings` says more than
+        # `embeddings.dropout`, but a container such as `net` says less than `net.3`.
+        is_container = call in survey.around_blocks or isinstance(call.module, nn.Sequential)
+        if is_block or twin is None or (not is_container and call in twin.enclosing()):
+            chosen[depth[node], is_block] = (values, call)
+    # From the first block to the last, only the blocks' own outputs count.
+    ordered = sorted(chosen, key=lambda key: chosen[key][0].index)
+    blocks = [level for level, is_block in chosen if is_block]
+    inner = range(min(blocks, default=0), max(blocks, default=-1) + 1)
+    kept = [(level, is_block) for level, is_block in ordered[:-1] if is_block or level not in inner]
+    return [chosen[key][1] for key in kept + ordered[-1:]]
 
 
 def _mixing_depths(graph: Graph) -> dict[Node, int]:
@@ -285,3 +246,24 @@ def _spread(calls: list[Call], count: int) -> list[Call]:
     if len(calls) <= count:
         return calls
     return [calls[round(step * last / max(count - 1, 1))] for step in range(count)]
+
+
+def permutations_of(survey: Survey, size: int) -> list[Node]:
+    """The operations that permute `size` samples, except torch's own around packed sequences."""
+    found = []
+    for node in survey.tracer.graph.nodes:
+        if node.op not in ("getitem", "index_select") or node.arg(0, "input") not in node.parents:
+            continue
+        indices = tensor_arguments((node.args[1:], node.kwargs))
+        if node.shape != node.parents[0].shape or [tuple(i.shape) for i in indices] != [(size,)]:
+            continue
+        if not any(_is_same_tensor(indices[0], packing) for packing in survey.packings):
+            found.append(node)
+    return found
+
+
+def _is_same_tensor(first: Node | Weight, second: Node | Weight) -> bool:
+    if isinstance(first, Weight) and isinstance(second, Weight):
+        tensors = [weight.tensor for weight in (first, second) if weight.tensor is not None]
+        return len(tensors) == 2 and tensors[0].data_ptr() == tensors[1].data_ptr()
+    return first is second

@@ -12,14 +12,24 @@ from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath, at, candidate_tensors
 from lightning_gendim.options import Options, Reducer
 from lightning_gendim.results.records import OUTPUT
+from lightning_gendim.tracing.graph import ATTENTION, Graph, Node
 from lightning_gendim.tracing.hooks import Call
 from lightning_gendim.tracing.naming import matches, split_call
+from lightning_gendim.tracing.operations import PERMUTATIONS, PICKS, names
 
 _CHANNELS_FIRST = (
     *(nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d),
     *(nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveMaxPool1d, nn.AdaptiveAvgPool1d),
 )
+_WITH_BATCH_FIRST = (
+    *(nn.RNNBase, nn.MultiheadAttention),
+    *(nn.TransformerEncoderLayer, nn.TransformerEncoder),
+)
 _SEQUENCE_MODULES = (nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
+_READS_OTHER_SEQUENCES = names(
+    f"{ATTENTION} scaled_dot_product_attention matmul einsum lstm gru rnn_tanh rnn_relu"
+)
+_POOLS = names("mean sum amax max")
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,12 @@ class Layout:
         `is_single` says that the batch has one example, whose axis `squeeze()` may have taken.
         """
         if callable(self.reduce):
-            return _reduced_by_the_user(self.reduce(output)), None
+            value = self.reduce(output)
+            if not isinstance(value, Tensor) or value.ndim == 0:
+                raise Failure(
+                    f"`reduce` must return one vector a sample, and returned {value!r:.60}"
+                )
+            return value.detach(), None
         tensor, mask = _densify(at(output, self.path))
         tensor = tensor.detach()
         if is_single and tensor.ndim < 2:
@@ -66,18 +81,11 @@ class Layout:
 
 
 def misfit(shape: tuple[int, ...], size: int | None) -> str:
-    samples = f"{size} samples"
-    if size is None:
-        samples = "samples"
-    return (
-        f"its output, of shape {shape}, has no axis of {samples}; pass a `reduce` function for it"
-    )
-
-
-def _reduced_by_the_user(result: Any) -> Tensor:
-    if not isinstance(result, Tensor) or result.ndim == 0:
-        raise Failure(f"`reduce` must return one vector a sample, and returned {result!r:.60}")
-    return result.detach()
+    """Why an output of this shape can't be read as `size` samples."""
+    axis = "axis of samples"
+    if size is not None:
+        axis = f"axis of {size} samples"
+    return f"its output, of shape {shape}, has no {axis}; pass a `reduce` function for it"
 
 
 def _densify(activation: Any) -> tuple[Tensor, Tensor | None]:
@@ -107,6 +115,11 @@ def is_sequence_first(module: nn.Module) -> bool:
         isinstance(inner, nn.RNNBase | nn.MultiheadAttention) and not inner.batch_first
         for inner in module.modules()
     )
+
+
+def takes_time_first(module: nn.Module, argument: Any) -> bool:
+    is_batched = isinstance(argument, Tensor) and argument.ndim == 3
+    return is_batched and isinstance(module, _WITH_BATCH_FIRST) and is_sequence_first(module)
 
 
 def reducer_for_output(options: Options) -> Reducer:
@@ -175,11 +188,8 @@ class LayoutFinder:
             for copies in dict.fromkeys((1, views)):
                 axis = self._batch_axis(call, value, size * copies)
                 if axis is not None:
-                    return self._pooling(value, Layout(reduce, candidate, axis, views=copies))
-        return self._pooling(at(output, paths[0]), Layout(reduce, paths[0]))
-
-    def along(self, axis: int, tensor: Tensor, reduce: Reducer, path: KeyPath) -> Layout:
-        return self._pooling(tensor, Layout(reduce, path, axis))
+                    return self.with_pooling(value, Layout(reduce, candidate, axis, views=copies))
+        return self.with_pooling(at(output, paths[0]), Layout(reduce, paths[0]))
 
     def by_position(self, layout: Layout, output: Any) -> Layout | None:
         """The same tensor as single tokens or pixels, if it has any."""
@@ -208,16 +218,15 @@ class LayoutFinder:
             axes = [axis for axis in axes if axis == 0]
         if len(axes) < 2 or not self.sequence_first or size == 1:
             return min(axes, default=None)
-        built_in = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer)
         for outer in call.enclosing():
-            if isinstance(outer.module, (*built_in, nn.TransformerEncoder)):
+            if isinstance(outer.module, _WITH_BATCH_FIRST):
                 return int(is_sequence_first(outer.module))
         raise SquareBatchError(
             f"either of the first two axes of {tuple(tensor.shape)} could be the batch; "
             "pass a `reduce` function for it"
         )
 
-    def _pooling(self, tensor: Tensor, layout: Layout) -> Layout:
+    def with_pooling(self, tensor: Tensor, layout: Layout) -> Layout:
         reduce = _or_else(layout.reduce, "flatten")
         if tensor.ndim <= 2:
             reduce = "flatten"
@@ -234,3 +243,33 @@ def _or_else(reduce: Reducer, automatic: Reducer) -> Reducer:
     if reduce == "auto":
         return automatic
     return reduce
+
+
+def sharing_the_grid(graph: Graph, scores: Node, grid_axes: int) -> set[Node]:
+    """The nodes from which some path to `scores` leaves every token or pixel in its place.
+
+    With no grid, the rows of `scores` are tokens, and the path must keep their order in memory.
+    """
+    keeps_places = {0: _keeps_the_order, 1: _keeps_tokens}.get(grid_axes, _keeps_pixels)
+    found = {scores}
+    for node in reversed(graph.nodes[: scores.index + 1]):
+        if node in found:
+            found.update(parent for parent in node.parents if keeps_places(parent, node))
+    return found
+
+
+def _keeps_tokens(parent: Node, node: Node) -> bool:
+    """Keys, values and initial states may come from another sequence, as an encoder's do."""
+    if node.op in _READS_OTHER_SEQUENCES:
+        return parent is node.parents[0]
+    return node.op not in _POOLS
+
+
+def _keeps_the_order(parent: Node, node: Node) -> bool:
+    return _keeps_tokens(parent, node) and node.op not in PERMUTATIONS | PICKS
+
+
+def _keeps_pixels(parent: Node, node: Node) -> bool:
+    are_maps = len(parent.shape) > 2 and len(node.shape) > 2
+    is_cropped = node.op in PICKS and node.shape[2:] != parent.shape[2:]
+    return are_maps and not is_cropped and node.op not in PERMUTATIONS

@@ -9,11 +9,16 @@ from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath, candidate_tensors
-from lightning_gendim.planning.layout import Layout, SquareBatchError, reducer_for_output
-from lightning_gendim.planning.lining_up import sharing_the_grid
-from lightning_gendim.planning.survey import Survey, takes_time_first
-from lightning_gendim.scoring.cells import NotTheOutputError, steps_from
+from lightning_gendim.planning.layout import (
+    Layout,
+    SquareBatchError,
+    reducer_for_output,
+    sharing_the_grid,
+    takes_time_first,
+)
+from lightning_gendim.planning.survey import Survey
 from lightning_gendim.scoring.comparisons import Comparison
+from lightning_gendim.scoring.origins import NotTheOutputError, steps_from
 from lightning_gendim.tracing.graph import UNTRACED, Node, origin_of
 from lightning_gendim.tracing.hooks import Call
 from lightning_gendim.tracing.operations import LINKS, SAME_VALUES
@@ -109,7 +114,8 @@ class OutputFinder:
                 found.call, result, reducer, survey.views(), size, found.path
             )
         except SquareBatchError:
-            return survey.layouts.along(self._batch_axis(found), found.tensor, reducer, found.path)
+            layout = Layout(reducer, found.path, self._batch_axis(found))
+            return survey.layouts.with_pooling(found.tensor, layout)
 
     def _batch_axis(self, found: CallResult) -> int:
         """Time comes first if nothing was transposed since a time-first module returned."""

@@ -10,13 +10,12 @@ from lightning_gendim.planning.batch_parts import BatchPartFinder
 from lightning_gendim.planning.explaining import NoLabelsError, NotComparedError
 from lightning_gendim.planning.layer_finding import LayerFinder, Shapes, Target
 from lightning_gendim.planning.layout import Layout, reducer_for_output
-from lightning_gendim.planning.lining_up import is_a_window
 from lightning_gendim.planning.output import CallResult, OutputFinder, link_before, link_of
 from lightning_gendim.planning.plan import OutputPlan, Plan
 from lightning_gendim.planning.predictor_finding import PredictorFinder, StepEnd
 from lightning_gendim.planning.replay import Replay
 from lightning_gendim.planning.survey import Survey
-from lightning_gendim.planning.task import Link, Reading, Task
+from lightning_gendim.planning.task import Link, Reading, Task, is_a_window
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.scoring.batches import Examples
 from lightning_gendim.scoring.comparisons import Form

@@ -18,7 +18,7 @@ from lightning_gendim.planning.task import Reading, ScoredBatch, Task, TaskFinde
 from lightning_gendim.scoring.batches import Examples
 from lightning_gendim.scoring.comparisons import Comparison, Form
 from lightning_gendim.scoring.given import fitting_loss, given_comparison
-from lightning_gendim.scoring.label_origins import root_of
+from lightning_gendim.scoring.origins import root_of
 from lightning_gendim.scoring.predictors import (
     Predictor,
     StepScores,

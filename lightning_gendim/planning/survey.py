@@ -11,11 +11,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, UnexpectedFailure, attempt, explain
 from lightning_gendim._support.structures import candidate_tensors, leaves, map_tensors
 from lightning_gendim.options import Options
-from lightning_gendim.planning.layout import Layout, LayoutFinder, is_sequence_first, reducer_for
-from lightning_gendim.planning.lining_up import sharing_the_grid
+from lightning_gendim.planning.layout import (
+    Layout,
+    LayoutFinder,
+    reducer_for,
+    sharing_the_grid,
+    takes_time_first,
+)
 from lightning_gendim.planning.replay import Arguments, describe_arguments
 from lightning_gendim.scoring.batches import Examples, GraphBatch, expected_examples
 from lightning_gendim.tracing.graph import ATTENTION, Node, Weight
@@ -109,12 +114,10 @@ class Survey(Observer):
             key = self._large.pop()
             since = self.tracer.graph.nodes[self.tracer.calls[key].first_node :]
             # The model goes on, so this was not its output, unless it has been scored.
-            if self._scored_large == _MOST_LARGE_OUTPUTS or all(
-                n.op not in LOSS_CALLS for n in since
-            ):
-                self.outputs.pop(key, None)
-            else:
+            if self._scored_large < _MOST_LARGE_OUTPUTS and any(n.op in LOSS_CALLS for n in since):
                 self._scored_large += 1
+            else:
+                self.outputs.pop(key, None)
         recorder = self.tracer.recorder
         self._entered_at[call] = len(self.returned)
         if call.parent is None:
@@ -134,10 +137,7 @@ class Survey(Observer):
         self.dropped = []
         self.layouts.notice(call, output)
         self._hold(call, output)
-        held = sum(
-            tensor.numel() * tensor.element_size()
-            for _, tensor in leaves(self.outputs.get(call.key))
-        )
+        held = sum(t.numel() * t.element_size() for _, t in leaves(self.outputs.get(call.key)))
         if (older := self._repeats.to_forget(call.key, held)) is not None:
             self.outputs.pop(older, None)
         if self.selection.layers is None:
@@ -145,21 +145,21 @@ class Survey(Observer):
             wanted = not self._inside_known_block(call)
         else:
             wanted = self.selection.includes(*call.key)
-        if not wanted:
-            return
-        try:
-            reducer = reducer_for(self.options, call)
-            layout = self.layouts.find(call, output, reducer, self.views(), self.size)
-            self.candidates[call.key] = layout
-            dense = self.layouts.by_position(layout, output)
-            if dense is not None and self._may_have_labels_for(dense, layout):
-                self.by_position[call.key] = dense
-        except Exception as error:
-            self.candidates[call.key] = self.note_fault(error)
+        if wanted and isinstance(failure := attempt(self._add_candidate, call, output), Failure):
+            self.candidates[call.key] = self.note_fault(failure)
+
+    def _add_candidate(self, call: Call, output: Any) -> None:
+        reducer = reducer_for(self.options, call)
+        layout = self.layouts.find(call, output, reducer, self.views(), self.size)
+        self.candidates[call.key] = layout
+        dense = self.layouts.by_position(layout, output)
+        if dense is not None and self._may_have_labels_for(dense, layout):
+            self.by_position[call.key] = dense
 
     def note_fault(self, error: Exception) -> str:
         """An unforeseen one would silently put another layer in a row's place."""
-        if self.selection.layers is None and not isinstance(error, Failure):
+        is_expected = isinstance(error, Failure) and not isinstance(error, UnexpectedFailure)
+        if self.selection.layers is None and not is_expected:
             self.faults.append(explain(error))
         return explain(error)
 
@@ -225,12 +225,6 @@ class Survey(Observer):
                 self._views = len(parts)
         self._searched_nodes = len(nodes)
         return self._views
-
-
-def takes_time_first(module: nn.Module, argument: Any) -> bool:
-    kinds = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-    is_batched = isinstance(argument, Tensor) and argument.ndim == 3
-    return is_batched and isinstance(module, kinds) and is_sequence_first(module)
 
 
 def _copy_of(output: Any, most_values: int) -> Any:

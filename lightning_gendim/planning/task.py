@@ -12,17 +12,21 @@ from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.options import Targets
-from lightning_gendim.planning.lining_up import keeps_the_samples
 from lightning_gendim.planning.output import CallResult, OutputFinder, link_of
 from lightning_gendim.planning.output import Link as Link
 from lightning_gendim.results.notes import Note
 from lightning_gendim.scoring.batches import Examples
-from lightning_gendim.scoring.cells import steps_from
 from lightning_gendim.scoring.comparisons import Comparison, Form
-from lightning_gendim.scoring.label_origins import root_of, sources_of, trace_back
+from lightning_gendim.scoring.origins import (
+    index_by_axis,
+    root_of,
+    sources_of,
+    steps_from,
+    trace_back,
+)
 from lightning_gendim.scoring.pairs import Arrangement, PairReader, Pairs
 from lightning_gendim.scoring.predictors import Predictor, Signature, StepScores, sees_its_labels
-from lightning_gendim.tracing.graph import Node, lineage
+from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage
 from lightning_gendim.tracing.operations import MOVES
 
 
@@ -99,7 +103,9 @@ class ScoredBatch:
     def pairs(
         self, task: Task, predictor: Predictor, outputs: Collection[Node], *, with_owners: bool
     ) -> Pairs:
-        owners_of = self._owners if with_owners else None
+        owners_of = None
+        if with_owners:
+            owners_of = self._owners
         reader = PairReader(self.step.values, self.step.consumers, task.arrangement, owners_of)
         if task.predictions != "traced":
             return reader.as_passed(predictor.distinct)
@@ -243,7 +249,7 @@ class TaskFinder:
             and len(self._predictor.distinct) == 1
             and task.loss != DECISIONS
             and self._layout.views == 1
-            and keeps_the_samples(graph, output, node, self._layout.batch_axis)
+            and _keeps_the_samples(graph, output, node, self._layout.batch_axis)
         )
         scores: Node | None = node
         if task.source == "output":
@@ -295,3 +301,39 @@ def _leaves_columns_out(pairs: Pairs, first: Comparison) -> bool:
     root = root_of(first.target)
     has_room_for_all = root is not None and root.size >= pairs.scores.numel()
     return not has_room_for_all and not bool(pairs.counted.any(dim=0).all())
+
+
+def _keeps_the_samples(graph: Graph, output: Node, prediction: Node, batch_axis: int) -> bool:
+    """Whether row i of a prediction that the step has computed comes from row i of the output."""
+    if not prediction.shape or output.shape[batch_axis : batch_axis + 1] != prediction.shape[:1]:
+        return False
+    if is_a_window(graph, output, prediction):
+        return False
+    size = prediction.shape[0]
+    between = graph.descendants(output) & graph.ancestors(prediction)
+    return not any(_may_reorder(node, size) for node in between - {output})
+
+
+def is_a_window(graph: Graph, output: Node | None, prediction: Node) -> bool:
+    """Whether the step pastes the output into a larger prediction, as sliding windows do.
+
+    Such windows are not examples, even if a call happens to take as many of them.
+    """
+    if output is None or not 2 < len(output.shape) == len(prediction.shape):
+        return False
+    between = graph.descendants(output) & graph.ancestors(prediction) - {output}
+    is_pasted = any(node.op in ("setitem", "a write through a view") for node in between)
+    return is_pasted and output.shape[2:] != prediction.shape[2:]
+
+
+def _may_reorder(node: Node, size: int) -> bool:
+    if node.size > 1 and size not in node.shape[:2]:
+        return True
+    if node.op == "getitem" and isinstance(node.args[0], Node):
+        by_axis = zip(node.args[0].shape[:2], index_by_axis(node), strict=False)
+        return any(
+            length == size and isinstance(item, Node | Weight | list) for length, item in by_axis
+        )
+    if node.op in ("index_select", "gather"):
+        return bool(node.parents[0].shape[node.arg(1, "dim")] == size)
+    return node.op in ("flip", "roll") and len(node.shape) <= 2

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim._support.structures import KeyPath, at, children, leaves
 from lightning_gendim.tracing.graph import Node
 
@@ -77,10 +77,9 @@ class Examples:
 
 
 def _counted_by_the_user(function: Callable[[Any], int], batch: Any) -> int:
-    try:
-        count = int(function(batch))
-    except Exception as error:
-        raise Failure(f"`batch_size(batch)` raised {error!r:.200}") from error
+    count = attempt(lambda: int(function(batch)))
+    if isinstance(count, Failure):
+        raise Failure(f"`batch_size(batch)` raised {count.reason}")
     if count < 1:
         raise Failure(f"`batch_size(batch)` must be at least 1, and was {count}")
     return count
@@ -129,9 +128,8 @@ def expected_examples(batch: Any, sequence_first: bool, announced: int | None) -
         by_label = any(t.ndim == 2 and len(t) == first.shape[1] for _, t in tensors[1:])
         is_shared = all(t.shape[1:2] == first.shape[1:2] for _, t in tensors)
         differ_in_time = is_shared and any(len(t) != len(first) for _, t in tensors)
-        if len(first) != first.shape[1] and (
-            first.shape[1] == announced or by_label or differ_in_time
-        ):
+        is_second = first.shape[1] == announced or by_label or differ_in_time
+        if is_second and len(first) != first.shape[1]:
             return Examples(path, 1)
     return Examples(path)
 

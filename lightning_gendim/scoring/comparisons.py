@@ -13,6 +13,7 @@ from lightning_gendim.tracing.operations import (
     LOSS_CALLS,
     MOVES,
     RESHAPES,
+    ROBUST_LOSSES,
     names,
 )
 
@@ -53,6 +54,11 @@ class Comparison:
     ignore_index: int = -100
     broadcasts: bool = True
     """False where an option has named the labels, which then only need as many values."""
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether it is an L1 or Huber loss, for which a report gives the squared error."""
+        return self.name == "absolute error" or self.node.op in ROBUST_LOSSES
 
     @property
     def scores(self) -> Node:
@@ -148,7 +154,7 @@ def _difference(node: Node, consumers: Consumers) -> Comparison | None:
     return Comparison(Form.BY_HAND, "mse", name, node, *sides)
 
 
-def _links_of(node: Node) -> dict[str, Node]:
+def links_of(node: Node) -> dict[str, Node]:
     passed = VIEWS | FORMS_OF_SCORES
     return {step.op: step for step in lineage(node, lambda step: step.op in passed)}
 
@@ -167,12 +173,9 @@ def _lookup(node: Node, consumers: Consumers) -> Comparison | None:
         return None
     if not _is_computed(scores) or not isinstance(labels, Node) or labels.computed:
         return None
-    beside = {step.op for step in consumers[scores]}
-    if "logsumexp" not in beside and _links_of(scores).keys().isdisjoint(
-        {"softmax", "log_softmax"}
-    ):
-        return None
-    if labels.size * scores.shape[axis] != scores.size:
+    has_softmax = not links_of(scores).keys().isdisjoint({"softmax", "log_softmax"})
+    is_normalised = has_softmax or any(step.op == "logsumexp" for step in consumers[scores])
+    if not is_normalised or labels.size * scores.shape[axis] != scores.size:
         return None
     axis %= len(scores.shape)
     return Comparison(Form.BY_HAND, "cross_entropy", "cross-entropy", node, scores, labels, axis)
@@ -183,7 +186,7 @@ def _product(node: Node, consumers: Consumers) -> Comparison | None:
     sides = _sides(node)
     if sides is None or sides[0].shape != sides[1].shape:
         return None
-    links = _links_of(sides[0])
+    links = links_of(sides[0])
     if "log_sigmoid" in links or {"log", "sigmoid"} <= links.keys():
         return Comparison(Form.BY_HAND, "binary_cross_entropy", "cross-entropy", node, *sides)
     if "sigmoid" in links:  # unlike a mask's, Dice's probabilities are also summed on their own

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
-from lightning_gendim.scoring.cells import Cells, NotTheOutputError, cells_of, steps_from
 from lightning_gendim.scoring.comparisons import Comparison, Consumers, Form, masks_in_the_arguments
+from lightning_gendim.scoring.origins import Cells, NotTheOutputError, cells_of, steps_from
 from lightning_gendim.scoring.selection import counted_by, routes_of
 from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.kept_tensors import ValueKeeper

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -13,10 +13,10 @@ from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.scoring.batches import Examples
 from lightning_gendim.scoring.comparisons import VIEWS, Comparison, Form, find_comparisons
-from lightning_gendim.scoring.label_origins import history_of, root_of, sources_of, trace_back
+from lightning_gendim.scoring.origins import history_of, root_of, sources_of, trace_back
 from lightning_gendim.scoring.selection import routes_of
 from lightning_gendim.tracing.graph import Node, Weight, lineage, source_of
-from lightning_gendim.tracing.operations import MIXING, PICKS, RANDOM, ROBUST_LOSSES
+from lightning_gendim.tracing.operations import MIXING, PICKS, RANDOM
 from lightning_gendim.tracing.recorder import Recorder
 
 Indices = npt.NDArray[np.int64]
@@ -40,8 +40,8 @@ class Predictor:
     """Comparisons that score one prediction, or that each score a part of the labels."""
 
     signature: Signature
-    comparisons: list[Comparison] = field(default_factory=list)
-    distinct: list[Comparison] = field(default_factory=list)
+    comparisons: list[Comparison]
+    distinct: list[Comparison]
     """Those that score no label that an earlier one has."""
 
     @classmethod
@@ -102,7 +102,7 @@ def reconstructs(comparison: Comparison) -> bool:
     return root.size == comparison.prediction.size and root in _values_in(comparison.prediction)
 
 
-def _maker_of(comparison: Comparison) -> object:
+def _module_result_of(comparison: Comparison) -> object:
     """The module's result that the prediction comes from."""
     steps = lineage(comparison.scores, lambda node: node.returned_by is None)
     return [*steps][-1].returned_by
@@ -114,11 +114,11 @@ class StepScores:
     def __init__(self, recorder: Recorder, examples: Examples) -> None:
         self.graph, self.values = recorder.graph, recorder.values
         self.consumers = self.graph.consumers()
-        self.all = [c for c in find_comparisons(self.graph, self.consumers) if self._is_an_end(c)]
+        self.all = [c for c in find_comparisons(self.graph, self.consumers) if self._is_a_score(c)]
         self._examples = examples
         self._labels: dict[Comparison, Indices] = {}
 
-    def _is_an_end(self, comparison: Comparison) -> bool:
+    def _is_a_score(self, comparison: Comparison) -> bool:
         """An attack's loss is a means, and so is whatever the model goes on to compute with."""
         later = self.graph.descendants(comparison.node)
         if not later.isdisjoint(self.graph.differentiated):
@@ -131,14 +131,8 @@ class StepScores:
             labels = self._examples.column_of(root.source or ())
         if comparison.class_axis is not None:
             classes = comparison.prediction.shape[comparison.class_axis]
-        return Signature(
-            comparison.form,
-            comparison.kind,
-            comparison.name,
-            labels,
-            classes,
-            comparison.ignore_index,
-        )
+        form, kind, name = comparison.form, comparison.kind, comparison.name
+        return Signature(form, kind, name, labels, classes, comparison.ignore_index)
 
     def with_signature(self, signature: Signature | None) -> list[Comparison]:
         return [c for c in self.all if has_labels(c) and self.signature(c) == signature]
@@ -152,7 +146,7 @@ class StepScores:
             signature = self.signature(comparison)
             alike = [predictor for predictor in found if predictor.signature == signature]
             for predictor in alike:
-                if _maker_of(comparison) != _maker_of(predictor.first):
+                if _module_result_of(comparison) != _module_result_of(predictor.first):
                     continue
                 is_new = not self._overlap([comparison], predictor.distinct)
                 if is_new or any(c.scores is comparison.scores for c in predictor.comparisons):
@@ -180,10 +174,8 @@ class StepScores:
         device = self.values[comparison.target].device
 
         def numbers(node: Node) -> Tensor:
-            return (
-                torch.arange(node.size, device=device).view(node.shape)
-                + node.index * _VALUES_A_TENSOR
-            )
+            first = node.index * _VALUES_A_TENSOR
+            return first + torch.arange(node.size, device=device).view(node.shape)
 
         if comparison not in self._labels:
             found = trace_back(comparison.target, numbers, self.values).cpu().numpy()
@@ -221,34 +213,31 @@ class StepScores:
         predictors = trained or predictors
         losses = [p for p in predictors if p.first.form is not Form.ACCURACY]
         predictors = [p for p in losses if p.first.node in results] or predictors
-        best = min(predictors, key=lambda p: (self._standing(p), -len(self._upstream(p))))
-        rivals = [
-            p
-            for p in predictors
-            if p is best
-            or (
-                self._standing(p) == self._standing(best)
-                and not any(node.computed for node in self._upstream(p) & self._upstream(best))
-                and self._overlap(p.distinct, best.distinct)
-            )
-        ]
-        judged = {c.scores for c in self.all if c.form is Form.ACCURACY and has_labels(c)}
-        rivals = [p for p in rivals if p.first.scores in judged] or rivals
+        best = min(predictors, key=lambda p: (self._rank(p), -len(self._upstream(p))))
+        rivals = [p for p in predictors if p is best or self._are_rivals(p, best)]
+        in_an_accuracy = {c.scores for c in self.all if c.form is Form.ACCURACY and has_labels(c)}
+        rivals = [p for p in rivals if p.first.scores in in_an_accuracy] or rivals
         if not all(self._agree(rivals[0].first, other.first) for other in rivals[1:]):
             raise SeveralPredictorsError(
                 f"the step scores {len(rivals)} different predictions of the same labels"
             )
         return rivals[0]
 
+    def _are_rivals(self, one: Predictor, other: Predictor) -> bool:
+        """Whether two separate computations of equal rank predict the same labels."""
+        shared = self._upstream(one) & self._upstream(other)
+        if self._rank(one) != self._rank(other) or any(node.computed for node in shared):
+            return False
+        return self._overlap(one.distinct, other.distinct)
+
     def _upstream(self, predictor: Predictor) -> set[Node]:
         return self.graph.ancestors(predictor.first.prediction)
 
-    def _standing(self, predictor: Predictor) -> tuple[bool, Form, float, bool]:
+    def _rank(self, predictor: Predictor) -> tuple[bool, Form, float, bool]:
         first = predictor.first
-        factors = [scalar_factor(step) for step in self.consumers[first.node] if not step.shape]
-        weight = next(filter(None, factors), 1.0)
-        is_robust = first.name == "absolute error" or first.node.op in ROBUST_LOSSES
-        return predictor.signature.labels is None, first.form, -weight, is_robust
+        factors = [_scalar_factor(step) for step in self.consumers[first.node] if not step.shape]
+        factor = next(filter(None, factors), 1.0)
+        return predictor.signature.labels is None, first.form, -factor, first.is_robust
 
     def _agree(self, one: Comparison, other: Comparison) -> bool:
         if one.prediction not in self.values or other.prediction not in self.values:
@@ -261,7 +250,7 @@ def _has_trained_weights(node: Node) -> bool:
     return any(isinstance(argument, Weight) and argument.is_trained for argument in node.args)
 
 
-def scalar_factor(node: Node) -> float | None:
+def _scalar_factor(node: Node) -> float | None:
     """c, if the operation multiplies by the Python number c."""
     number = node.arg(1, "other")
     if node.op not in ("mul", "div") or not isinstance(number, int | float) or number == 0:

@@ -34,6 +34,7 @@ _ELEMENTWISE = (
     | CLAMPS
     | names("add sub div rdiv neg abs pow rpow square sqrt exp expm1 log log1p relu nan_to_num")
 )
+_SELECTIONS = MASKINGS | PICKS | COPIES
 _RUN_AGAIN = _SUMS | MASKINGS | MOVES | COPIES
 _MOST_ROUTES = 256
 
@@ -45,7 +46,7 @@ class LossRoute:
     nodes: tuple[Node, ...]
     form: Form
 
-    def _others(self, operations: frozenset[str]) -> list[Node | Weight]:
+    def _operands(self, operations: frozenset[str]) -> list[Node | Weight]:
         return [
             other
             for before, step in pairwise(self.nodes)
@@ -57,25 +58,20 @@ class LossRoute:
     @property
     def masks(self) -> list[Node | Weight]:
         """The data that masks or weighs the losses."""
-        others = self._others(MASKINGS | PICKS | COPIES)
-        return [other for other in others if isinstance(other, Weight) or not other.computed]
+        return [x for x in self._operands(_SELECTIONS) if isinstance(x, Weight) or not x.computed]
 
     @property
     def choices_of_the_model(self) -> list[Node]:
         """The masks and indices that depend on the model's output."""
         if self.form is Form.ACCURACY:  # a metric sorts its agreements, and counts all of them
             return []
-        others = [x for x in self._others(MASKINGS | PICKS | COPIES) if isinstance(x, Node)]
-        return [
-            x
-            for x in others
-            if x.computed and not origin_of(x, CASTS | RESHAPES).dtype.is_floating_point
-        ]
+        computed = [x for x in self._operands(_SELECTIONS) if isinstance(x, Node) and x.computed]
+        return [x for x in computed if not origin_of(x, CASTS | RESHAPES).dtype.is_floating_point]
 
     @property
     def is_weighed_by_the_model(self) -> bool:
         """As in a focal loss."""
-        others = self._others(names("mul"))
+        others = self._operands(names("mul"))
         return any(isinstance(other, Node) and other.computed for other in others)
 
     @property
@@ -120,11 +116,9 @@ def counted_by(routes: list[LossRoute], values: ValueKeeper, device: torch.devic
     """The values that some route counts; None if one of them counts all."""
     for route in routes:
         # Counting only what the model finds easy would flatter it, so all count instead.
-        if route.choices_of_the_model and (
-            route.masks or any(map(_joins_a_mask, route.choices_of_the_model))
-        ):
-            raise Failure("the model's own output helps to choose which losses count")
-        if route.choices_of_the_model:
+        if choices := route.choices_of_the_model:
+            if route.masks or any(map(_joins_a_mask, choices)):
+                raise Failure("the model's own output helps to choose which losses count")
             return None
     if not all(route.selects or route.unknown_steps for route in routes):
         return None

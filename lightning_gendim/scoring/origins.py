@@ -1,11 +1,15 @@
-"""Which value of the model's output each scored prediction is.
+"""Where each scored pair comes from: which value of the output, and which value of the batch.
 
-The step's own slices, reshapes and masks are run again on the output's indices. A class axis has
-size 1 among those, so a large vocabulary costs nothing.
+Both are found by running the step's own slices, reshapes and masks again on integers.
+
+- For predictions, those are the output's indices (`cells_of`). A class axis has size 1 among them,
+  so a large vocabulary costs nothing.
+- For labels, each value of a batch's tensor gets a tag (`trace_back`). Tags lie far above any
+  label, so padding that the step adds is never taken for one.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import EllipsisType
 
@@ -13,6 +17,7 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.scoring.comparisons import (
     CHOICES,
     FORMS_OF_SCORES,
@@ -22,10 +27,12 @@ from lightning_gendim.scoring.comparisons import (
     Form,
     before_optional_sigmoid,
 )
-from lightning_gendim.tracing.graph import Node, Weight
+from lightning_gendim.tracing.graph import Node, Weight, lineage
 from lightning_gendim.tracing.kept_tensors import ValueKeeper
-from lightning_gendim.tracing.operations import CLAMPS, MOVES, RESHAPES, names
+from lightning_gendim.tracing.operations import CLAMPS, COPIES, MOVES, RESHAPES, names
 from lightning_gendim.tracing.rerun import rerun
+
+_FIRST_TAG = 2**32
 
 
 class NotTheOutputError(Failure):
@@ -43,7 +50,7 @@ class Cells:
     class_axis: int | None
 
 
-def _passed_by(comparison: Comparison) -> frozenset[str]:
+def _harmless_operations(comparison: Comparison) -> frozenset[str]:
     """The operations after which the output is still the prediction."""
     if comparison.kind == "mse":
         return VIEWS
@@ -70,7 +77,7 @@ def _inputs(node: Node, passed: frozenset[str]) -> list[Node]:
 
 def steps_from(outputs: Collection[Node], comparison: Comparison) -> list[Node]:
     """The outputs that the prediction consists of and all that follows them, in order."""
-    passed, found, pending = _passed_by(comparison), set(), [comparison.prediction]
+    passed, found, pending = _harmless_operations(comparison), set(), [comparison.prediction]
     while pending:
         node = pending.pop()
         if node not in found and node not in outputs:
@@ -81,17 +88,19 @@ def steps_from(outputs: Collection[Node], comparison: Comparison) -> list[Node]:
 
 def cells_of(comparison: Comparison, outputs: Mapping[Node, Cells], values: ValueKeeper) -> Tensor:
     """The indices of the comparison's prediction."""
-    known, passed = dict(outputs), _passed_by(comparison)
+    known, passed = dict(outputs), _harmless_operations(comparison)
     for node in steps_from(outputs, comparison):
         if node not in known:
-            known[node] = _after(node, _inputs(node, passed)[0], known, values)
+            known[node] = _cells_after(node, _inputs(node, passed)[0], known, values)
     cells = known[comparison.prediction]
     if cells.class_axis != comparison.class_axis:
         raise NotTheOutputError(comparison.prediction)
     return cells.indices
 
 
-def _after(node: Node, before: Node, known: Mapping[Node, Cells], values: ValueKeeper) -> Cells:
+def _cells_after(
+    node: Node, before: Node, known: Mapping[Node, Cells], values: ValueKeeper
+) -> Cells:
     cells = known[before]
     axis = cells.class_axis
     if node.op in MOVES:
@@ -121,9 +130,8 @@ def _reshaped(node: Node, before: Node, cells: Cells) -> Cells:
     classes, earlier = before.shape[cells.class_axis], math.prod(before.shape[: cells.class_axis])
     for axis, size in enumerate(node.shape):
         if size == classes and math.prod(node.shape[:axis]) == earlier:
-            return Cells(
-                cells.indices.reshape(*node.shape[:axis], 1, *node.shape[axis + 1 :]), axis
-            )
+            shape = (*node.shape[:axis], 1, *node.shape[axis + 1 :])
+            return Cells(cells.indices.reshape(shape), axis)
     raise NotTheOutputError(node)
 
 
@@ -144,10 +152,7 @@ def _moved(node: Node, before: Node, known: Mapping[Node, Cells], values: ValueK
     if axis is None:
         return Cells(indices, None)
     shrunk = [i for i, size in enumerate(node.shape) if indices.shape[i : i + 1] != (size,)]
-    if len(shrunk) != 1 or (indices.shape[shrunk[0]], node.shape[shrunk[0]]) != (
-        1,
-        before.shape[axis],
-    ):
+    if [(indices.shape[i : i + 1], node.shape[i]) for i in shrunk] != [((1,), before.shape[axis])]:
         raise NotTheOutputError(node)
     return Cells(indices, shrunk[0])
 
@@ -179,3 +184,93 @@ def index_by_axis(node: Node) -> list[object]:
     at = next(i for i, item in enumerate(by_axis) if isinstance(item, EllipsisType))
     by_axis[at : at + 1] = [slice(None)] * (len(node.args[0].shape) - len(by_axis) + 1)
     return by_axis
+
+
+def root_of(labels: Node | Weight) -> Node | None:
+    """The batch's tensor that the labels are made from."""
+    if isinstance(labels, Weight):
+        return None
+    *_, root = lineage(labels, lambda _: True)
+    if root.source is not None:
+        return root
+    return next((step for step in history_of(labels) if step.source is not None), None)
+
+
+def history_of(node: Node) -> list[Node]:
+    """The node and all that it depends on, first parents first."""
+    found, pending = dict[Node, None](), [node]
+    while pending:
+        step = pending.pop()
+        if step not in found:
+            found[step] = None
+            pending += reversed(step.parents)
+    return list(found)
+
+
+def sources_of(node: Node | Weight) -> frozenset[KeyPath]:
+    """The places in the batch that a tensor depends on."""
+    if isinstance(node, Weight):
+        return frozenset()
+    return frozenset(step.source for step in history_of(node) if step.source is not None)
+
+
+def trace_back(
+    labels: Node | Weight, numbers: Callable[[Node], Tensor], values: ValueKeeper
+) -> Tensor:
+    """For each label, the number of the value that it is made from; negative for padding.
+
+    `numbers` gives those of a batch's tensor, in its shape.
+    """
+    return _Tags(numbers, values, values[labels].device).of(labels) - _FIRST_TAG
+
+
+class _Tags:
+    """The tags of each tensor on the labels' way."""
+
+    def __init__(
+        self, numbers: Callable[[Node], Tensor], values: ValueKeeper, device: torch.device
+    ) -> None:
+        self._numbers, self._values, self._device = numbers, values, device
+        self._known: dict[Node, Tensor] = {}
+
+    def of(self, node: Node | Weight) -> Tensor:
+        if isinstance(node, Weight) or root_of(node) is None:
+            return torch.zeros(node.shape, dtype=torch.long, device=self._device)
+        if node not in self._known:
+            self._known[node] = self._compute(node)
+        return self._known[node]
+
+    def _compute(self, node: Node) -> Tensor:
+        def tensor_for(argument: Node | Weight) -> Tensor:
+            if argument in node.data_arguments:
+                return self.of(argument)
+            return self._values[argument]
+
+        if node.source is not None:
+            return self._numbers(node) + _FIRST_TAG
+        if node.op in RESHAPES:
+            return self.of(node.parents[0]).reshape(node.shape)
+        if node.op in MOVES | COPIES and any(map(root_of, node.data_arguments)):
+            return rerun(node, tensor_for)
+        return _along_shared_axes(node, self.of)
+
+
+def _along_shared_axes(node: Node, tags: Callable[[Node], Tensor]) -> Tensor:
+    """Any other operation is taken to work within the leading axes that it leaves as they are."""
+
+    def shared_axes(parent: Node) -> int:
+        pairs = zip(parent.shape, node.shape, strict=False)
+        same = [ours == theirs for ours, theirs in pairs]
+        return [*same, False].index(False)
+
+    parent = max(filter(root_of, node.parents), key=shared_axes)
+    shared = shared_axes(parent)
+    if parent.shape == node.shape:
+        return tags(parent)
+    if parent.size == 1 or (shared == 0 and len(node.shape) > len(parent.shape)):
+        return tags(parent).expand(node.shape)
+    if shared == 0:
+        raise Failure(f"the labels cannot be followed through the step's `{node.op}`")
+    leading = node.shape[:shared]
+    first = tags(parent).reshape(*leading, math.prod(parent.shape[shared:]))[..., 0]
+    return first.reshape(*leading, *[1] * (len(node.shape) - shared)).expand(node.shape)
