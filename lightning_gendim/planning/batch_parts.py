@@ -25,7 +25,7 @@ _NOT_CLASSES = ("idx", "index", "indices", "id", "ids", "len", "length", "length
 
 
 class BatchPartFinder:
-    """Row i of the layers is example i of the batch only if the step leaves the order alone."""
+    """Finds the parts. They match the layers only if the step keeps the examples in order."""
 
     def __init__(self, survey: Survey, task: Task, target: Target, count: int) -> None:
         self._survey, self._task, self._target, self._count = survey, task, target, count
@@ -35,42 +35,42 @@ class BatchPartFinder:
             self._upstream = graph.ancestors(target.node)
         self._sources = [node for node in graph.nodes if node.source in survey.tensors]
         self._fed = [node for node in self._sources if node in self._upstream]
+        self._scored = task.targets
+        if task.targets is None and task.signature is not None:
+            self._scored = task.signature.labels
         is_whole = target.size == count or len(target.forwards) > 1
         self._is_in_order = is_whole and self._upstream.isdisjoint(permutations_of(survey, count))
 
-    def find(self, rows: Sequence[LayerPlan]) -> tuple[BatchParts, list[Note]]:
+    def find(self, layers: Sequence[LayerPlan]) -> tuple[BatchParts, list[Note]]:
         fed = frozenset(node.source for node in self._fed if node.source is not None)
         parts, options = BatchParts(fed=fed, is_in_order=self._is_in_order), self._survey.options
         if options.include_input:
             parts = replace(parts, input=self._input())
         if options.train_data is not None and not self._task.by_position:
             parts = replace(parts, compared_input=self._input())
-        labels = self._labels()
+        labels = self._probe_labels()
         if labels is None:
             return parts, []
         if not self._is_in_order:
             return parts, [Note(Code.NO_VALUE, f"no probes: {_OUT_OF_ORDER}")]
         notes = []
-        if isinstance(labels, tuple) and labels != self._scored_labels():
+        if isinstance(labels, tuple) and labels != self._scored:
             text = f"the probes predict {place_in_words(labels)}; pass `targets` to choose others"
             notes.append(Note(Code.CHOICE, text))
-        return replace(parts, classes=labels, seeing_labels=self._seeing(labels, rows)), notes
+        return replace(
+            parts, classes=labels, seeing_labels=self._layers_seeing(labels, layers)
+        ), notes
 
-    def _scored_labels(self) -> KeyPath | Targets | None:
-        if self._task.targets is None and self._task.signature is not None:
-            return self._task.signature.labels
-        return self._task.targets
-
-    def _labels(self) -> KeyPath | Targets | None:
-        task, survey, scored = self._task, self._survey, self._scored_labels()
+    def _probe_labels(self) -> KeyPath | Targets | None:
+        task, survey, scored = self._task, self._survey, self._scored
         is_a_graph = survey.graphs is not None and self._count != survey.graphs.graphs
-        if task.by_position or (is_a_graph and not task.lined_up):  # a mask may hold some out
+        if task.by_position or (is_a_graph and not task.lined_up):  # a mask may hold nodes out
             return None
         given: KeyPath | Targets | None = survey.options.targets
         if given is None and task.loss in ("cross_entropy", "binary_cross_entropy"):
             given = scored
         if given is not None and task.loss != "mse" and self._are_classes(given):
-            if task.lined_up and not task.is_assumed:  # the probes have the scored ones
+            if task.lined_up and not task.is_assumed:  # the probes use the scored labels
                 return None
             return given
         fed = {node.source for node in self._upstream}
@@ -108,11 +108,13 @@ class BatchPartFinder:
         is_a_weight = tensor.is_floating_point() and bool(tensor.all())
         return self._count < 3 or not (counts_up or is_a_weight)
 
-    def _seeing(self, labels: KeyPath | Targets, rows: Sequence[LayerPlan]) -> frozenset[str]:
-        """As the decoder of a conditional VAE does."""
+    def _layers_seeing(
+        self, labels: KeyPath | Targets, layers: Sequence[LayerPlan]
+    ) -> frozenset[str]:
+        """The layers that take the labels as an input, as a conditional VAE's decoder does."""
         roots = [node for node in self._sources if node.source in (labels, (labels,))]
         later = self._graph.descendants(*roots)
-        nodes = {row.name: row.node(self._survey.tracer) for row in rows}
+        nodes = {layer.name: layer.node(self._survey.tracer) for layer in layers}
         nodes[OUTPUT] = self._target.node
         return frozenset(name for name, node in nodes.items() if node in later)
 

@@ -38,7 +38,7 @@ _WANTS_LOGITS = {"cross_entropy": "softmax", "binary_cross_entropy_with_logits":
 
 
 class NoLabelsError(Failure):
-    """The step plainly has no labels, so there is nothing to warn of."""
+    """The step clearly has no labels, so the user is not warned."""
 
 
 class NotComparedError(Failure):
@@ -46,7 +46,7 @@ class NotComparedError(Failure):
 
 
 class UnsureOfExamplesError(Failure):
-    """Counting positions as examples would make a certificate false."""
+    """The labels may be positions, and counting those as examples would void a certificate."""
 
 
 def label_free_note(error: Failure, survey: Survey, warns: bool) -> Note:
@@ -190,7 +190,7 @@ def _is_reweighted(step: StepScores, comparison: Comparison) -> bool:
 
 
 def other_threshold(step: StepScores, comparison: Comparison) -> float | None:
-    """The probability above which the step predicts a label, if it is never 0.5."""
+    """The probability above which the step predicts a label, unless it uses 0.5 anywhere."""
     root = root_of(comparison.target)
     if comparison.kind == "mse" or root is None:
         return None
@@ -223,9 +223,7 @@ def _threshold_of(node: Node, comparison: Comparison) -> float | None:
             return float(level)
         return None
     to_the_loss = {step.op for step in lineage(comparison.prediction, lambda n: n is not scores)}
-    were_probabilities = (
-        comparison.node.op == "binary_cross_entropy" and "sigmoid" not in to_the_loss
-    )
-    if were_probabilities or "sigmoid" in steps:
+    takes_probabilities = comparison.node.op == "binary_cross_entropy"
+    if "sigmoid" in steps or (takes_probabilities and "sigmoid" not in to_the_loss):
         return float(level)
     return float(torch.tensor(level, dtype=torch.float64, device="cpu").sigmoid())

@@ -29,7 +29,7 @@ from lightning_gendim.tracing.operations import (
 from lightning_gendim.tracing.rerun import tensor_arguments
 
 Shapes = Mapping[CallKey, tuple[int, ...] | str]
-"""Of each candidate as it was read, with the batch first, or why it could not be."""
+"""The shape of each candidate, with the batch axis first, or why it could not be read."""
 
 _TOO_OFTEN = "it is called too often to keep every call; choose one of the first or last two"
 _REORDERED = (
@@ -41,7 +41,7 @@ _MOST_LAYERS = AUTOMATIC_LAYERS - 1
 
 @dataclass(frozen=True)
 class Target:
-    """What the hidden rows must match."""
+    """The output, whose samples the hidden layers must match."""
 
     output: Call
     node: Node | None
@@ -55,7 +55,7 @@ class Target:
 
 
 def places_of_calls(calls: Sequence[Call], output_module: str) -> dict[CallKey, CallPlace]:
-    """`calls` are in the order in which they returned."""
+    """Where each call stands in the step. `calls` are in the order in which they returned."""
     places, forward, counts = {}, 0, Counter[str]()
     for call in calls:
         places[call.key] = CallPlace(forward, (call.name, counts[call.name]))
@@ -186,7 +186,7 @@ class LayerFinder:
 
 
 def _covers(layout: Layout, shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
-    """Maps may be coarser than the output. Tokens of another length are other tokens."""
+    """Whether a layer has a vector for each position. Maps may be coarser; sequences may not."""
     if layout.token_axis is None:
         return len(shape) == len(grid) + 2
     return len(grid) == 1 and (layout.token_axis == 2 or shape[1] == grid[0])

@@ -21,10 +21,8 @@ _CHANNELS_FIRST = (
     *(nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d),
     *(nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveMaxPool1d, nn.AdaptiveAvgPool1d),
 )
-_WITH_BATCH_FIRST = (
-    *(nn.RNNBase, nn.MultiheadAttention),
-    *(nn.TransformerEncoderLayer, nn.TransformerEncoder),
-)
+_ATTENTIONS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_WITH_BATCH_FIRST = (nn.RNNBase, *_ATTENTIONS)
 _SEQUENCE_MODULES = (nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
 _READS_OTHER_SEQUENCES = names(
     f"{ATTENTION} scaled_dot_product_attention matmul einsum lstm gru rnn_tanh rnn_relu"
@@ -40,9 +38,9 @@ class Layout:
     path: KeyPath = ()
     batch_axis: int = 0
     token_axis: int | None = None
-    """Once the batch axis is first; None unless tokens are pooled."""
+    """The axis of tokens once the batch axis is first. None unless tokens are pooled."""
     views: int = 1
-    """Augmented copies stacked along the batch axis. They are not independent: the first counts."""
+    """How many augmented copies lie along the batch axis. Only the first is measured."""
 
     by_position: bool = False
     """Each sample is one token or pixel."""
@@ -99,7 +97,7 @@ def _densify(activation: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def real_tokens(sequence: PackedSequence) -> Tensor:
-    """Padding ones gives the mask on the device; asking for the lengths would wait for it."""
+    """The mask of real tokens, made on the device: asking for the lengths would wait for it."""
     return _pad(sequence, sequence.data.new_ones(len(sequence.data))) > 0
 
 
@@ -170,7 +168,7 @@ class LayoutFinder:
         size: int,
         path: KeyPath | None = None,
     ) -> Layout:
-        """With an axis of `size` samples if there is one, and else along the first axis."""
+        """Take the first tensor with an axis of `size` samples, or else the likeliest tensor."""
         if callable(reduce):
             return Layout(reduce, path or ())
         paths = [candidate for candidate, _ in candidate_tensors(output)]
@@ -184,7 +182,7 @@ class LayoutFinder:
         for candidate in paths:
             value = at(output, candidate)
             if isinstance(value, PackedSequence) or value.is_nested:
-                return Layout(_or_else(reduce, "mean"), candidate, 0, 1)
+                return Layout(_unless_auto(reduce, "mean"), candidate, 0, 1)
             for copies in dict.fromkeys((1, views)):
                 axis = self._batch_axis(call, value, size * copies)
                 if axis is not None:
@@ -192,7 +190,7 @@ class LayoutFinder:
         return self.with_pooling(at(output, paths[0]), Layout(reduce, paths[0]))
 
     def by_position(self, layout: Layout, output: Any) -> Layout | None:
-        """The same tensor as single tokens or pixels, if it has any."""
+        """The layout that reads the same tensor as single tokens or pixels, if it has any."""
         if callable(layout.reduce) or layout.views > 1:
             return None
         if layout.token_axis is not None:
@@ -227,11 +225,11 @@ class LayoutFinder:
         )
 
     def with_pooling(self, tensor: Tensor, layout: Layout) -> Layout:
-        reduce = _or_else(layout.reduce, "flatten")
+        reduce = _unless_auto(layout.reduce, "flatten")
         if tensor.ndim <= 2:
             reduce = "flatten"
         elif self.has_sequences and not self.has_channels_first(tensor.shape):
-            reduce = _or_else(layout.reduce, "mean")
+            reduce = _unless_auto(layout.reduce, "mean")
         if tensor.ndim > 3 and reduce in ("first", "last"):
             raise Failure(f"reduce={reduce!r} needs a sequence, not {tuple(tensor.shape)}")
         if tensor.ndim == 3 and reduce != "flatten":
@@ -239,7 +237,7 @@ class LayoutFinder:
         return replace(layout, reduce=reduce)
 
 
-def _or_else(reduce: Reducer, automatic: Reducer) -> Reducer:
+def _unless_auto(reduce: Reducer, automatic: Reducer) -> Reducer:
     if reduce == "auto":
         return automatic
     return reduce

@@ -69,7 +69,7 @@ class OutputFinder:
         if best.node is not None:
             upstream = self._graph.ancestors(best.node)
         if self.survey.selection.output is None or scored is not None:
-            for view in self.calls_like(best):  # of several views or parts, the first
+            for view in self.calls_like(best):  # take the first of several views or parts
                 if view in possible and view.node not in upstream:
                     return min(view, best, key=lambda found: found.call.occurrence)
         return best
@@ -77,7 +77,7 @@ class OutputFinder:
     def _feeding(
         self, scored: Comparison, with_batch_axis: Sequence[CallResult]
     ) -> list[CallResult]:
-        """The one nearest to the prediction first; of equals, the outermost."""
+        """The results that feed the prediction: the nearest first, and of equals the outermost."""
         upstream = self._graph.ancestors(scored.prediction)
         places = {
             found: found.node.index for found in self._all if found.node and found.node in upstream
@@ -129,7 +129,7 @@ class OutputFinder:
         return 0
 
     def before_its_link(self, found: CallResult) -> CallResult | None:
-        """Logits are exact, where probabilities may have rounded to 0 or 1."""
+        """The logits before a final softmax or sigmoid. Probabilities may be rounded to 0 or 1."""
         if found.node is None or self.survey.selection.output is not None:
             return None
         last = origin_of(found.node, SAME_VALUES)
@@ -162,7 +162,7 @@ def link_of(loss: str, node: Node | None, scores: Tensor, steps: Sequence[str] =
         last = origin_of(node, SAME_VALUES).op
     if loss == "binary_cross_entropy":
         takes_probabilities = "binary_cross_entropy" in steps and "sigmoid" not in steps
-        # Of what `scored` has made outside torch, only the values can tell.
+        # If `scored` made them outside torch, only their values can tell.
         looks_like_them = last == UNTRACED and bool(((scores >= 0) & (scores <= 1)).all())
         if last == "sigmoid" or takes_probabilities or looks_like_them:
             return "sigmoid"
@@ -175,7 +175,7 @@ def link_of(loss: str, node: Node | None, scores: Tensor, steps: Sequence[str] =
 
 
 def link_before(link: Link | None) -> Link | None:
-    """What is left to undo in the logits from before `link`: a softmax's are centred."""
+    """What is left to undo in the logits from before `link`: those of a softmax get centred."""
     if link in ("softmax", "log_softmax"):
         return "log_softmax"
     return None

@@ -29,14 +29,14 @@ class CallPlace:
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """Which call makes a hidden row, and how to read its result."""
+    """Which call makes a hidden layer, and how to read its result."""
 
     name: str
     key: CallKey
-    """In the first batch."""
+    """The call that made it in the first batch."""
     place: CallPlace
     layout: Layout | None
-    """None if the row cannot be captured; `problem` then says why."""
+    """None if the layer cannot be captured; `problem` then says why."""
     problem: str = ""
     aliases_output: bool = False
 
@@ -45,7 +45,7 @@ class LayerPlan:
         return self.layout is not None and self.layout.pooled
 
     def node(self, tracer: Tracer) -> Node | None:
-        """The row's tensor in the first batch."""
+        """The layer's tensor in the first batch."""
         if self.layout is None:
             return None
         return tracer.node(self.key, self.layout.path)
@@ -59,7 +59,7 @@ class OutputPlan:
     layout: Layout
     link: Link | None = None
     is_read_as_returned: bool = True
-    """False if the last row is made from the scored predictions instead."""
+    """False if the last layer is made from the scored predictions instead."""
 
     @property
     def module(self) -> str:
@@ -88,20 +88,20 @@ class BatchParts:
     classes: KeyPath | Targets | None = None
     """Labels for the probes, where the step scores none that they could use."""
     seeing_labels: frozenset[str] = frozenset()
-    """The rows that those labels go into."""
+    """The layers that take those labels as an input."""
     fed: frozenset[KeyPath] = frozenset()
-    """The tensors that the output is made from."""
+    """The batch's tensors that the output is computed from."""
     is_in_order: bool = False
-    """Whether row i of the layers is example i of the batch."""
+    """Whether row i of each layer's tensor is example i of the batch."""
     input: InputPlan | None = None
-    """As the first row."""
+    """The input, where it is measured as the first layer."""
     compared_input: InputPlan | None = None
-    """For the comparisons with `train_data`, which no layer could make: it is fitted to that."""
+    """The input, to compare with `train_data`. A layer would not do: it is fitted to that data."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The rows, the task, and how little of a step must be recorded to read that task."""
+    """The layers, the task, and which parts of a step must be recorded to read that task."""
 
     output: OutputPlan
     task: Task
@@ -114,7 +114,7 @@ class Plan:
     in_parts: bool = False
     """Whether the step scores a batch in several forward passes, each on a part of it."""
     opaque: frozenset[str] = frozenset()
-    """The modules that do nothing that the task depends on."""
+    """The modules whose inner operations need not be recorded to read the task."""
     ends_at_its_loss: bool = False
     notes: tuple[Note, ...] = ()
     parts: BatchParts = field(default_factory=BatchParts)
@@ -133,7 +133,7 @@ class Plan:
 
     @cached_property
     def pools_tokens(self) -> bool:
-        layouts = [row.layout for row in self.hidden]
+        layouts = [layer.layout for layer in self.hidden]
         if self.output.is_read_as_returned:
             layouts.append(self.output.layout)
         if self.parts.input is not None:

@@ -1,4 +1,4 @@
-"""Makes the plan from a surveyed batch: the predictor, the output, the task, and then the rows."""
+"""Makes the plan from a surveyed batch: the predictor, the output, the task, and the layers."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ from lightning_gendim.tracing.graph import Node, Weight
 from lightning_gendim.tracing.hooks import MOST_CALLS_AFTER_A_LOSS
 from lightning_gendim.tracing.operations import LOSS_CALLS
 
-_APART = "the scored predictions cannot be matched with the layers' samples"
+_NOT_LINED_UP = "the scored predictions cannot be matched with the layers' samples"
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class PlanningResult:
     forwards: list[int]
     """The forward passes whose samples count."""
     scores: Node | None
-    """Where the last row is in the graph."""
+    """Where the last layer is in the graph."""
     replay: Replay
     is_provisional: bool = False
-    """Whether the step may only have skipped this batch's loss."""
+    """Whether to plan again on the next batch, as the step may just have skipped its loss here."""
 
 
 def make_plan(survey: Survey, shapes: Shapes, end: StepEnd) -> PlanningResult:
@@ -108,7 +108,10 @@ def _scored_plan(outputs: OutputFinder, shapes: Shapes, reading: Reading) -> Pla
         task, scores = replace(task, lined_up=True), None
         target = Target(output.call, None, 0, forwards=[])
         last = OutputPlan(output.call.key, layout, is_read_as_returned=False)
-        text, is_asked = f"no hidden layer is measured: {_APART}", bool(survey.selection.layers)
+        text, is_asked = (
+            f"no hidden layer is measured: {_NOT_LINED_UP}",
+            bool(survey.selection.layers),
+        )
         notes.append(Note(Code.LAYERS, text, warns=is_asked, subject=text))
     results = _results(reading)
     loss_calls = [node for node in survey.tracer.graph.nodes if node.op in LOSS_CALLS]
@@ -151,7 +154,7 @@ def _final_link(output: CallResult, layout: Layout) -> Link | None:
 
 
 def _not_lined_up(task: Task, is_pooled: bool) -> Note:
-    reason = _APART
+    reason = _NOT_LINED_UP
     if is_pooled:
         reason = "the layers are pooled over each example, and the labels are for its positions"
     elif task.loss == DECISIONS:

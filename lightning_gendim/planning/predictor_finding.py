@@ -37,7 +37,7 @@ _COMPARES = names("cosine_similarity pairwise_distance cdist sub mul matmul mm e
 
 @dataclass(frozen=True)
 class StepEnd:
-    """What the first step returned, and the tensors that the options name."""
+    """What is known when the first step ends: its results, and the tensors that options name."""
 
     is_the_users: bool
     """False in `analyze`, which only calls the model."""
@@ -47,7 +47,7 @@ class StepEnd:
     problem: str = ""
     """Why `scored` or `targets` gave nothing."""
     was_cut: bool = False
-    """Whether the watch ended before the step."""
+    """Whether we stopped watching before the step ended."""
 
 
 class PredictorFinder:

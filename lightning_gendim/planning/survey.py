@@ -38,8 +38,8 @@ _RECENT_OUTPUTS, _MOST_LARGE_OUTPUTS = 16, 4
 class RepeatBudget:
     """Bounds what is kept of a module that a step calls over and over.
 
-    Its first calls and its latest stay, as one of those is scored. The others stay while they are
-    small, as the parts of one batch are.
+    Its first and its latest calls are kept, because the scored one is among them. The others are
+    kept while they are small in total, because they may be the parts of one batch.
     """
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class RepeatBudget:
 
 
 class Survey(Observer):
-    """The calls of one batch that could become rows, or the output."""
+    """The calls of one batch that could become layers, or the output."""
 
     def __init__(
         self,
@@ -83,13 +83,13 @@ class Survey(Observer):
         self.sequences: int | None = None
         """How many sequences the first time-first module was given."""
         self.is_time_first = False
-        """Whether it got them as they are in the batch, and not transposed."""
+        """Whether that module got them as they are in the batch, and not transposed."""
         self.packings: list[Node | Weight] = []
         """The orders by which torch sorts packed sequences, and restores them."""
         self.candidates: dict[CallKey, Layout | str] = {}
-        """The layout of each possible row, or why it has none."""
+        """The layout of each possible layer, or why it has none."""
         self.by_position: dict[CallKey, Layout] = {}
-        """The same for rows whose tokens or pixels may turn out to be the samples."""
+        """The same for layers whose tokens or pixels may turn out to be the samples."""
         self.outputs: dict[CallKey, Any] = {}
         """The results of calls that may turn out to be the prediction."""
         self.returned: list[Call] = []
@@ -98,9 +98,9 @@ class Survey(Observer):
         """The blocks, and the calls that hold one."""
         self.faults: list[str] = []
         self.dropped: list[CallKey] = []
-        """The candidates that the latest call, being a block, has taken the place of."""
+        """If the latest call was a block, the candidates inside it, which it replaces."""
         self._block_classes: set[type] = set()
-        self._entered_at: dict[Call, int] = {}
+        self._returned_before: dict[Call, int] = {}
         self._repeats = RepeatBudget()
         self._views, self._searched_nodes = 1, 0
         self.arguments: dict[CallKey, Arguments | None] = {}
@@ -119,7 +119,7 @@ class Survey(Observer):
             else:
                 self.outputs.pop(key, None)
         recorder = self.tracer.recorder
-        self._entered_at[call] = len(self.returned)
+        self._returned_before[call] = len(self.returned)
         if call.parent is None:
             self.arguments[call.key] = describe_arguments(args, kwargs, recorder, self.batch)
         if not args:
@@ -136,7 +136,7 @@ class Survey(Observer):
         self.returned.append(call)
         self.dropped = []
         self.layouts.notice(call, output)
-        self._hold(call, output)
+        self._keep_as_possible_output(call, output)
         held = sum(t.numel() * t.element_size() for _, t in leaves(self.outputs.get(call.key)))
         if (older := self._repeats.to_forget(call.key, held)) is not None:
             self.outputs.pop(older, None)
@@ -157,14 +157,14 @@ class Survey(Observer):
             self.by_position[call.key] = dense
 
     def note_fault(self, error: Exception) -> str:
-        """An unforeseen one would silently put another layer in a row's place."""
+        """Explain why a layer can't be read. Keep unexpected errors, so that the plan can warn."""
         is_expected = isinstance(error, Failure) and not isinstance(error, UnexpectedFailure)
         if self.selection.layers is None and not is_expected:
             self.faults.append(explain(error))
         return explain(error)
 
     def _may_have_labels_for(self, dense: Layout, layout: Layout) -> bool:
-        """Reading pixels costs time, and their labels would be a second grid in the batch."""
+        """Reading pixels costs time, so do it only if a second grid in the batch may label them."""
         if not self.options.keeps_positions:
             return False
         if layout.token_axis is not None or self.options.unit == "position":
@@ -174,7 +174,7 @@ class Survey(Observer):
             least_axes = 3
         return sum(tensor.ndim >= least_axes for tensor in self.tensors.values()) > 1
 
-    def _hold(self, call: Call, output: Any) -> None:
+    def _keep_as_possible_output(self, call: Call, output: Any) -> None:
         sizes = [tensor.numel() for _, tensor in candidate_tensors(output) if not tensor.is_nested]
         if not sizes:
             return
@@ -195,7 +195,7 @@ class Survey(Observer):
             self.outputs.pop(self._recent.popleft(), None)
 
     def _close_block(self, call: Call) -> None:
-        """A block is the innermost repeated module that merges paths. No row lies inside one."""
+        """A block is the innermost repeated module that merges paths. No layer lies inside one."""
         if id(call.module) not in self._repeated or call in self.around_blocks:
             return
         nodes = self.tracer.graph.nodes[self.tracer.calls[call.key].first_node :]
@@ -205,7 +205,7 @@ class Survey(Observer):
         self.around_blocks.update(call.enclosing())
         if type(call.module) is not nn.Sequential:
             self._block_classes.add(type(call.module))
-        self.dropped = [inner.key for inner in self.returned[self._entered_at[call] : -1]]
+        self.dropped = [inner.key for inner in self.returned[self._returned_before[call] : -1]]
         for key in self.dropped:
             self.candidates.pop(key, None)
 
@@ -228,7 +228,7 @@ class Survey(Observer):
 
 
 def _copy_of(output: Any, most_values: int) -> Any:
-    """The step may go on to change its output in place. Larger tensors are only borrowed."""
+    """Copy all but the large tensors, as the step may go on to change its output in place."""
 
     def copy(_: object, tensor: Tensor) -> Tensor:
         if tensor.numel() > most_values:

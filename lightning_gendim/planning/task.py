@@ -111,7 +111,7 @@ class ScoredBatch:
             return reader.as_passed(predictor.distinct)
         first, prediction = predictor.first, predictor.first.prediction
         is_plain = first.form is Form.CALL and len(predictor.comparisons) == 1
-        if is_plain and prediction in outputs and len(prediction.shape) == 2:  # the same, faster
+        if is_plain and prediction in outputs and len(prediction.shape) == 2:  # a fast path
             return replace(reader.as_passed([first]), outputs=(prediction,))
         return reader.on_the_output(predictor.comparisons, outputs)
 
@@ -121,7 +121,7 @@ class ScoredBatch:
         def numbers(node: Node) -> Tensor:
             return self.examples.numbers(node, self.count, self.graph_of, labels.device)
 
-        # What `scored` gives in one row for each example is taken at its word.
+        # If `scored` gives as many rows as there are examples, each row is one example.
         is_by_row = comparison.form is Form.GIVEN and labels.ndim > 1 and len(labels) == self.count
         if root_of(comparison.target) is not None and not is_by_row:
             return trace_back(comparison.target, numbers, self.step.values)
@@ -161,7 +161,7 @@ class Reading:
 
 
 class TaskFinder:
-    """Tries the output module's own values first, and then the loss's arguments as they are."""
+    """Reads the first pairs: in the output module's values if it can, else as they were passed."""
 
     def __init__(
         self, outputs: OutputFinder, output: CallResult, batch: ScoredBatch, predictor: Predictor
@@ -178,7 +178,7 @@ class TaskFinder:
                 self._nodes.append(found.node)
 
     def read(self, task: Task) -> Reading:
-        """`task` has its loss, its source and its labels, and gets the rest."""
+        """Complete a task that has only its loss, its basis and its labels."""
         first, masks = self._predictor.first, self._batch.step.masks(self._predictor)
         masks = frozenset(m for m in masks if not _only_weighs(self._survey.tensors.get(m)))
         task = replace(task, ignore_index=first.ignore_index, masks=masks)
@@ -206,7 +206,7 @@ class TaskFinder:
             if _leaves_columns_out(pairs, first):
                 raise Failure("the step scores some columns of the output")
             link = link_of(task.loss, node, pairs.scores, [*steps, first.node.op])
-            # Pixels are drawn before it is known how the parts fit together.
+            # A layer's pixels are sampled before it is known how several outputs fit together.
             lined_up = len(pairs.outputs) == 1 or len(pairs.grid) < 2
             return self._finished(replace(tried, link=link, lined_up=lined_up), pairs, node)
         raise Failure(problem)
@@ -221,7 +221,7 @@ class TaskFinder:
         return [_with_channels(shape, batch_axis, axis) for axis in axes]
 
     def _elementwise(self, loss: str, shape: tuple[int, ...], batch_axis: int = 0) -> Arrangement:
-        """Maps have a label for each pixel. A forecast is one vector, and so is a row of labels."""
+        """For an elementwise loss. A map has a pair for each pixel; a forecast is one vector."""
         layouts, options = self._survey.layouts, self._survey.options
         if loss == DECISIONS:
             return Arrangement(len(shape), grid_axes=max(len(shape) - 1, 0))
@@ -283,7 +283,7 @@ class TaskFinder:
 
 
 def _only_weighs(tensor: Tensor | None) -> bool:
-    """Sample weights leave nothing out, so they cannot be what picks the held-out samples."""
+    """Whether it holds positive weights. Those leave nothing out, so they are not a mask."""
     return tensor is not None and tensor.is_floating_point() and bool((tensor > 0).all())
 
 
@@ -295,7 +295,7 @@ def _with_channels(shape: tuple[int, ...], batch_axis: int, channel_axis: int) -
 
 
 def _leaves_columns_out(pairs: Pairs, first: Comparison) -> bool:
-    """As a step does that scores a mean, but not the variance beside it."""
+    """Whether some columns are never scored, such as a variance that is output beside a mean."""
     if pairs.counted is None or pairs.counted.shape[1] == 1 or first.form is Form.ACCURACY:
         return False
     root = root_of(first.target)

@@ -13,7 +13,7 @@ from lightning_gendim._support.structures import KeyPath, at, children, leaves
 from lightning_gendim.tracing.graph import Node
 
 _MOST_COLUMNS = 4
-"""A longer list of like items holds examples, whatever the loader says."""
+"""A longer list of similar items holds examples, whatever the loader says."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Examples:
         value = at(batch, self.path)
         if self.form == "graphs":
             starts = dict(children(at(batch, self.path[:-1]))).get("ptr")
-            if starts is not None:  # which spares waiting for the device
+            if starts is not None:  # a length needs no wait for the device
                 return len(starts) - 1
             return int(value.max()) + 1
         if isinstance(value, PackedSequence):
@@ -135,7 +135,7 @@ def expected_examples(batch: Any, sequence_first: bool, announced: int | None) -
 
 
 def _list_of_examples(batch: Any, announced: int | None) -> KeyPath | None:
-    """A list of like items that a collate function has left unstacked."""
+    """The place of a list of similar items that a collate function has left unstacked."""
     tensors = [tensor for _, tensor in leaves(batch)]
     if all(not tensor.is_nested and tensor.shape[:1] == (announced,) for tensor in tensors):
         return None

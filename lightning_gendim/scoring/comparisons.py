@@ -28,10 +28,10 @@ Consumers = Mapping[Node, list[Node]]
 
 
 class Form(IntEnum):
-    """How a comparison was found, the surest first."""
+    """How a comparison was found, the most reliable first."""
 
     GIVEN = 0
-    """Named by an option, or the plain reading of a batch where there is no step."""
+    """Named by an option, or assumed where there is no step to read."""
     CALL = 1
     """A call of one of torch's losses."""
     BY_HAND = 2
@@ -50,7 +50,7 @@ class Comparison:
     prediction: Node
     target: Node | Weight
     class_axis: int | None = None
-    """Of `prediction`; None if it holds one value for each label."""
+    """The axis of `prediction` with the classes. None if it holds one value for each label."""
     ignore_index: int = -100
     broadcasts: bool = True
     """False where an option has named the labels, which then only need as many values."""
@@ -72,14 +72,12 @@ class Comparison:
 
 
 def before_optional_sigmoid(node: Node) -> Node | None:
-    """x, of `where(condition, sigmoid(x), x)`: how torchmetrics takes logits on a GPU."""
+    """The x in `where(condition, sigmoid(x), x)`, which is how torchmetrics takes logits."""
     if node.op != "where" or len(node.args) != 3:
         return None
     linked, plain = node.args[1:]
-    if not (isinstance(linked, Node) and isinstance(plain, Node)):
-        return None
-    if linked.op == "sigmoid" and linked.parents[0] is plain:
-        return plain
+    if isinstance(linked, Node) and linked.op == "sigmoid" and linked.parents[0] is plain:
+        return linked.parents[0]
     return None
 
 
@@ -100,7 +98,7 @@ def masks_in_the_arguments(comparison: Comparison) -> list[Node]:
 
 
 def find_comparisons(graph: Graph, consumers: Consumers) -> list[Comparison]:
-    """In execution order. Their targets need not be labels."""
+    """All of a step's comparisons, in execution order. Their targets need not be labels."""
     found = (_FINDERS[node.op](node, consumers) for node in graph.nodes if node.op in _FINDERS)
     return [comparison for comparison in found if comparison is not None]
 
@@ -123,15 +121,12 @@ def _loss_call(node: Node, _: Consumers) -> Comparison | None:
 
 
 def _sides(node: Node) -> tuple[Node, Node] | None:
-    """The two operands, if the model computed just one: that one first."""
+    """The operand that the model computed and the one that it did not, if there is one of each."""
     first, second = node.arg(0, "input"), node.arg(1, "other")
-    if not (isinstance(first, Node) and isinstance(second, Node)):
-        return None
-    if first.computed == second.computed:
-        return None
-    if first.computed:
-        return first, second
-    return second, first
+    for ours, theirs in ((first, second), (second, first)):
+        if _is_computed(ours) and isinstance(theirs, Node) and not theirs.computed:
+            return ours, theirs
+    return None
 
 
 def _difference(node: Node, consumers: Consumers) -> Comparison | None:
@@ -189,7 +184,7 @@ def _product(node: Node, consumers: Consumers) -> Comparison | None:
     links = links_of(sides[0])
     if "log_sigmoid" in links or {"log", "sigmoid"} <= links.keys():
         return Comparison(Form.BY_HAND, "binary_cross_entropy", "cross-entropy", node, *sides)
-    if "sigmoid" in links:  # unlike a mask's, Dice's probabilities are also summed on their own
+    if "sigmoid" in links:  # a Dice loss also sums the probabilities alone; masking does not
         uses = {
             n.op for step in (sides[0], links["sigmoid"]) for n in consumers[step] if n is not node
         }

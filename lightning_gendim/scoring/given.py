@@ -1,4 +1,4 @@
-"""Predictions and labels that no loss call joins: which loss their shapes and values fit."""
+"""Pairs that come with no loss call: finds the loss that their shapes and values fit."""
 
 import math
 from typing import Any
@@ -13,9 +13,11 @@ from lightning_gendim.options import Targets
 from lightning_gendim.scoring.comparisons import Comparison, Form
 from lightning_gendim.tracing.graph import Node
 
+Shape = tuple[int, ...]
+
 
 class NoFittingLossError(Failure):
-    """The labels are plainly there, so the user is warned."""
+    """The batch has labels, but no known loss fits them. The user is always warned."""
 
 
 def fetch_labels(batch: Any, targets: KeyPath | Targets) -> Tensor:
@@ -54,20 +56,18 @@ def given_comparison(kind: str, prediction: Node, labels: Node, channels_first: 
     )
 
 
-def _without_ones(shape: tuple[int, ...]) -> list[int]:
+def _without_ones(shape: Shape) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _class_axes(shape: tuple[int, ...], channels_first: bool) -> list[int]:
+def _class_axes(shape: Shape, channels_first: bool) -> list[int]:
     axes = [1, len(shape) - 1]
     if len(shape) == 3 and not channels_first:
         axes.reverse()
     return [axis for axis in axes if 0 <= axis < len(shape) and shape[axis] > 1]
 
 
-def _axis_of_indices(
-    shape: tuple[int, ...], labels: tuple[int, ...], channels_first: bool
-) -> int | None:
+def _axis_of_indices(shape: Shape, labels: Shape, channels_first: bool) -> int | None:
     """The class axis, if the labels have one value for each place along the other axes."""
     for axis in _class_axes(shape, channels_first):
         if _without_ones(shape[:axis] + shape[axis + 1 :]) == _without_ones(labels):

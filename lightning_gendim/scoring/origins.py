@@ -36,7 +36,7 @@ _FIRST_TAG = 2**32
 
 
 class NotTheOutputError(Failure):
-    """The prediction is something else than the output's own values."""
+    """The prediction is something other than the output's own values."""
 
     def __init__(self, node: Node) -> None:
         super().__init__(f"the step applies `{node.op}` to the output before it scores it")
@@ -44,7 +44,7 @@ class NotTheOutputError(Failure):
 
 @dataclass(frozen=True)
 class Cells:
-    """Indices in the shape of a tensor, but for the size 1 along its class axis."""
+    """Indices into the output, in a tensor's shape but with size 1 along its class axis."""
 
     indices: Tensor
     class_axis: int | None
@@ -158,7 +158,7 @@ def _moved(node: Node, before: Node, known: Mapping[Node, Cells], values: ValueK
 
 
 def _picks_among_classes(node: Node, before: Node, axis: int) -> bool:
-    """Asked before the operation runs: on a GPU, an index out of range would end the process."""
+    """Check this before running `node`: on a GPU, an index out of range ends the process."""
     if node.op == "index_select":
         return bool(node.arg(1, "dim") % len(before.shape) == axis)
     if node.op != "getitem":
@@ -225,7 +225,7 @@ def trace_back(
 
 
 class _Tags:
-    """The tags of each tensor on the labels' way."""
+    """The tags of each tensor between the batch and the scored labels."""
 
     def __init__(
         self, numbers: Callable[[Node], Tensor], values: ValueKeeper, device: torch.device

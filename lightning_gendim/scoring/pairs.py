@@ -121,22 +121,18 @@ class PairReader:
         return joined([self._arguments(comparison) for comparison in comparisons])
 
     def _arguments(self, comparison: Comparison) -> Pairs:
-        prediction = self.values[comparison.prediction]
-        scores = self.arrangement.apply(prediction)
+        scores = self.arrangement.apply(self.values[comparison.prediction])
 
-        def arranged(tensor: Tensor | None) -> Tensor | None:
-            if tensor is None:
-                return None
+        def arranged(tensor: Tensor) -> Tensor:
             tensor = _like_the_prediction(tensor.to(scores.device), comparison)
             return self.arrangement.apply(tensor).flatten(0, -2)
 
         labels, owners = arranged(self.values[comparison.target]), None
-        if (
-            self.owners_of is not None
-            and (found := arranged(self.owners_of(comparison))) is not None
-        ):
-            owners = found.amax(dim=1)
-        return Pairs(scores, labels, arranged(self._counted(comparison, scores.device)), owners)
+        if self.owners_of is not None:
+            owners = arranged(self.owners_of(comparison)).amax(dim=1)
+        if (counted := self._counted(comparison, scores.device)) is not None:
+            counted = arranged(counted)
+        return Pairs(scores, labels, counted, owners)
 
     def on_the_output(self, comparisons: Sequence[Comparison], outputs: Collection[Node]) -> Pairs:
         """The output module's results, each cell with the label that the step compared it with."""
@@ -200,7 +196,7 @@ class PairReader:
 def _scores_a_cell_twice(
     comparison: Comparison, indices: Tensor, outputs: Collection[Node]
 ) -> bool:
-    """Only a list of indices or a join can do that, so only then is the device waited for."""
+    """Checking waits for the device, so do it only after an index or a join that may repeat."""
     if comparison.form is Form.ACCURACY:  # each of the top k meets the same label
         return False
     steps = [step for step in steps_from(outputs, comparison) if step not in outputs]

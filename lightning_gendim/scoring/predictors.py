@@ -19,8 +19,7 @@ from lightning_gendim.tracing.graph import Node, Weight, lineage, source_of
 from lightning_gendim.tracing.operations import MIXING, PICKS, RANDOM
 from lightning_gendim.tracing.recorder import Recorder
 
-Indices = npt.NDArray[np.int64]
-_VALUES_A_TENSOR = 2**32
+_MOST_VALUES_IN_A_TENSOR = 2**32
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Predictor:
     signature: Signature
     comparisons: list[Comparison]
     distinct: list[Comparison]
-    """Those that score no label that an earlier one has."""
+    """The comparisons whose labels no earlier one has scored."""
 
     @classmethod
     def of(cls, comparison: Comparison, signature: Signature) -> "Predictor":
@@ -58,7 +57,7 @@ class SeveralPredictorsError(Failure):
 
 
 def has_labels(comparison: Comparison) -> bool:
-    """Whether the target is data, and not something that the step has made up."""
+    """Whether the target is data, rather than something that the step has made up."""
     target = comparison.target
     if isinstance(target, Weight):
         return not target.is_pattern and comparison.prediction.computed
@@ -116,10 +115,10 @@ class StepScores:
         self.consumers = self.graph.consumers()
         self.all = [c for c in find_comparisons(self.graph, self.consumers) if self._is_a_score(c)]
         self._examples = examples
-        self._labels: dict[Comparison, Indices] = {}
+        self._labels: dict[Comparison, npt.NDArray[np.int64]] = {}
 
     def _is_a_score(self, comparison: Comparison) -> bool:
-        """An attack's loss is a means, and so is whatever the model goes on to compute with."""
+        """False if the step differentiates it, as an attack does, or feeds it to a model."""
         later = self.graph.descendants(comparison.node)
         if not later.isdisjoint(self.graph.differentiated):
             return False
@@ -169,12 +168,12 @@ class StepScores:
                     return True
         return False
 
-    def _label_numbers(self, comparison: Comparison) -> Indices:
+    def _label_numbers(self, comparison: Comparison) -> npt.NDArray[np.int64]:
         """A number for each value of the batch that the comparison's labels are made from."""
         device = self.values[comparison.target].device
 
         def numbers(node: Node) -> Tensor:
-            first = node.index * _VALUES_A_TENSOR
+            first = node.index * _MOST_VALUES_IN_A_TENSOR
             return first + torch.arange(node.size, device=device).view(node.shape)
 
         if comparison not in self._labels:
@@ -204,13 +203,13 @@ class StepScores:
         return choices.pop()
 
     def main(self, predictors: Sequence[Predictor], returned: Collection[Node]) -> Predictor:
-        """Trained and returned, then the surest form, weighted most, deepest.
+        """Pick the main loss. `returned` are the nodes of what the step returned.
 
-        `returned` are the nodes of what the step returned.
+        Prefer, in order: one on trainable weights, one that the step returns, one with labels from
+        the batch, a torch loss call, the largest factor, the deepest network.
         """
         results = self.graph.ancestors(*returned)
-        trained = [p for p in predictors if any(map(_has_trained_weights, self._upstream(p)))]
-        predictors = trained or predictors
+        predictors = list(filter(self._is_trained, predictors)) or predictors
         losses = [p for p in predictors if p.first.form is not Form.ACCURACY]
         predictors = [p for p in losses if p.first.node in results] or predictors
         best = min(predictors, key=lambda p: (self._rank(p), -len(self._upstream(p))))
@@ -230,6 +229,10 @@ class StepScores:
             return False
         return self._overlap(one.distinct, other.distinct)
 
+    def _is_trained(self, predictor: Predictor) -> bool:
+        arguments = (argument for node in self._upstream(predictor) for argument in node.args)
+        return any(isinstance(argument, Weight) and argument.is_trained for argument in arguments)
+
     def _upstream(self, predictor: Predictor) -> set[Node]:
         return self.graph.ancestors(predictor.first.prediction)
 
@@ -244,10 +247,6 @@ class StepScores:
             return False
         first, second = self.values[one.prediction], self.values[other.prediction]
         return first.shape == second.shape and torch.allclose(first.float(), second.float())
-
-
-def _has_trained_weights(node: Node) -> bool:
-    return any(isinstance(argument, Weight) and argument.is_trained for argument in node.args)
 
 
 def _scalar_factor(node: Node) -> float | None:

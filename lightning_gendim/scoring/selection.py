@@ -1,7 +1,7 @@
 """Which of an unreduced loss's values the step goes on to count.
 
-The route from the loss to its sum is run again on ones. A value counts if that sum has a gradient
-in it, whatever form the mask takes.
+The operations from the loss to its sum (a `LossRoute`) are run again on a tensor of ones. A value
+counts if the sum's gradient with respect to it is not zero, whatever form the mask takes.
 """
 
 from dataclasses import dataclass
@@ -70,7 +70,7 @@ class LossRoute:
 
     @property
     def is_weighed_by_the_model(self) -> bool:
-        """As in a focal loss."""
+        """Whether the model's output multiplies the losses, as in a focal loss."""
         others = self._operands(names("mul"))
         return any(isinstance(other, Node) and other.computed for other in others)
 
@@ -84,13 +84,13 @@ class LossRoute:
 
     @property
     def is_a_side_statistic(self) -> bool:
-        """Such as the largest loss: it takes no data, so it says nothing of which values count."""
+        """Whether it is a mere statistic, like the largest loss, that uses none of the batch."""
         takes_data = any(not p.computed for node in self.unknown_steps for p in node.parents)
         return bool(self.unknown_steps) and not (takes_data or self.masks)
 
 
 def routes_of(comparison: Comparison, consumers: Consumers) -> list[LossRoute]:
-    """Those that end in one number, or if there are none, those that the step leaves unfinished."""
+    """The routes that end in one number or, if none does, those that the step leaves unfinished."""
     start = comparison.node
     routes: list[LossRoute] = []
     pending: list[tuple[Node, ...]] = [(start,)]
@@ -126,7 +126,7 @@ def counted_by(routes: list[LossRoute], values: ValueKeeper, device: torch.devic
 
 
 def _joins_a_mask(choice: Node) -> bool:
-    """As in `held_out & (loss < 1)`."""
+    """Whether the model's choice is combined with a mask, as in `held_out & (loss < 1)`."""
     parents = [parent for parent in choice.parents if not parent.dtype.is_floating_point]
     if any(parent.dtype == torch.bool and not parent.computed for parent in parents):
         return True
