@@ -76,8 +76,10 @@ def before_optional_sigmoid(node: Node) -> Node | None:
     if node.op != "where" or len(node.args) != 3:
         return None
     linked, plain = node.args[1:]
-    if isinstance(linked, Node) and linked.op == "sigmoid" and linked.parents[0] is plain:
-        return linked.parents[0]
+    if not (isinstance(linked, Node) and isinstance(plain, Node)):
+        return None
+    if linked.op == "sigmoid" and linked.parents[0] is plain:
+        return plain
     return None
 
 
