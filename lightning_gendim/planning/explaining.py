@@ -1,18 +1,27 @@
 """What a report says about its predictor: in words, and in notes."""
 
-from lightning_gendim._support.faults import explain
+import math
+
+import torch
+
+from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.losses import DECISIONS
-from lightning_gendim.planning.output import Returned
-from lightning_gendim.planning.predictor_finding import NoLabelsError, NotComparedError
 from lightning_gendim.planning.survey import Survey
-from lightning_gendim.planning.task import Link, ScoredBatch
-from lightning_gendim.planning.task_finding import Reading
+from lightning_gendim.planning.task import Link, Reading
 from lightning_gendim.results.notes import Code, Note
-from lightning_gendim.scoring.batches import UnsureOfExamplesError
-from lightning_gendim.scoring.comparisons import Form
-from lightning_gendim.scoring.differences import differences, other_threshold
-from lightning_gendim.scoring.predictors import Predictor, SeveralPredictorsError
-from lightning_gendim.tracing.graph import Graph, Node
+from lightning_gendim.scoring.comparisons import (
+    FORMS_OF_SCORES,
+    VIEWS,
+    Comparison,
+    Form,
+    before_optional_sigmoid,
+    links_of,
+)
+from lightning_gendim.scoring.origins import root_of
+from lightning_gendim.scoring.predictors import SeveralPredictorsError, StepScores
+from lightning_gendim.scoring.selection import routes_of, weights_of
+from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage, origin_of, source_of
 from lightning_gendim.tracing.operations import MOVES, SAME_VALUES
 
 PASS_SCORED = (
@@ -20,10 +29,28 @@ PASS_SCORED = (
     "`scored=lambda outputs, batch: (predictions, labels)`"
 )
 _MOST_NAMED_STEPS = 4
+_IGNORED_ARGUMENTS = {
+    "label_smoothing": "label smoothing is ignored",
+    "weight": "the loss's `weight` is ignored, in the error too",
+    "pos_weight": "the loss's `pos_weight` is ignored",
+}
+_WANTS_LOGITS = {"cross_entropy": "softmax", "binary_cross_entropy_with_logits": "sigmoid"}
 
 
-def label_free_note(error: Exception, survey: Survey, warns: bool) -> Note:
-    text, options = explain(error), survey.options
+class NoLabelsError(Failure):
+    """The step clearly has no labels, so the user is not warned."""
+
+
+class NotComparedError(Failure):
+    """The batch has labels that the step did not score. It may score those of the next."""
+
+
+class UnsureOfExamplesError(Failure):
+    """The labels may be positions, and counting those as examples would void a certificate."""
+
+
+def label_free_note(error: Failure, survey: Survey, warns: bool) -> Note:
+    text, options = error.reason, survey.options
     if isinstance(error, UnsureOfExamplesError):
         text += "; pass `batch_size=lambda batch: ...` with the number of independent examples"
     elif options.scored is not None:
@@ -52,10 +79,9 @@ def link_notes(link: Link | None) -> list[Note]:
     return [Note(Code.CHOICE, f"the output's {link} is undone, to centred log-probabilities")]
 
 
-def predictor_in_words(
-    reading: Reading, predictor: Predictor, output: Returned, graph: Graph
-) -> str:
-    task, first = reading.task, predictor.first
+def predictor_in_words(reading: Reading) -> str:
+    task, predictor, output = reading.task, reading.predictor, reading.output
+    first, graph = predictor.first, reading.batch.step.graph
     if task.source == "scored":
         return "what `scored` returns"
     words = "the model's output"
@@ -63,38 +89,41 @@ def predictor_in_words(
         words = f"the output of `{output.call.name}`"
     if task.source == "output":
         return f"{words}, as it is"
-    if not task.on_output and output.node is not None:
-        steps = _steps_between(output.node, first.prediction, graph)
-        if _joins_other_outputs(output.node, first.prediction, graph):
-            words += ", joined with other outputs,"
-        if steps:
-            words += f" after {steps}"
+    if task.predictions != "traced" and output.node is not None:
+        words += _steps_in_words(output.node, first.prediction, graph)
     words += f", as scored by the step's {first.name}"
     if predictor.signature.labels is not None and task.targets is None:
-        words += " against batch" + "".join(f"[{key!r}]" for key in predictor.signature.labels)
+        words += f" against {place_in_words(predictor.signature.labels)}"
     if task.masks and not task.has_positions:
         words += ", on the samples that the step selects"
     return words.replace("[Ellipsis]", "[i]")
 
 
-def _joins_other_outputs(output: Node, prediction: Node, graph: Graph) -> bool:
-    others = graph.ancestors(prediction) - graph.ancestors(output) - graph.descendants(output)
-    return any(node.returned_by and node.computed for node in others)
+def place_in_words(path: KeyPath) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)
 
 
-def _steps_between(output: Node, prediction: Node, graph: Graph) -> str:
-    between = graph.descendants(output) & graph.ancestors(prediction) - {output}
-    ordered = sorted(between, key=lambda node: node.index)
-    names = list(dict.fromkeys(f"`{n.op}`" for n in ordered if n.op not in SAME_VALUES | MOVES))
+def _steps_in_words(output: Node, prediction: Node, graph: Graph) -> str:
+    """What the step does between the output and the prediction, such as " after `div`"."""
+    words, upstream, later = "", graph.ancestors(prediction), graph.descendants(output)
+    if any(n.returned_by and n.computed for n in upstream - graph.ancestors(output) - later):
+        words = ", joined with other outputs,"
+    between = sorted(later & upstream - {output}, key=lambda node: node.index)
+    names = list(dict.fromkeys(f"`{n.op}`" for n in between if n.op not in SAME_VALUES | MOVES))
     if len(names) > _MOST_NAMED_STEPS:
         names[_MOST_NAMED_STEPS - 1 :] = ["more"]
-    return ", ".join(names)
+    if names:
+        words += f" after {', '.join(names)}"
+    return words
 
 
-def task_notes(
-    survey: Survey, batch: ScoredBatch, reading: Reading, predictor: Predictor, has_rivals: bool
-) -> list[Note]:
-    task, first, options = reading.task, predictor.first, survey.options
+def task_notes(survey: Survey, reading: Reading, has_rivals: bool) -> list[Note]:
+    task, batch, first, options = (
+        reading.task,
+        reading.batch,
+        reading.predictor.first,
+        survey.options,
+    )
     notes = []
     if options.loss == "auto" and task.loss != DECISIONS:
         basis = f"the step's {first.name}"
@@ -102,11 +131,11 @@ def task_notes(
             basis = "the labels' shape and values"
         notes.append(Note(Code.LOSS, f"loss='auto' chose {task.loss}, from {basis}"))
     if task.source == "step":
-        notes += differences(batch.step, first)
+        notes += _loss_differences(batch.step, first)
     if has_rivals:
         text = "the step has several losses; pass `output` or `scored` to follow another"
         notes.append(Note(Code.CHOICE, text))
-    if (level := decision_threshold(batch, reading, predictor)) is not None:
+    if task.source == "step" and (level := other_threshold(batch.step, first)) is not None:
         text = (
             f"the step predicts a label above a probability of {level:.3g}, but the error is that "
             "at 0.5; to certify the step's, have it return its decisions as booleans, and pass "
@@ -122,10 +151,79 @@ def task_notes(
     if options.unit == "position" and not task.has_positions:
         text = "the loss has one label for each example, so unit='position' has no effect"
         notes.append(Note(Code.CHOICE, text, warns=True, subject="unit"))
-    return notes
+    return notes + link_notes(task.link)
 
 
-def decision_threshold(batch: ScoredBatch, reading: Reading, predictor: Predictor) -> float | None:
-    if reading.task.source != "step":
+def _loss_differences(step: StepScores, comparison: Comparison) -> list[Note]:
+    """Where the step's own loss is not the plain one that the report is about."""
+    node, form, kind, name = comparison.node, comparison.form, comparison.kind, comparison.name
+    found = []
+    for argument, text in _IGNORED_ARGUMENTS.items():
+        if form is Form.CALL and node.kwargs.get(argument):
+            found.append(f"{text}, so held_out_loss differs from the step's loss")
+    if comparison.is_robust:
+        found.append(f"held_out_loss is the squared error, in place of the step's {name}")
+    if form is not Form.ACCURACY and _is_reweighted(step, comparison):
+        found.append(
+            "the step's weights on its losses are ignored, and every scored pair counts once"
+        )
+    if form is Form.ACCURACY or (form is Form.BY_HAND and kind == "mse"):
+        found.append(f"held_out_loss is the plain {kind}, which may not be the step's own loss")
+    last = origin_of(comparison.prediction, SAME_VALUES).op
+    if _WANTS_LOGITS.get(node.op) == last:
+        found.append(
+            f"the step passes the probabilities of `{last}` to `{node.op}`, which expects logits; "
+            "the numbers are about the logits"
+        )
+    return [Note(Code.APPROXIMATE, text) for text in found]
+
+
+def _is_reweighted(step: StepScores, comparison: Comparison) -> bool:
+    route = routes_of(comparison, step.consumers)[0]
+    if route.is_weighed_by_the_model or route.choices_of_the_model:
+        return True
+    if not route.selects or route.unknown_steps:
+        return False
+    weights = weights_of(route, step.values, step.values[comparison.target].device)
+    weights = weights[weights != 0]
+    return not torch.allclose(weights, weights[:1])
+
+
+def other_threshold(step: StepScores, comparison: Comparison) -> float | None:
+    """The probability above which the step predicts a label, unless it uses 0.5 anywhere."""
+    root = root_of(comparison.target)
+    if comparison.kind == "mse" or root is None:
         return None
-    return other_threshold(batch.step, predictor.first)
+    with_labels, found = step.graph.descendants(root), []
+    for node in step.graph.descendants(comparison.scores) - with_labels:
+        level = _threshold_of(node, comparison)
+        if level is not None and not step.graph.descendants(node).isdisjoint(with_labels):
+            found.append(level)
+    if any(math.isclose(level, 0.5) for level in found):
+        return None
+    return min(found, default=None)
+
+
+def _threshold_of(node: Node, comparison: Comparison) -> float | None:
+    if node.op not in ("gt", "ge", "lt", "le"):
+        return None
+    level = node.arg(1, "other")
+    if isinstance(level, Weight) and level.tensor is not None and level.tensor.numel() == 1:
+        level = level.tensor.item()
+    if not isinstance(level, int | float):
+        return None
+    passed, steps = VIEWS | FORMS_OF_SCORES, set(links_of(node.parents[0]))
+    scores = source_of(node.parents[0], passed)
+    if before := before_optional_sigmoid(scores):
+        scores, steps = source_of(before, passed), {"sigmoid"}
+    if scores is not comparison.scores:
+        return None
+    if comparison.kind == "cross_entropy":  # of two classes, the second's probability
+        if 2 in comparison.scores.shape[1:] and "softmax" in steps:
+            return float(level)
+        return None
+    to_the_loss = {step.op for step in lineage(comparison.prediction, lambda n: n is not scores)}
+    takes_probabilities = comparison.node.op == "binary_cross_entropy"
+    if "sigmoid" in steps or (takes_probabilities and "sigmoid" not in to_the_loss):
+        return float(level)
+    return float(torch.tensor(level, dtype=torch.float64, device="cpu").sigmoid())

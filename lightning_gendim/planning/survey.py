@@ -4,26 +4,26 @@ The model is not run a second time, which could change its state. So whatever mi
 output is kept until the plan says what does.
 """
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_gendim._support.faults import Failure, explain
+from lightning_gendim._support.faults import Failure, UnexpectedFailure, attempt, explain
 from lightning_gendim._support.structures import candidate_tensors, leaves, map_tensors
 from lightning_gendim.options import Options
-from lightning_gendim.planning.default_layers import merges_paths, repeated_modules
-from lightning_gendim.planning.layout import Layout
-from lightning_gendim.planning.layout_finding import (
+from lightning_gendim.planning.layout import (
+    Layout,
     LayoutFinder,
-    is_sequence_first,
     reducer_for,
+    sharing_the_grid,
+    takes_time_first,
 )
-from lightning_gendim.planning.lining_up import sharing_the_grid
 from lightning_gendim.planning.replay import Arguments, describe_arguments
 from lightning_gendim.scoring.batches import Examples, GraphBatch, expected_examples
-from lightning_gendim.tracing.graph import Node, Weight
+from lightning_gendim.tracing.graph import ATTENTION, Node, Weight
 from lightning_gendim.tracing.hooks import Call, Observer
 from lightning_gendim.tracing.naming import ROOT, CallKey, Selection
 from lightning_gendim.tracing.operations import LOSS_CALLS
@@ -38,8 +38,8 @@ _RECENT_OUTPUTS, _MOST_LARGE_OUTPUTS = 16, 4
 class RepeatBudget:
     """Bounds what is kept of a module that a step calls over and over.
 
-    Its first calls and its latest stay, as one of those is scored. The others stay while they are
-    small, as the parts of one batch are.
+    Its first and its latest calls are kept, because the scored one is among them. The others are
+    kept while they are small in total, because they may be the parts of one batch.
     """
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class RepeatBudget:
 
 
 class Survey(Observer):
-    """The calls of one batch that could become rows, or the output."""
+    """The calls of one batch that could become layers, or the output."""
 
     def __init__(
         self,
@@ -83,13 +83,13 @@ class Survey(Observer):
         self.sequences: int | None = None
         """How many sequences the first time-first module was given."""
         self.is_time_first = False
-        """Whether it got them as they are in the batch, and not transposed."""
+        """Whether that module got them as they are in the batch, and not transposed."""
         self.packings: list[Node | Weight] = []
         """The orders by which torch sorts packed sequences, and restores them."""
         self.candidates: dict[CallKey, Layout | str] = {}
-        """The layout of each possible row, or why it has none."""
+        """The layout of each possible layer, or why it has none."""
         self.by_position: dict[CallKey, Layout] = {}
-        """The same for rows whose tokens or pixels may turn out to be the samples."""
+        """The same for layers whose tokens or pixels may turn out to be the samples."""
         self.outputs: dict[CallKey, Any] = {}
         """The results of calls that may turn out to be the prediction."""
         self.returned: list[Call] = []
@@ -98,13 +98,13 @@ class Survey(Observer):
         """The blocks, and the calls that hold one."""
         self.faults: list[str] = []
         self.dropped: list[CallKey] = []
-        """The candidates that the latest call, being a block, has taken the place of."""
+        """If the latest call was a block, the candidates inside it, which it replaces."""
         self._block_classes: set[type] = set()
-        self._entered_at: dict[Call, int] = {}
+        self._returned_before: dict[Call, int] = {}
         self._repeats = RepeatBudget()
         self._views, self._searched_nodes = 1, 0
         self.arguments: dict[CallKey, Arguments | None] = {}
-        self._repeated = repeated_modules(model)
+        self._repeated = _repeated_modules(model)
         self._recent: deque[CallKey] = deque()
         self._large: list[CallKey] = []
         self._scored_large = 0
@@ -114,14 +114,12 @@ class Survey(Observer):
             key = self._large.pop()
             since = self.tracer.graph.nodes[self.tracer.calls[key].first_node :]
             # The model goes on, so this was not its output, unless it has been scored.
-            if self._scored_large == _MOST_LARGE_OUTPUTS or all(
-                n.op not in LOSS_CALLS for n in since
-            ):
-                self.outputs.pop(key, None)
-            else:
+            if self._scored_large < _MOST_LARGE_OUTPUTS and any(n.op in LOSS_CALLS for n in since):
                 self._scored_large += 1
+            else:
+                self.outputs.pop(key, None)
         recorder = self.tracer.recorder
-        self._entered_at[call] = len(self.returned)
+        self._returned_before[call] = len(self.returned)
         if call.parent is None:
             self.arguments[call.key] = describe_arguments(args, kwargs, recorder, self.batch)
         if not args:
@@ -138,11 +136,8 @@ class Survey(Observer):
         self.returned.append(call)
         self.dropped = []
         self.layouts.notice(call, output)
-        self._hold(call, output)
-        held = sum(
-            tensor.numel() * tensor.element_size()
-            for _, tensor in leaves(self.outputs.get(call.key))
-        )
+        self._keep_as_possible_output(call, output)
+        held = sum(t.numel() * t.element_size() for _, t in leaves(self.outputs.get(call.key)))
         if (older := self._repeats.to_forget(call.key, held)) is not None:
             self.outputs.pop(older, None)
         if self.selection.layers is None:
@@ -150,26 +145,26 @@ class Survey(Observer):
             wanted = not self._inside_known_block(call)
         else:
             wanted = self.selection.includes(*call.key)
-        if not wanted:
-            return
-        try:
-            reducer = reducer_for(self.options, call)
-            layout = self.layouts.find(call, output, reducer, self.views(), self.size)
-            self.candidates[call.key] = layout
-            dense = self.layouts.by_position(layout, output)
-            if dense is not None and self._may_have_labels_for(dense, layout):
-                self.by_position[call.key] = dense
-        except Exception as error:
-            self.candidates[call.key] = self.note_fault(error)
+        if wanted and isinstance(failure := attempt(self._add_candidate, call, output), Failure):
+            self.candidates[call.key] = self.note_fault(failure)
+
+    def _add_candidate(self, call: Call, output: Any) -> None:
+        reducer = reducer_for(self.options, call)
+        layout = self.layouts.find(call, output, reducer, self.views(), self.size)
+        self.candidates[call.key] = layout
+        dense = self.layouts.by_position(layout, output)
+        if dense is not None and self._may_have_labels_for(dense, layout):
+            self.by_position[call.key] = dense
 
     def note_fault(self, error: Exception) -> str:
-        """An unforeseen one would silently put another layer in a row's place."""
-        if self.selection.layers is None and not isinstance(error, Failure):
+        """Explain why a layer can't be read. Keep unexpected errors, so that the plan can warn."""
+        is_expected = isinstance(error, Failure) and not isinstance(error, UnexpectedFailure)
+        if self.selection.layers is None and not is_expected:
             self.faults.append(explain(error))
         return explain(error)
 
     def _may_have_labels_for(self, dense: Layout, layout: Layout) -> bool:
-        """Reading pixels costs time, and their labels would be a second grid in the batch."""
+        """Reading pixels costs time, so do it only if a second grid in the batch may label them."""
         if not self.options.keeps_positions:
             return False
         if layout.token_axis is not None or self.options.unit == "position":
@@ -179,7 +174,7 @@ class Survey(Observer):
             least_axes = 3
         return sum(tensor.ndim >= least_axes for tensor in self.tensors.values()) > 1
 
-    def _hold(self, call: Call, output: Any) -> None:
+    def _keep_as_possible_output(self, call: Call, output: Any) -> None:
         sizes = [tensor.numel() for _, tensor in candidate_tensors(output) if not tensor.is_nested]
         if not sizes:
             return
@@ -200,17 +195,17 @@ class Survey(Observer):
             self.outputs.pop(self._recent.popleft(), None)
 
     def _close_block(self, call: Call) -> None:
-        """A block is the innermost repeated module that merges paths. No row lies inside one."""
+        """A block is the innermost repeated module that merges paths. No layer lies inside one."""
         if id(call.module) not in self._repeated or call in self.around_blocks:
             return
         nodes = self.tracer.graph.nodes[self.tracer.calls[call.key].first_node :]
-        if not (isinstance(call.module, nn.TransformerEncoderLayer) or merges_paths(nodes)):
+        if not (isinstance(call.module, nn.TransformerEncoderLayer) or _merges_paths(nodes)):
             return
         self.blocks.add(call)
         self.around_blocks.update(call.enclosing())
         if type(call.module) is not nn.Sequential:
             self._block_classes.add(type(call.module))
-        self.dropped = [inner.key for inner in self.returned[self._entered_at[call] : -1]]
+        self.dropped = [inner.key for inner in self.returned[self._returned_before[call] : -1]]
         for key in self.dropped:
             self.candidates.pop(key, None)
 
@@ -232,14 +227,8 @@ class Survey(Observer):
         return self._views
 
 
-def takes_time_first(module: nn.Module, argument: Any) -> bool:
-    kinds = (nn.RNNBase, nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-    is_batched = isinstance(argument, Tensor) and argument.ndim == 3
-    return is_batched and isinstance(module, kinds) and is_sequence_first(module)
-
-
 def _copy_of(output: Any, most_values: int) -> Any:
-    """The step may go on to change its output in place. Larger tensors are only borrowed."""
+    """Copy all but the large tensors, as the step may go on to change its output in place."""
 
     def copy(_: object, tensor: Tensor) -> Tensor:
         if tensor.numel() > most_values:
@@ -247,3 +236,22 @@ def _copy_of(output: Any, most_values: int) -> Any:
         return tensor.detach().clone()
 
     return map_tensors(output, copy)
+
+
+def _repeated_modules(model: nn.Module) -> set[int]:
+    """Ids of composite modules that stand in a list, or beside another of their class."""
+    found = set()
+    for parent in model.modules():
+        classes = Counter(type(child) for child in parent.children())
+        listed = isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        for child in parent.children():
+            if (listed or classes[type(child)] > 1) and any(True for _ in child.children()):
+                found.add(id(child))
+    return found
+
+
+def _merges_paths(nodes: Sequence[Node]) -> bool:
+    return any(
+        node.op == ATTENTION or sum(parent.carries_features for parent in set(node.parents)) > 1
+        for node in nodes
+    )

@@ -13,6 +13,7 @@ from lightning_gendim.tracing.operations import (
     LOSS_CALLS,
     MOVES,
     RESHAPES,
+    ROBUST_LOSSES,
     names,
 )
 
@@ -27,10 +28,10 @@ Consumers = Mapping[Node, list[Node]]
 
 
 class Form(IntEnum):
-    """How a comparison was found, the surest first."""
+    """How a comparison was found, the most reliable first."""
 
     GIVEN = 0
-    """Named by an option, or the plain reading of a batch where there is no step."""
+    """Named by an option, or assumed where there is no step to read."""
     CALL = 1
     """A call of one of torch's losses."""
     BY_HAND = 2
@@ -49,10 +50,15 @@ class Comparison:
     prediction: Node
     target: Node | Weight
     class_axis: int | None = None
-    """Of `prediction`; None if it holds one value for each label."""
+    """The axis of `prediction` with the classes. None if it holds one value for each label."""
     ignore_index: int = -100
     broadcasts: bool = True
     """False where an option has named the labels, which then only need as many values."""
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether it is an L1 or Huber loss, for which a report gives the squared error."""
+        return self.name == "absolute error" or self.node.op in ROBUST_LOSSES
 
     @property
     def scores(self) -> Node:
@@ -66,7 +72,7 @@ class Comparison:
 
 
 def before_optional_sigmoid(node: Node) -> Node | None:
-    """x, of `where(condition, sigmoid(x), x)`: how torchmetrics takes logits on a GPU."""
+    """The x in `where(condition, sigmoid(x), x)`, which is how torchmetrics takes logits."""
     if node.op != "where" or len(node.args) != 3:
         return None
     linked, plain = node.args[1:]
@@ -94,7 +100,7 @@ def masks_in_the_arguments(comparison: Comparison) -> list[Node]:
 
 
 def find_comparisons(graph: Graph, consumers: Consumers) -> list[Comparison]:
-    """In execution order. Their targets need not be labels."""
+    """All of a step's comparisons, in execution order. Their targets need not be labels."""
     found = (_FINDERS[node.op](node, consumers) for node in graph.nodes if node.op in _FINDERS)
     return [comparison for comparison in found if comparison is not None]
 
@@ -117,15 +123,12 @@ def _loss_call(node: Node, _: Consumers) -> Comparison | None:
 
 
 def _sides(node: Node) -> tuple[Node, Node] | None:
-    """The two operands, if the model computed just one: that one first."""
+    """The operand that the model computed and the one that it did not, if there is one of each."""
     first, second = node.arg(0, "input"), node.arg(1, "other")
-    if not (isinstance(first, Node) and isinstance(second, Node)):
-        return None
-    if first.computed == second.computed:
-        return None
-    if first.computed:
-        return first, second
-    return second, first
+    for ours, theirs in ((first, second), (second, first)):
+        if _is_computed(ours) and isinstance(theirs, Node) and not theirs.computed:
+            return ours, theirs
+    return None
 
 
 def _difference(node: Node, consumers: Consumers) -> Comparison | None:
@@ -148,7 +151,7 @@ def _difference(node: Node, consumers: Consumers) -> Comparison | None:
     return Comparison(Form.BY_HAND, "mse", name, node, *sides)
 
 
-def _links_of(node: Node) -> dict[str, Node]:
+def links_of(node: Node) -> dict[str, Node]:
     passed = VIEWS | FORMS_OF_SCORES
     return {step.op: step for step in lineage(node, lambda step: step.op in passed)}
 
@@ -167,12 +170,9 @@ def _lookup(node: Node, consumers: Consumers) -> Comparison | None:
         return None
     if not _is_computed(scores) or not isinstance(labels, Node) or labels.computed:
         return None
-    beside = {step.op for step in consumers[scores]}
-    if "logsumexp" not in beside and _links_of(scores).keys().isdisjoint(
-        {"softmax", "log_softmax"}
-    ):
-        return None
-    if labels.size * scores.shape[axis] != scores.size:
+    has_softmax = not links_of(scores).keys().isdisjoint({"softmax", "log_softmax"})
+    is_normalised = has_softmax or any(step.op == "logsumexp" for step in consumers[scores])
+    if not is_normalised or labels.size * scores.shape[axis] != scores.size:
         return None
     axis %= len(scores.shape)
     return Comparison(Form.BY_HAND, "cross_entropy", "cross-entropy", node, scores, labels, axis)
@@ -183,10 +183,10 @@ def _product(node: Node, consumers: Consumers) -> Comparison | None:
     sides = _sides(node)
     if sides is None or sides[0].shape != sides[1].shape:
         return None
-    links = _links_of(sides[0])
+    links = links_of(sides[0])
     if "log_sigmoid" in links or {"log", "sigmoid"} <= links.keys():
         return Comparison(Form.BY_HAND, "binary_cross_entropy", "cross-entropy", node, *sides)
-    if "sigmoid" in links:  # unlike a mask's, Dice's probabilities are also summed on their own
+    if "sigmoid" in links:  # a Dice loss also sums the probabilities alone; masking does not
         uses = {
             n.op for step in (sides[0], links["sigmoid"]) for n in consumers[step] if n is not node
         }

@@ -1,7 +1,7 @@
 """Which of an unreduced loss's values the step goes on to count.
 
-The way from the loss to its sum is run again on ones. A value counts if that sum has a gradient
-in it, whatever form the mask takes.
+The operations from the loss to its sum (a `LossRoute`) are run again on a tensor of ones. A value
+counts if the sum's gradient with respect to it is not zero, whatever form the mask takes.
 """
 
 from dataclasses import dataclass
@@ -34,8 +34,9 @@ _ELEMENTWISE = (
     | CLAMPS
     | names("add sub div rdiv neg abs pow rpow square sqrt exp expm1 log log1p relu nan_to_num")
 )
+_SELECTIONS = MASKINGS | PICKS | COPIES
 _RUN_AGAIN = _SUMS | MASKINGS | MOVES | COPIES
-_MOST_WAYS = 256
+_MOST_ROUTES = 256
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class LossRoute:
     nodes: tuple[Node, ...]
     form: Form
 
-    def _others(self, operations: frozenset[str]) -> list[Node | Weight]:
+    def _operands(self, operations: frozenset[str]) -> list[Node | Weight]:
         return [
             other
             for before, step in pairwise(self.nodes)
@@ -57,25 +58,20 @@ class LossRoute:
     @property
     def masks(self) -> list[Node | Weight]:
         """The data that masks or weighs the losses."""
-        others = self._others(MASKINGS | PICKS | COPIES)
-        return [other for other in others if isinstance(other, Weight) or not other.computed]
+        return [x for x in self._operands(_SELECTIONS) if isinstance(x, Weight) or not x.computed]
 
     @property
     def choices_of_the_model(self) -> list[Node]:
         """The masks and indices that depend on the model's output."""
         if self.form is Form.ACCURACY:  # a metric sorts its agreements, and counts all of them
             return []
-        others = [x for x in self._others(MASKINGS | PICKS | COPIES) if isinstance(x, Node)]
-        return [
-            x
-            for x in others
-            if x.computed and not origin_of(x, CASTS | RESHAPES).dtype.is_floating_point
-        ]
+        computed = [x for x in self._operands(_SELECTIONS) if isinstance(x, Node) and x.computed]
+        return [x for x in computed if not origin_of(x, CASTS | RESHAPES).dtype.is_floating_point]
 
     @property
     def is_weighed_by_the_model(self) -> bool:
-        """As in a focal loss."""
-        others = self._others(names("mul"))
+        """Whether the model's output multiplies the losses, as in a focal loss."""
+        others = self._operands(names("mul"))
         return any(isinstance(other, Node) and other.computed for other in others)
 
     @property
@@ -88,26 +84,26 @@ class LossRoute:
 
     @property
     def is_a_side_statistic(self) -> bool:
-        """Such as the largest loss: it takes no data, so it says nothing of which values count."""
+        """Whether it is a mere statistic, like the largest loss, that uses none of the batch."""
         takes_data = any(not p.computed for node in self.unknown_steps for p in node.parents)
         return bool(self.unknown_steps) and not (takes_data or self.masks)
 
 
 def routes_of(comparison: Comparison, consumers: Consumers) -> list[LossRoute]:
-    """Those that end in one number, or if there are none, those that the step leaves unfinished."""
+    """The routes that end in one number or, if none does, those that the step leaves unfinished."""
     start = comparison.node
-    ways: list[LossRoute] = []
+    routes: list[LossRoute] = []
     pending: list[tuple[Node, ...]] = [(start,)]
-    while pending and len(ways) < _MOST_WAYS:
+    while pending and len(routes) < _MOST_ROUTES:
         nodes = pending.pop()
         steps = [step for step in consumers[nodes[-1]] if _continues(start, nodes[-1], step)]
         if steps and nodes[-1].shape:
             pending += [(*nodes, step) for step in reversed(steps)]
         else:
-            ways.append(LossRoute(nodes, comparison.form))
-    ways = [way for way in ways if not way.is_a_side_statistic]
-    finished = [way for way in ways if not way.nodes[-1].shape]
-    return finished or ways or [LossRoute((start,), comparison.form)]
+            routes.append(LossRoute(nodes, comparison.form))
+    routes = [route for route in routes if not route.is_a_side_statistic]
+    finished = [route for route in routes if not route.nodes[-1].shape]
+    return finished or routes or [LossRoute((start,), comparison.form)]
 
 
 def _continues(start: Node, before: Node, step: Node) -> bool:
@@ -116,37 +112,35 @@ def _continues(start: Node, before: Node, step: Node) -> bool:
     return step.op not in MOVES or before in step.data_arguments
 
 
-def counted_by(ways: list[LossRoute], values: ValueKeeper, device: torch.device) -> Tensor | None:
-    """The values that some way counts; None if one of them counts all."""
-    for way in ways:
+def counted_by(routes: list[LossRoute], values: ValueKeeper, device: torch.device) -> Tensor | None:
+    """The values that some route counts; None if one of them counts all."""
+    for route in routes:
         # Counting only what the model finds easy would flatter it, so all count instead.
-        if way.choices_of_the_model and (
-            way.masks or any(map(_joins_a_mask, way.choices_of_the_model))
-        ):
-            raise Failure("the model's own output helps to choose which losses count")
-        if way.choices_of_the_model:
+        if choices := route.choices_of_the_model:
+            if route.masks or any(map(_joins_a_mask, choices)):
+                raise Failure("the model's own output helps to choose which losses count")
             return None
-    if not all(way.selects or way.unknown_steps for way in ways):
+    if not all(route.selects or route.unknown_steps for route in routes):
         return None
-    return torch.stack([weights_of(way, values, device) != 0 for way in ways]).any(dim=0)
+    return torch.stack([weights_of(route, values, device) != 0 for route in routes]).any(dim=0)
 
 
 def _joins_a_mask(choice: Node) -> bool:
-    """As in `held_out & (loss < 1)`."""
+    """Whether the model's choice is combined with a mask, as in `held_out & (loss < 1)`."""
     parents = [parent for parent in choice.parents if not parent.dtype.is_floating_point]
     if any(parent.dtype == torch.bool and not parent.computed for parent in parents):
         return True
     return any(_joins_a_mask(parent) for parent in parents if parent.computed)
 
 
-def weights_of(way: LossRoute, values: ValueKeeper, device: torch.device) -> Tensor:
-    """What each value of the comparison's result adds to the way's end."""
-    for step in way.unknown_steps:
+def weights_of(route: LossRoute, values: ValueKeeper, device: torch.device) -> Tensor:
+    """What each value of the comparison's result adds to the route's end."""
+    for step in route.unknown_steps:
         raise Failure(f"it is not known which losses count after the step's `{step.op}`")
     with torch.inference_mode(False), torch.enable_grad():
-        shape = way.nodes[0].shape
+        shape = route.nodes[0].shape
         value = ones = torch.ones(shape, dtype=torch.float32, device=device, requires_grad=True)
-        for before, step in pairwise(way.nodes):
+        for before, step in pairwise(route.nodes):
             value = _apply(step, before, value, values)
         return torch.autograd.grad(value.sum(), ones)[0]
 
