@@ -7,10 +7,8 @@ from lightning_gendim._support.faults import Failure
 from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson, empirical_bernstein
 from lightning_gendim.losses import LOSSES
 from lightning_gendim.outcomes.table import Outcomes
-from lightning_gendim.results.notes import Attempts, Code
+from lightning_gendim.results.notes import NO_ERROR, Attempts, Code
 from lightning_gendim.results.records import ReportData
-
-NO_ERROR = "could not compute the error, so nothing is certified"
 
 
 def with_scores(report: ReportData, outcomes: Outcomes, attempts: Attempts) -> ReportData:

@@ -9,7 +9,7 @@ from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.planning.task import Link, Reading
-from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.results.notes import NO_ERROR, Code, Note
 from lightning_gendim.scoring.comparisons import (
     FORMS_OF_SCORES,
     VIEWS,
@@ -66,9 +66,7 @@ def label_free_note(error: Failure, survey: Survey, warns: bool) -> Note:
         )
     elif not isinstance(error, NoLabelsError):
         text += f"; {PASS_SCORED}. Pass loss='none' if nothing is to be certified"
-    return Note(
-        Code.LABEL_FREE, f"the bound is label-free, with no error: {text}", None, warns, text
-    )
+    return Note(Code.LABEL_FREE, f"{NO_ERROR}: {text}", None, warns, text)
 
 
 def link_notes(link: Link | None) -> list[Note]:

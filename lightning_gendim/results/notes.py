@@ -13,6 +13,7 @@ from lightning_gendim._support.faults import Failure, UnexpectedFailure, attempt
 
 T = TypeVar("T")
 P = ParamSpec("P")
+NO_ERROR = "could not compute the error, so nothing is certified"
 
 
 class Code(Enum):

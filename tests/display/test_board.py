@@ -100,6 +100,7 @@ def test_a_thousand_classes_make_no_more_curves():
 
 
 @pytest.mark.browser
+@pytest.mark.slow
 def test_a_real_browser_shows_the_stock_tabs():
     from playwright.sync_api import expect
 

@@ -83,6 +83,7 @@ def test_a_problem_does_not_depend_on_its_batch():
 
 
 @pytest.mark.parametrize("method", ["exact", "sinkhorn"])
+@pytest.mark.slow
 def test_5001_points_a_side(method):
     x = torch.randn(5001, 64)
     shift = 0.1 * torch.randn(64)

@@ -18,6 +18,7 @@ def test_guessed_labels_rank_classes_as_scikit_learns_kernel_ridge_does():
     assert guesses.sum(dim=1).tolist() == pytest.approx([1] * 200)
 
 
+@pytest.mark.slow
 def test_the_score_follows_the_gap_and_reads_no_held_out_label():
     x, y = digits()
     y = torch.where(torch.rand(len(y)) < 0.2, torch.randint_like(y, 10), y)

@@ -32,6 +32,7 @@ def hard_blobs(n, seed):
     return x + 2 * torch.randn(x.shape, generator=torch.Generator().manual_seed(10**6 + seed)), y
 
 
+@pytest.mark.slow
 def test_the_certificate_of_the_chosen_layer_covers_its_true_error():
     """Eight like rows make the choice among them pure luck, the hardest case."""
     net = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(8)))

@@ -66,7 +66,7 @@ def test_labels_out_of_range_or_missing_give_no_label_terms():
         report = analyzed(data=loader(X, Y + 1), loss="cross_entropy")
     assert (report.error, report["1"].label_noise) == (None, None)
     assert report["1"].bound == report["1"].geometry
-    with one_warning("label-free"):
+    with one_warning("nothing is certified"):
         analyzed(targets="nowhere")
 
 
@@ -148,7 +148,7 @@ def test_an_autoencoder_ignores_the_class_labels_of_its_batch(loss):
     report = validated(mlp(20, 6, 20), loader(*blobs(width=20)), lambda m, b: loss(m(b[0]), b[0]))
     assert (report.loss, names(report)) == ("none", ["net.1", "output"])
     assert report.min_bound == report["output"].geometry
-    assert "label-free" in all_notes(report)
+    assert "nothing is certified" in all_notes(report)
 
 
 def contrastive(first, second):

@@ -17,7 +17,7 @@ X, Y = blobs()
     ],
 )
 def test_an_unknown_loss_gets_no_error(loss):
-    with one_warning("label-free.*pass `scored="):
+    with one_warning("nothing is certified.*pass `scored="):
         report = validated(step=lambda m, b: loss(m(b[0]), b[1]))
     assert (report.error, report.certified_error, report.held_out_loss) == (None, None, None)
     assert report.min_bound > 0
