@@ -60,9 +60,9 @@ def test_a_bad_name_fails_before_training(options, message):
         fit(started, GeneralizationMonitor(**options))
 
 
-def test_too_many_rows_are_refused_with_their_size():
+def test_too_many_layers_are_refused_with_their_size():
     net = nn.Sequential(*(nn.Identity() for _ in range(2000)), mlp())
-    with pytest.raises(ValueError, match=r"2,002 rows.*62\.6 GiB"):
+    with pytest.raises(ValueError, match=r"2,002 layers.*62\.6 GiB"):
         fit(GeneralizationMonitor(["net.*"]), module=Wrapped(net))
     with pytest.raises(ValueError, match="8 GiB"):
         analyzed(net[-40:], layers=["*"], max_samples=16_384)

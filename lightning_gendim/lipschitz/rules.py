@@ -37,7 +37,7 @@ from lightning_gendim.tracing.operations import (
     names,
 )
 
-_MAX_POOLS = frozenset(f"max_pool{n}d{end}" for n in (1, 2, 3) for end in ("", "_with_indices"))
+_MAX_POOLS = frozenset(f"max_pool{n}{end}" for n in (1, 2, 3) for end in ("d", "d_with_indices"))
 _AVERAGE_POOLS = names("avg_pool1d avg_pool2d avg_pool3d")
 _ADAPTIVE_MAX_POOLS = names("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
 _ADAPTIVE_AVERAGE_POOLS = names("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")

@@ -115,7 +115,7 @@ UNSURE = {
 def test_where_it_is_unsure_one_warning_gives_advice_that_works(case):
     step, predict = UNSURE[case]
     module, data = Returning(trained(), step), loader(X, NOISY)
-    with one_warning(r"no error.*scored=lambda outputs, batch.*loss='none'"):
+    with one_warning(r"nothing is certified.*scored=lambda outputs, batch.*loss='none'"):
         report = validated(module, data)
     assert (report.error, report.certified_error, report.predictor) == (None, None, None)
     assert report.min_bound > 0
