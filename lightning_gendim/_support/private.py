@@ -154,6 +154,21 @@ def running_hook(module: Any) -> str:
     return getattr(module, "_current_fx_name", None) or ""
 
 
+def log_again(module: Any, key: str, value: float) -> bool:
+    """Update a key that this hook has logged before. If that is not possible, use `module.log`.
+
+    `log` walks and copies a key's whole accumulator, which over a hundred keys is up to a fifth
+    of the monitor's time.
+    """
+    name = f"{running_hook(module)}.{key}"
+    try:
+        accumulators = module.trainer._results
+        accumulators.update_metrics(name, accumulators[name].value.new_tensor(value), 1)
+    except (AttributeError, KeyError, TypeError):
+        return False
+    return True
+
+
 def batches_that_stepped(trainer: Any) -> int:
     """The step at which Lightning logs. The fallback, `global_step`, counts each optimizer."""
     loop = getattr(getattr(trainer, "fit_loop", None), "epoch_loop", None)

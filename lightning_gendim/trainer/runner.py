@@ -81,7 +81,10 @@ class TrainerRunner(Runner):
             values = scalars(report, self._options.prefix)
             refused = loggers.refused_keys(self._trainer, values)
             self._withheld |= {key: value for key, value in values.items() if key in refused}
-            for key, value in values.items():
+            for number, (key, value) in enumerate(values.items()):
+                # The first key goes through `log`, which resets what the last validation left.
+                if number > 0 and private.log_again(self._module, key, value):
+                    continue
                 # Every rank logs the same values. The last two flags together skip Lightning's
                 # reduction over ranks, and its warning about skipping it.
                 self._module.log(

@@ -172,7 +172,9 @@ class LaterStep:
         with_excerpts = setup.replay is not None or collector.sampler.numbering.may_repeat
         self._layers = ChosenLayers(plan, self._opened, tracer, self._size, with_excerpts)
         self.watch = Watch(
-            setup.modules if self._check is None else setup.selection.modules,
+            setup.selection.modules
+            if self._check and self._check.makes_its_input
+            else setup.modules,
             setup.selection.wrapped,
             [*observers, self._layers],
             None if tracer is None else tracer.recorder,

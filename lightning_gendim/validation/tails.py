@@ -1,6 +1,6 @@
 """The spectral constant of each layer, from the first batch, and whether later ones keep to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.faults import on_failure
+from lightning_gendim._support.structures import storage_address
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.lipschitz.rules import is_position_wise
 from lightning_gendim.lipschitz.suffix import NO_ATTENTION_CONSTANT, Spectral, SuffixProducts, Tail
@@ -25,6 +26,8 @@ from lightning_gendim.tracing.tracer import Tracer
 _OTHER_POSITIONS = "a position's output also depends on other positions"
 _OTHER_PATHS = "the operations after it differ between batches"
 _SCALED_BY_INTEGERS = ("mul", "div", "pow", "add", "sub", "softplus", "leaky_relu", "elu", "celu")
+_SMALL_BUFFER = 2**14
+_RECORDED = frozenset(4**power for power in range(1, 16))
 _UNSCALED_BY_WEIGHTS = ("add", "sub")
 
 
@@ -115,7 +118,7 @@ def _logits_node(node: Node | None, link: Link | None) -> Node | None:
 class TailCheck:
     """A constant from the first batch holds for a later one only if the same operations run.
 
-    Recording them all is slow. So it is done for the 2nd, 4th, 8th... batch and each new batch
+    Recording them all is slow. So it is done for the 4th, 16th, 64th... batch and each new batch
     size, or for every batch if the model reads a tensor's value, as a branch on the data must.
     """
 
@@ -124,13 +127,16 @@ class TailCheck:
         self._names = [n for n, t in tails.items() if t.spectral.value is not None and n != OUTPUT]
         end = -1 if planned.scores is None else planned.scores.index
         self._may_branch = any(node.index < end for node in tracer.graph.escapes)
+        # Then the input is known only where it enters a module, so all of them must be watched.
+        self.makes_its_input = any(n.op == INPUT and n.source is None for n in tracer.graph.nodes)
+        self._held_sums: dict[object, tuple[Tensor, Tensor]] = {}
         self._first: dict[str, tuple[list[Any], list[Tensor]]] = {}
         self._differs: dict[str, Tensor | bool] = dict.fromkeys(self._names, False)
 
     def wants(self, size: int) -> bool:
         """Whether to record the next batch, which has `size` examples."""
         self._batches += 1
-        is_due = self._batches.bit_count() == 1 or size not in self._sizes or self._may_branch
+        is_due = self._batches in _RECORDED or size not in self._sizes or self._may_branch
         self._sizes.add(size)
         return is_due and bool(self._names)
 
@@ -160,8 +166,19 @@ class TailCheck:
                     continue
                 tail = graph.descendants(start) & graph.ancestors(end) - {start}
                 for node in tail - described.keys():
-                    described[node] = _described(node)
+                    described[node] = _described(node, self._sums_of)
                 self._note(name, [described[n] for n in sorted(tail, key=lambda n: n.index)])
+
+    def _sums_of(self, weight: Weight) -> Tensor:
+        """A buffer is summed once. It is kept with its sums, so that its address stays its own."""
+        tensor = weight.tensor
+        assert tensor is not None
+        if not weight.is_held or tensor.numel() > _SMALL_BUFFER:
+            return _checksums(tensor)
+        key = storage_address(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+        if key not in self._held_sums:
+            self._held_sums[key] = _checksums(tensor), tensor
+        return self._held_sums[key][0]
 
     def _note(self, name: str, steps: list[tuple[list[Any], list[Tensor]]]) -> None:
         operations, sums = [step[0] for step in steps], [x for step in steps for x in step[1]]
@@ -182,7 +199,7 @@ class TailCheck:
         }
 
 
-def _described(node: Node) -> tuple[list[Any], list[Tensor]]:
+def _described(node: Node, sums_of: Callable[[Weight], Tensor]) -> tuple[list[Any], list[Tensor]]:
     """An operation with its factors and parameters, and checksums of its other weights.
 
     Most integer arguments are sizes, which rightly vary between batches.
@@ -193,7 +210,7 @@ def _described(node: Node) -> tuple[list[Any], list[Tensor]]:
         if isinstance(argument, Weight) and node.op not in _UNSCALED_BY_WEIGHTS:
             operation.append(argument.parameter_id)
             if argument.parameter_id is None and argument.tensor is not None:
-                sums.append(_checksums(argument.tensor))
+                sums.append(sums_of(argument))
         elif isinstance(argument, float | bool):
             operation.append(repr(argument))  # NaN equals itself as text
         elif isinstance(argument, int) and node.op in _SCALED_BY_INTEGERS:

@@ -2,12 +2,19 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_gendim import GeneralizationMonitor
+from lightning_gendim._support import private
 from lightning_gendim.display.scalars import scalars
 from tests.helpers import Wrapped, blobs, fit, loader
 
 
+@pytest.mark.parametrize("has_private_names", [True, False])
 @pytest.mark.parametrize("loaders", [1, 2])
-def test_each_validation_logs_its_own_values_and_no_mean_with_earlier_ones(loaders):
+def test_each_validation_logs_its_own_values_and_no_mean_with_earlier_ones(
+    loaders, has_private_names, monkeypatch
+):
+    if not has_private_names:
+        original = private.log_again
+        monkeypatch.setattr(private, "log_again", lambda _, *rest: original(object(), *rest))
     monitor, module, seen = GeneralizationMonitor(), Wrapped(), []
 
     def look(trainer, _):
