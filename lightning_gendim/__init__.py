@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     from lightning_gendim.probing.fitting import fit_probe
     from lightning_gendim.probing.probe import Probe
     from lightning_gendim.report import ClassResult, LayerResult, Report, load_history
-    from lightning_gendim.results.examples import Suspect, UnlabeledResult
+    from lightning_gendim.results.examples import ClassError, Suspect, UnlabeledResult
     from lightning_gendim.standalone import analyze
     from lightning_gendim.sweeps import Dashboard, dashboard, runs_dataframe
 
 __all__ = [
+    "ClassError",
     "ClassResult",
     "Dashboard",
     "Finding",
@@ -46,6 +47,7 @@ __all__ = [
 
 # Imported on first use, so that reading a stored report does not wait for torch.
 _HOMES = {
+    "ClassError": "results.examples",
     "ClassResult": "report",
     "Dashboard": "sweeps",
     "Finding": "findings.finding",

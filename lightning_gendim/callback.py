@@ -1,16 +1,18 @@
 """The Lightning callback. Its hooks only pass each event on to a `Run`."""
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 
 from lightning_gendim.bound.theorem import LossConstants
+from lightning_gendim.display.summary import summary
 from lightning_gendim.findings.diagnosis import diagnose
 from lightning_gendim.findings.finding import Finding
+from lightning_gendim.findings.selection import report_to_keep, series_of
 from lightning_gendim.options import (
     DimensionMethod,
     LipschitzMethod,
@@ -24,19 +26,14 @@ from lightning_gendim.outcomes.leaks import TrainingInputs
 from lightning_gendim.report import Report
 from lightning_gendim.run.history import History
 from lightning_gendim.run.run import Run
+from lightning_gendim.trainer.checkpoint import BestCheckpoint
+from lightning_gendim.trainer.packages import legacy_bases, with_bases
 from lightning_gendim.trainer.runner import TrainerRunner
-
-
-def _callback_classes() -> tuple[type, ...]:
-    """`pytorch_lightning` has its own Callback class. Importing it for everyone would be slow."""
-    other = getattr(sys.modules.get("pytorch_lightning"), "Callback", None)
-    return (Callback,) if other is None else (Callback, other)
-
 
 if TYPE_CHECKING:
     _Callback = Callback
 else:
-    _Callback = type("_Callback", _callback_classes(), {})
+    _Callback = type("_Callback", (Callback, *legacy_bases("Callback")), {})
 
 
 class GeneralizationMonitor(_Callback):
@@ -83,6 +80,11 @@ class GeneralizationMonitor(_Callback):
         verbose: Whether to print the findings and the verdict when a fit ends.
         time_budget: The most of a fit's wall time that the monitor may take, such as 0.02. The
             layers are then measured only as often as fits; error and loss always are.
+        class_names: A list of names, or a dict by class index, used wherever a class is shown.
+        select_by: What picks the epoch to keep: a field of the report such as "auroc", or a key
+            that you log with its direction, such as ("val_f1", "max"). "auto" is the error; the
+            balanced error if one class has 80% of the labels; and the loss for a regression or a
+            language model. Ties go to the lower loss.
 
     Raises:
         ValueError: If an option has a wrong value. Names that the model lacks, and requests past
@@ -126,9 +128,11 @@ class GeneralizationMonitor(_Callback):
         unlabeled_data: Mapping[str, Any] | Callable[[], Any] | Iterable[Any] | None = None,
         verbose: bool = True,
         time_budget: float | None = None,
+        class_names: Sequence[str] | Mapping[int, str] | None = None,
+        select_by: str | tuple[str, str] = "auto",
     ) -> None:
         given = {k: v for k, v in locals().items() if k in Options.__dataclass_fields__}
-        self.__class__ = _with_bases(type(self), _callback_classes())
+        self.__class__ = with_bases(type(self), legacy_bases("Callback"))
         self._options = Options(**given)
         self._history = History()
         self._stage = "fit"
@@ -153,6 +157,38 @@ class GeneralizationMonitor(_Callback):
         return diagnose(self._history.of_this_run)
 
     @property
+    def best_report(self) -> Report | None:
+        """The validation to keep, by `select_by`. None before the first, or if all have diverged.
+
+        If the model has learned nothing it is only the least bad, and `verdict` says so.
+        """
+        series = series_of(self._history.of_this_run)
+        return report_to_keep(series[0]) if series else None
+
+    @property
+    def verdict(self) -> str:
+        """The findings and the verdict, as a fit prints them at its end."""
+        reports = self._history.of_this_run
+        return summary(reports) if reports else "Nothing has been measured yet."
+
+    def checkpoint(self, **kwargs: Any) -> ModelCheckpoint:
+        """Make a callback that saves the weights of `best_report`, and of no other validation.
+
+        Args:
+            **kwargs: Passed to `ModelCheckpoint`, such as `dirpath`, `filename` or `save_last`.
+
+        Returns:
+            A `ModelCheckpoint` to give to the same Trainer. Its `best_model_path` is the file.
+
+        Raises:
+            ValueError: If an argument would decide when to save, as `monitor` does.
+        """
+        made: ModelCheckpoint = with_bases(BestCheckpoint, legacy_bases("Checkpoint"))(
+            self, **kwargs
+        )
+        return made
+
+    @property
     def state_key(self) -> str:
         return f"GeneralizationMonitor{{'prefix': {self._options.prefix!r}}}"
 
@@ -166,7 +202,7 @@ class GeneralizationMonitor(_Callback):
         return {**vars(self), "_runner": None, "_run": None, "_training_inputs": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _training_inputs=WeakKeyDictionary())
+        vars(self).update(state, _run=None, _runner=None, _training_inputs=WeakKeyDictionary())
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stage, self._run = str(getattr(stage, "value", stage)), None
@@ -174,10 +210,15 @@ class GeneralizationMonitor(_Callback):
         self._runner = TrainerRunner(trainer, pl_module, self._stage, self._options)
         self._history.start_call()
 
-    def _started(self, module: LightningModule) -> Run:
+    def _started(self, trainer: Trainer, module: LightningModule) -> Run:
         """The run starts after `setup`: a module may build its layers only in `configure_model`."""
         if self._run is None:
-            assert self._runner is not None
+            # There is no runner if the monitor was added late, or has served another Trainer since.
+            stage = str(getattr(trainer.state.fn, "value", self._stage))
+            self._runner = self._runner or TrainerRunner(
+                trainer, module, stage, self._options, connects=False
+            )
+            self._stage = stage
             # A later `test` of the module compares with the fit's training inputs.
             if self._stage == "fit" or module not in self._training_inputs:
                 self._training_inputs[module] = TrainingInputs()
@@ -186,18 +227,18 @@ class GeneralizationMonitor(_Callback):
         return self._run
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started(pl_module)
+        self._started(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started(pl_module).start_training()
+        self._started(trainer, pl_module).start_training()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._started(pl_module).see_training_batch(batch)
+        self._started(trainer, pl_module).see_training_batch(batch)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        run = self._started(pl_module)
+        run = self._started(trainer, pl_module)
         if not trainer.sanity_checking:
             run.start_validation()
 
@@ -209,7 +250,7 @@ class GeneralizationMonitor(_Callback):
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        self._started(pl_module).start_batch(batch, dataloader_idx)
+        self._started(trainer, pl_module).start_batch(batch, dataloader_idx)
 
     def on_validation_batch_end(
         self,
@@ -220,13 +261,13 @@ class GeneralizationMonitor(_Callback):
         batch_idx: int,
         dataloader_idx: int | None = None,
     ) -> None:
-        self._started(pl_module).end_batch(outputs, dataloader_idx)
+        self._started(trainer, pl_module).end_batch(outputs, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started(pl_module).end_validation()  # `log` is not allowed any later
+        self._started(trainer, pl_module).end_validation()  # `log` is not allowed any later
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started(pl_module).write_reports()
+        self._started(trainer, pl_module).write_reports()
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
@@ -245,16 +286,3 @@ class GeneralizationMonitor(_Callback):
         run, self._run, self._runner = self._run, None, None
         if run is not None:
             run.close()
-
-
-def _with_bases(kind: type[Any], bases: tuple[type, ...]) -> type[Any]:
-    """A subclass that `pytorch_lightning` accepts, if that was imported after this module."""
-    missing = tuple(base for base in bases if not issubclass(kind, base))
-    if not missing:
-        return kind
-
-    def pickled_as_the_original(self: Any) -> tuple[Any, ...]:
-        return object.__new__, (kind,), self.__getstate__()
-
-    members = {"__module__": kind.__module__, "__reduce__": pickled_as_the_original}
-    return type(kind.__name__, (kind, *missing), members)

@@ -15,7 +15,7 @@ from lightning_gendim.findings.diagnosis import diagnose
 from lightning_gendim.page.document import as_document
 from lightning_gendim.report import as_report
 from lightning_gendim.storage.formats import encode_report, write_atomically
-from lightning_gendim.storage.loading import Run, latest, read_all
+from lightning_gendim.storage.loading import StoredRun, latest, read_all
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,7 +63,7 @@ def _print(text: str) -> None:
     print(text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def _show(runs: list[Run], arguments: argparse.Namespace) -> None:
+def _show(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
     shown = [(run, run.reports if arguments.all else latest(run.reports)) for run in runs]
     if arguments.csv:
         _print(as_csv([(run.source, reports) for run, reports in shown]))
@@ -82,7 +82,7 @@ def _show(runs: list[Run], arguments: argparse.Namespace) -> None:
         _plot(runs, arguments.plot)
 
 
-def _plot(runs: list[Run], path: Path) -> None:
+def _plot(runs: list[StoredRun], path: Path) -> None:
     for number, run in enumerate(runs, start=1):
         target = path
         if len(runs) > 1:
@@ -90,7 +90,7 @@ def _plot(runs: list[Run], path: Path) -> None:
         as_report(latest(run.reports)[0]).plot().savefig(target)
 
 
-def _compare(runs: list[Run], arguments: argparse.Namespace) -> None:
+def _compare(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
     ranked = comparison.ranked_runs(runs)
     if arguments.csv:
         _print(comparison.comparison_csv(ranked))
@@ -100,7 +100,7 @@ def _compare(runs: list[Run], arguments: argparse.Namespace) -> None:
         _print(comparison.comparison_text(ranked))
 
 
-def _report(runs: list[Run], arguments: argparse.Namespace) -> None:
+def _report(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
     write_atomically(arguments.output, as_document(runs))
     _print(f"Saved {arguments.output}")
 

@@ -19,6 +19,7 @@ from lightning_gendim._support.limits import (
     SKETCH_WIDTH,
 )
 from lightning_gendim.bound.theorem import LossConstants
+from lightning_gendim.results.quantities import selectable
 
 LossName = Literal["auto", "cross_entropy", "binary_cross_entropy", "mse", "none"]
 DimensionMethod = Literal["mle", "mom", "tle", "twonn"]
@@ -75,6 +76,8 @@ class Options:
     unlabeled_data: DataSource | Mapping[str, DataSource] | None = None
     verbose: bool = True
     time_budget: float | None = None
+    class_names: Sequence[str] | Mapping[int, str] | None = None
+    select_by: str | tuple[str, str] = "auto"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", check_layers(self.layers))
@@ -93,6 +96,8 @@ class Options:
         self._check_scoring()
         self._check_numbers()
         self._check_data()
+        object.__setattr__(self, "class_names", _checked_names(self.class_names))
+        self._check_select_by()
         for name in ("per_class", "include_input", "verbose"):
             value = getattr(self, name)
             _expect(name, value, isinstance(value, bool), "True or False")
@@ -129,6 +134,28 @@ class Options:
     def keeps_positions(self) -> bool:
         """Whether tokens and pixels are the layers' samples, where each has a label."""
         return self.unit != "example" and self.reduce == "auto"
+
+    @property
+    def names_by_class(self) -> Mapping[int, str]:
+        return self.class_names if isinstance(self.class_names, Mapping) else {}
+
+    @property
+    def selection(self) -> tuple[str, str]:
+        """What picks the checkpoint, and "min" or "max"."""
+        if isinstance(self.select_by, str):
+            return self.select_by, selectable().get(self.select_by, "min")
+        return self.select_by[0], self.select_by[1]
+
+    def _check_select_by(self) -> None:
+        value, pair = (
+            self.select_by,
+            'a key that you log with "min" or "max", such as ("val_f1", "max")',
+        )
+        if not isinstance(value, list | tuple):
+            check_choice("select_by", value, ("auto", *selectable()), pair)
+            return
+        is_a_pair = len(value) == 2 and isinstance(value[0], str) and value[1] in ("min", "max")
+        _expect("select_by", value, is_a_pair, pair)
 
     def without_layers(self) -> "Options":
         """For a validation that gives only the error, the loss and their certificates."""
@@ -217,6 +244,17 @@ class Options:
 def _expect(name: str, value: object, valid: bool, wanted: str) -> None:
     if not valid:
         raise ValueError(f"expected `{name}` to be {wanted}, received {value!r:.200}")
+
+
+def _checked_names(names: Any) -> dict[int, str] | None:
+    if names is None:
+        return None
+    wanted = "a list of names, or a dict from each class's index to its name"
+    is_ordered = isinstance(names, Iterable) and not isinstance(names, str | set | frozenset)
+    _expect("class_names", names, is_ordered, wanted)
+    items = list(names.items() if isinstance(names, Mapping) else enumerate(names))
+    _expect("class_names", names, all(str(label).isdecimal() for label, _ in items), wanted)
+    return {int(label): str(name) for label, name in items}
 
 
 def _is_a_word(value: object) -> bool:

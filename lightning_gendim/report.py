@@ -68,6 +68,28 @@ class Report(ReportData):
         held_out_loss_stderr: The standard error of `held_out_loss`.
         has_layers: False where `time_budget` allowed only the error, the loss and their
             certificates. The one layer, "output", then has no values.
+        baseline_error: The error of always giving the most common answer.
+        baseline_loss: The loss of the best constant prediction, which is the mean label.
+        balanced_error: One minus the mean recall of the classes that the held-out data has.
+        auroc: For two classes, the area under the ROC curve.
+        r2: For a regression, one minus `held_out_loss` over `baseline_loss`.
+        calibrated_loss: The held-out loss with the logits divided by `temperature`.
+        temperature: The divisor, from 1/16 to 32, that gives the least held-out loss.
+        class_errors: A `ClassError` for each held-out class, or for the 1,000 with most mistakes.
+        n_classes: How many classes the held-out labels have.
+        is_language_model: Whether each token is classified into a vocabulary.
+        probe_baseline_error: The error of a probe that only ever names the most common class.
+        n_train: How many labels the subset of `train_data` has.
+        wrong_training_labels: An estimate of the share by which training labels are wrong more
+            often than held-out ones. Needs `train_data`.
+        wrong_training_labels_stderr: Its standard error.
+        weight_change: In a fit, how far the weights have moved, and which have not.
+        step_bugs: The causes of the "step_bug" findings.
+        select_by: The field or the logged key that picks the epoch to keep, or "auto".
+        select_mode: Its direction, "min" or "max".
+        selects_by_key: Whether it is a logged key.
+        select_value: That key's value after this validation.
+        method_notes: Those of the notes, also the layers', that only say how the monitor measured.
     """
 
     def to_dict(self) -> dict[str, Any]:
@@ -150,7 +172,7 @@ def load_history(path: str | PathLike[str]) -> list[Report]:
 
     Returns:
         The reports, oldest first. In a history file only the latest have `classes` and
-        `suspects`, and in a checkpoint none has.
+        `suspects`, and in a checkpoint none has. The others keep their 10 worst `class_errors`.
 
     Raises:
         OSError: If `path` does not exist or cannot be read.

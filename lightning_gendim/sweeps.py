@@ -77,7 +77,7 @@ def runs_dataframe(*runs: RunSource) -> "pandas.DataFrame":
     return tidy_dataframe(_read(runs))
 
 
-def _read(sources: Sequence[RunSource]) -> list[loading.Run]:
+def _read(sources: Sequence[RunSource]) -> list[loading.StoredRun]:
     runs, errors = loading.read_all(s for s in sources if isinstance(s, str | PathLike))
     if errors:
         raise errors[0]
@@ -89,7 +89,7 @@ def _read(sources: Sequence[RunSource]) -> list[loading.Run]:
             raise ValueError(
                 f"expected run {number} to be a path or reports, received {source!r:.80}"
             )
-        runs.append(loading.Run(f"run {number}", reports))
+        runs.append(loading.StoredRun(f"run {number}", reports))
     if not runs:
         raise ValueError("expected at least one run")
     return runs

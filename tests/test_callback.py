@@ -201,3 +201,13 @@ def test_a_fit_without_validation_warns():
         fit(GeneralizationMonitor(), limit_val_batches=0)
     with one_warning("never validated"):
         fit(GeneralizationMonitor(), check_val_every_n_epoch=2)
+
+
+def test_a_monitor_that_serves_another_trainer_during_its_fit_goes_on():
+    monitor = GeneralizationMonitor(verbose=False)
+
+    def test_now(_, __):
+        trainer(monitor).test(Wrapped(), loader(), verbose=False)
+
+    fit(monitor, LambdaCallback(on_train_epoch_end=test_now), max_epochs=2)
+    assert [report.stage for report in monitor.history] == ["fit", "test"] * 2

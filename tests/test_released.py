@@ -144,3 +144,9 @@ def test_a_pickled_report_opens_whole(stem):
     assert report == stored == pickle.loads(pickle.dumps(report))
     assert (str(report), report.to_dict()) == (str(stored), stored.to_dict())
     assert dataclasses.replace(report, epoch=7).forecast(800).n == 800
+
+
+def test_a_pickled_monitor_opens_and_goes_on():
+    monitor = pickle.loads((SECOND / "monitor.pickle").read_bytes())
+    fit(monitor)
+    assert [report.stage for report in monitor.history] == ["fit", "fit"]

@@ -9,6 +9,7 @@ SKETCH_WIDTH = 4096
 WIDEST_EXACT_LABELS = 256
 """The l1 diameter of wider regression targets is bounded from above."""
 MAX_LOGGED_EXAMPLES = 2**20
-"""Only this many held-out examples, the first ones, can be listed as suspects."""
+"""So many held-out examples, drawn at random, keep a row. The others count only in the sums."""
 MAX_FINGERPRINTS = 2**22
 """The most fingerprints that a rank keeps. Each tensor of a training example has one."""
+MAX_LISTED_CLASSES = 1000

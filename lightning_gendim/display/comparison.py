@@ -12,11 +12,13 @@ from lightning_gendim.display.frames import no_formula
 from lightning_gendim.display.summary import wrapped
 from lightning_gendim.display.tables import aligned, number
 from lightning_gendim.findings.diagnosis import diagnose
-from lightning_gendim.findings.finding import Finding, recent_layers
-from lightning_gendim.findings.verdict import best_report, series_of, useful_probe_layer
-from lightning_gendim.results.records import bounded_error
-from lightning_gendim.storage.loading import Run, run_names
+from lightning_gendim.findings.finding import Finding, useful_probe_layer
+from lightning_gendim.findings.selection import report_to_keep, rule_of, series_of
+from lightning_gendim.findings.verdict import is_worth_keeping
+from lightning_gendim.results.records import bounded_error, guessing_error, with_layers
+from lightning_gendim.storage.loading import StoredRun, run_names
 
+_SEVERAL_RULES = "These runs pick their epochs by different rules, so they are ranked by their error, or else their loss."
 _SHARE_DELTA = (
     "Each certificate holds for its own run. For the one that you pick among {0}, train with "
     "delta / {0}, or test it on fresh data."
@@ -39,12 +41,18 @@ class RankedRun:
     best_layer: str | None
     best_probe_layer: str | None
     findings: list[str]
+    baseline_error: float | None
+    balanced_error: float | None
+    is_worth_keeping: bool
+    select_by: str
+    select_mode: str
+    select_value: float | None
 
     @classmethod
-    def of(cls, name: str, run: Run, findings: Sequence[Finding]) -> "RankedRun":
+    def of(cls, name: str, run: StoredRun, findings: Sequence[Finding]) -> "RankedRun":
         series = series_of(run.reports)[0]
-        best = best_report(series) or series[-1]
-        measured = recent_layers([r for r in series if r.step <= best.step]) or best
+        best, rule = report_to_keep(series) or series[-1], rule_of(series)
+        measured = min(with_layers(series), key=lambda report: abs(report.step - best.step))
         return cls(
             name,
             run.hyperparameters,
@@ -58,39 +66,72 @@ class RankedRun:
             measured.best_layer,
             useful_probe_layer(measured),
             list(dict.fromkeys(finding.kind for finding in findings)),
+            guessing_error(best),
+            best.balanced_error,
+            is_worth_keeping(series),
+            rule.name,
+            rule.mode,
+            rule.value(best),
         )
 
     @property
+    def rule(self) -> tuple[str, str]:
+        return self.select_by, self.select_mode
+
+    @property
     def order(self) -> tuple[float, ...]:
+        """By the rule that has picked its epoch."""
+        value = self.select_value
+        return self._order(-value if value and self.select_mode == "max" else value)
+
+    @property
+    def plain_order(self) -> tuple[float, ...]:
+        return self._order(self.error)
+
+    def _order(self, value: float | None) -> tuple[float, ...]:
         """A run with a leak only looks good."""
-        values = (self.certified_error, self.held_out_loss)
-        return float(bool(self.leaked)), *(math.inf if v is None else v for v in values)
+        values = (math.inf if each is None else each for each in (value, self.held_out_loss))
+        return float(bool(self.leaked)), float(not self.is_worth_keeping), *values
 
     def cells(self) -> dict[str, str]:
         certified = _share(self.certified_error)
         if self.leaked and self.certified_error is not None:
             certified += " (leak)"
         return {
-            "epoch": str(self.epoch),
+            "epoch": str(self.epoch) if self.is_worth_keeping else "none",
+            "ranked by": self._ranking_in_words(),
             "error": _share(self.error),
+            "guessing": _share(self.baseline_error),
             "at most": certified,
             "loss": number(self.held_out_loss),
             "gap": number(self.gap),
             "least bound": self.best_layer or "-",
-            "features": self.best_probe_layer or "-",
+            "best probe": self.best_probe_layer or "-",
             "findings": ", ".join(self.findings),
         }
+
+    def _ranking_in_words(self) -> str:
+        if self.select_by == ("held_out_loss" if self.error is None else "error"):
+            return "-"
+        is_a_share = self.select_by.endswith("_error")
+        return f"{self.select_by} {(_share if is_a_share else number)(self.select_value)}"
 
 
 def _share(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 
 
-def ranked_runs(runs: Sequence[Run]) -> list[RankedRun]:
+def ranked_runs(runs: Sequence[StoredRun]) -> list[RankedRun]:
     """Best first."""
     named = zip(run_names([run.source for run in runs]), runs, strict=True)
     found = [RankedRun.of(name, run, diagnose(run.reports)) for name, run in named]
-    return sorted(found, key=lambda standing: standing.order)
+    if _have_one_rule(found):
+        return sorted(found, key=lambda run: run.order)
+    return sorted(found, key=lambda run: run.plain_order)
+
+
+def _have_one_rule(runs: Sequence[RankedRun]) -> bool:
+    return len({run.rule for run in runs}) == 1
 
 
 def differing(ranked: Sequence[RankedRun]) -> list[str]:
@@ -106,6 +147,8 @@ def comparison_text(ranked: Sequence[RankedRun]) -> str:
     columns = zip(["run", *keys, *ranked[0].cells()], *rows, strict=True)
     filled = [column for column in columns if set(column[1:]) != {"-"}]
     lines = aligned(list(zip(*filled, strict=True)))
+    if not _have_one_rule(ranked):
+        lines += ["", wrapped(_SEVERAL_RULES, later="")]
     if sum(standing.certified_error is not None for standing in ranked) > 1:
         lines += ["", wrapped(_SHARE_DELTA.format(len(ranked)), later="")]
     return "\n".join(lines)
@@ -120,13 +163,16 @@ def comparison_records(ranked: Sequence[RankedRun]) -> list[dict[str, Any]]:
 
 
 def comparison_csv(ranked: Sequence[RankedRun]) -> str:
-    """The hyperparameters come last, so that the other columns keep their places."""
     names = ["rank", *(f.name for f in fields(RankedRun) if f.name != "hyperparameters")]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*names, *(f"hyperparameters.{key}" for key in differing(ranked))])
+    # Scripts may read the earlier columns by position, so the newer ones follow them all.
+    end = names.index("findings") + 1
+    names, newer = names[:end], names[end:]
+    writer.writerow([*names, *(f"hyperparameters.{key}" for key in differing(ranked)), *newer])
     for record in comparison_records(ranked):
         record["findings"] = " ".join(record["findings"])
         values = [*map(record.__getitem__, names), *record["hyperparameters"].values()]
+        values += map(record.__getitem__, newer)
         writer.writerow(v if re.fullmatch(r"-[\d.e-]+", str(v)) else no_formula(v) for v in values)
     return text.getvalue()

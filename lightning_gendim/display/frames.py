@@ -10,7 +10,7 @@ from lightning_gendim.display.tables import marks
 from lightning_gendim.results import quantities
 from lightning_gendim.results.quantities import Display
 from lightning_gendim.results.records import LayerResult, ReportData
-from lightning_gendim.storage.loading import Run, run_names
+from lightning_gendim.storage.loading import StoredRun, run_names
 
 if TYPE_CHECKING:
     import pandas
@@ -37,7 +37,7 @@ def dataframe(report: ReportData) -> "pandas.DataFrame":
     return _frame(map(_record, report.layers)).set_index("name")
 
 
-def tidy_dataframe(runs: Sequence[Run]) -> "pandas.DataFrame":
+def tidy_dataframe(runs: Sequence[StoredRun]) -> "pandas.DataFrame":
     of_model, records = [quantity.name for quantity in quantities.of_model()], []
     for name, run in zip(run_names([run.source for run in runs]), runs, strict=True):
         settings = {f"hyperparameters.{key}": _parsed(v) for key, v in run.hyperparameters.items()}
@@ -71,7 +71,9 @@ def as_csv(runs: Iterable[tuple[str, Sequence[ReportData]]]) -> str:
     # Scripts may read the first release's columns by position, so later ones follow them all.
     first_of_report, later_of_report = _split_after(report_fields, "gap_score")
     first_of_layer, later_of_layer = _split_after(_RECORD_FIELDS, "notes")
-    columns = ["run", *first_of_report, *first_of_layer, "marks", *later_of_report, *later_of_layer]
+    later_of_report, newest = _split_after(later_of_report, "leaked")
+    columns = ["run", *first_of_report, *first_of_layer, "marks"]
+    columns += [*later_of_report, *later_of_layer, *newest]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)

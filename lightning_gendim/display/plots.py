@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from lightning_gendim.display.names import Shown, short_names, shown
 from lightning_gendim.display.tables import headline, marks, number, title
-from lightning_gendim.findings.finding import moment
-from lightning_gendim.findings.verdict import best_report, useful_probe_layer, verdict
+from lightning_gendim.findings.finding import moment, useful_probe_layer
+from lightning_gendim.findings.selection import best_report
+from lightning_gendim.findings.verdict import is_worth_keeping, verdict
 from lightning_gendim.results import quantities
 from lightning_gendim.results.quantities import BEST_LAYERS, Display, Quantity
 from lightning_gendim.results.records import ReportData, with_layers
@@ -204,8 +206,8 @@ def history_figure(reports: Sequence[ReportData]) -> Figure:
     times = [getattr(report, unit) for report in reports]
     rows = max(1, math.ceil(len(maps) / 2))
     best, heading = (
-        best_report(every_report),
-        [f"By {unit}", verdict(every_report)[0].replace("$", r"\$")],
+        best_report(every_report) if is_worth_keeping(every_report) else None,
+        [f"By {unit}", textwrap.shorten(verdict(every_report)[0], 125).replace("$", r"\$")],
     )
     figure, panels = _panels(reports[-1], [4.8] * 2, rows, heading, 0 if best is None else 2.3)
     if best is not None:

@@ -9,6 +9,7 @@ from lightning_gendim.results.quantities import Quantity
 from lightning_gendim.results.records import ReportData
 
 _LARGEST_FLOAT32 = 3.4e38
+_MOST_LOGGED_CLASSES = 100
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ def scalars(report: ReportData, prefix: str) -> dict[str, float]:
             add_quantity(quantity, getattr(layer, quantity.name), layer.name)
     for quantity in quantities.of_model():
         add_quantity(quantity, getattr(report, quantity.name))
+    if (report.n_classes or 0) <= _MOST_LOGGED_CLASSES and not report.is_language_model:
+        for each in report.class_errors:
+            add(key("recall", each.shown_name), each.recall)
     for result in report.unlabeled:
         add(key("estimated_error", result.name), result.estimated_error)
         if result.change in CHANGES:

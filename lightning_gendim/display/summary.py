@@ -3,8 +3,9 @@
 import textwrap
 from collections.abc import Sequence
 
-from lightning_gendim.findings.diagnosis import diagnose
-from lightning_gendim.findings.verdict import series_of, verdict
+from lightning_gendim.findings.diagnosis import all_clear, diagnose
+from lightning_gendim.findings.selection import series_of
+from lightning_gendim.findings.verdict import verdict
 from lightning_gendim.results.records import ReportData
 
 TEXT_WIDTH = 100
@@ -19,7 +20,7 @@ def wrapped(text: str, first: str = "", later: str = "  ") -> str:
 
 def summary(reports: Sequence[ReportData]) -> str:
     findings = diagnose(reports)
-    lines = ["No findings."]
+    lines = [wrapped(all_clear(series_of(reports)[0]))]
     if findings:
         lines = ["Findings:", *(wrapped(str(finding), "- ") for finding in findings)]
     return "\n".join([*lines, *map(wrapped, verdict(series_of(reports)[0]))])

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from lightning_gendim.display.names import Shown, clipped, common_prefix, short_names, shown
 from lightning_gendim.display.summary import TEXT_WIDTH, wrapped
-from lightning_gendim.findings.verdict import layer_line, leak_caveat, useful_probe_layer
+from lightning_gendim.findings.finding import leak_caveat, useful_probe_layer
+from lightning_gendim.findings.verdict import layer_lines
 from lightning_gendim.results import quantities
 from lightning_gendim.results.examples import UnlabeledResult
 from lightning_gendim.results.quantities import Display
-from lightning_gendim.results.records import ReportData
+from lightning_gendim.results.records import ReportData, class_name, guessing_error
 
 _HARDEST_CLASSES = 10
 _SHORTEST_NAME = 12
@@ -48,10 +49,6 @@ def number(value: float | None) -> str:
     return f"{value:#.3g}".rstrip(".")
 
 
-def whole(value: int | None) -> str:
-    return "-" if value is None else str(value)
-
-
 def formatted(column: Shown, result: object) -> str:
     """The quantity's value in a report, a layer's result or a class's."""
     value = column.value(result)
@@ -79,7 +76,7 @@ def marks(report: ReportData) -> dict[str, list[str]]:
     found = defaultdict(list)
     for field, mark in quantities.BEST_LAYERS.items():
         name = getattr(report, field)
-        if field == "best_probe_layer":
+        if field == "best_probe_layer" and name and report[name].probe_error is not None:
             name = useful_probe_layer(report)
         if name is not None:
             found[name].append(mark)
@@ -112,7 +109,12 @@ def class_table(report: ReportData, count: int = _HARDEST_CLASSES) -> _Table | N
     if not classes:
         return None
     rows = [
-        [str(result.label), str(result.n), *(formatted(column, result) for column in columns), ""]
+        [
+            class_name(report, result.label),
+            str(result.n),
+            *(formatted(column, result) for column in columns),
+            "",
+        ]
         for result in classes[:count]
     ]
     return _Table(
@@ -120,6 +122,26 @@ def class_table(report: ReportData, count: int = _HARDEST_CLASSES) -> _Table | N
         [_Text("class"), _Text("kept"), *_headings(columns), _Text("")],
         rows,
     )
+
+
+def recall_table(report: ReportData, count: int = _HARDEST_CLASSES) -> _Table | None:
+    if not report.class_errors or report.is_language_model:
+        return None
+    rows = []
+    for each in sorted(report.class_errors, key=lambda each: (each.recall, -each.n))[:count]:
+        interval = (
+            "-" if each.recall_low is None else f"{each.recall_low:.0%} to {each.recall_high:.0%}"
+        )
+        precision = "-" if each.precision is None else f"{each.precision:.1%}"
+        found = f"{each.recall:.1%}"
+        rows.append(
+            [each.shown_name, f"{each.n:,}", found, interval, precision, each.shown_confusion, ""]
+        )
+    heading = "Classes, worst first"
+    if len(rows) < (report.n_classes or 0):
+        heading = f"The worst {len(rows)} of {report.n_classes:,} classes"
+    headings = ("class", "n", "recall", "95% interval", "precision", "taken for", "")
+    return _Table(heading, list(map(_Text, headings)), rows)
 
 
 def _lead(report: ReportData) -> list[_Text]:
@@ -133,24 +155,32 @@ def _lead(report: ReportData) -> list[_Text]:
         tooltip = " ".join(f"{by_name[name].title}: {by_name[name].explanation}" for name in about)
         lines.append(_Text(text, tooltip))
 
+    error, guessing = f"Error {values['error']}", guessing_error(report)
+    beside = "" if guessing is None else f" (guessing: {guessing:.2%})"
     if report.example_error is not None:
-        text = f"Error {values['error']} of positions, {values['example_error']} "
-        text += "in an average example; "
+        text = f"{error} of positions{beside}, {values['example_error']} in an average example; "
         text += f"the latter certified {certified}{caveat}"
-        add(text, "error", "example_error", "certified_error")
+        add(text, "error", "baseline_error", "example_error", "certified_error")
     elif report.error is not None and report.certified_error is not None:
-        add(f"Error {values['error']}; certified {certified}{caveat}", "error", "certified_error")
+        text = f"{error}{beside}; certified {certified}{caveat}"
+        add(text, "error", "baseline_error", "certified_error")
+    others = ("balanced_error", "auroc", "r2", "calibrated_loss")
+    known = [name for name in others if getattr(report, name) is not None]
     if report.gap is not None:
         text = f"Gap {values['gap']} over a training loss of {values['train_loss']}."
         add(text, "gap", "train_loss")
     if report.held_out_loss is not None:
         text = f"Held-out loss {values['held_out_loss']}"
+        if report.baseline_loss is not None:
+            text += f" (guessing: {values['baseline_loss']})"
         if report.certified_loss is not None:
             text += f"; clipped at {number(report.loss_clip)}"
             if report.n_positions is not None:
                 text += " and averaged by example"
             text += f", certified at most {values['certified_loss']}"
         add(f"{text}.{caveat}", "held_out_loss", "certified_loss")
+    if known:
+        add(" ".join(f"{by_name[name].title} {values[name]}." for name in known), *known)
     if caveat and not lines:
         add(caveat.strip(), "leaked")
     if report.gap_score is not None and report.gap is None:
@@ -190,22 +220,25 @@ def _listed(names: list[str], report: ReportData) -> str:
     return ", ".join(map(short_names(report).__getitem__, names))
 
 
-def notes_of(report: ReportData) -> list[str]:
-    """What is particular to this report comes first."""
+def notes_of(report: ReportData) -> tuple[list[str], list[str]]:
+    """The notes on the user's run, and those that only say how the monitor measured."""
     layers_by_note = defaultdict(list)
     for layer in report.layers:
         for note in layer.notes:
             layers_by_note[note].append(layer.name)
-    subject = f"output is the result of {report.output_module or 'the model'}"
+    subject = f'"output" is the result of {report.output_module or "the model"}'
     if report.predictor is not None:
-        subject = f"the predictor is {report.predictor}"
-    return [
-        *(f"{result.name}: {note}" for result in report.unlabeled for note in result.notes),
-        *(f"{_listed(names, report)}: {note}" for note, names in layers_by_note.items()),
-        *report.notes,
-        subject,
-        "bound is a loose estimate that compares layers; it is not the gap, so never stop on it",
-    ]
+        subject = f"the error and the loss are those of {report.predictor}"
+    shown_as = {note: f"{_listed(names, report)}: {note}" for note, names in layers_by_note.items()}
+    notes = [*shown_as.items(), *((note, note) for note in report.notes)]
+    on_the_run = [f"{result.name}: {note}" for result in report.unlabeled for note in result.notes]
+    on_the_run += [text for note, text in notes if note not in report.method_notes]
+    return on_the_run, [subject, *(text for note, text in notes if note in report.method_notes)]
+
+
+def _note_sections(report: ReportData) -> list[tuple[str, list[str]]]:
+    sections = zip(("About this run:", "How the monitor measured:"), notes_of(report), strict=True)
+    return [(heading, notes) for heading, notes in sections if notes]
 
 
 def aligned(cells: Sequence[Sequence[str]]) -> list[str]:
@@ -231,7 +264,7 @@ def _lines(table: _Table) -> list[str]:
 
 
 def _tables(report: ReportData) -> list[_Table]:
-    return list(filter(None, [_layer_table(report), class_table(report)]))
+    return list(filter(None, [_layer_table(report), recall_table(report), class_table(report)]))
 
 
 def as_text(report: ReportData) -> str:
@@ -239,8 +272,9 @@ def as_text(report: ReportData) -> str:
     if not report.has_layers:
         return "\n".join([*blocks[0], *(wrapped(note, "- ") for note in report.notes)])
     blocks += [[*filter(None, [wrapped(table.title)]), *_lines(table)] for table in _tables(report)]
-    blocks.insert(2, [wrapped(layer_line(report))])
-    blocks.append([wrapped(note, "- ") for note in notes_of(report)])
+    blocks.insert(2, list(map(wrapped, layer_lines(report))))
+    for heading, notes in _note_sections(report):
+        blocks.append([heading, *(wrapped(note, "- ") for note in notes)])
     return "\n\n".join(map("\n".join, blocks))
 
 
@@ -255,10 +289,12 @@ def _markdown_table(table: _Table) -> str:
 
 
 def as_markdown(report: ReportData) -> str:
-    lead = [*(line.text for line in _lead(report)), layer_line(report)]
+    lead = [*(line.text for line in _lead(report)), *layer_lines(report)]
     blocks = [f"**{title(report)}**", "  \n".join(map(_literal, lead))]
     blocks += map(_markdown_table, _tables(report))
-    return "\n\n".join([*blocks, "\n".join(f"- {_literal(note)}" for note in notes_of(report))])
+    for heading, notes in _note_sections(report):
+        blocks += [heading, "\n".join(f"- {_literal(note)}" for note in notes)]
+    return "\n\n".join(blocks)
 
 
 def _element(tag: str, text: str, tooltip: str = "") -> str:
@@ -281,5 +317,7 @@ def _html_table(table: _Table) -> str:
 def as_html(report: ReportData) -> str:
     parts = [f"<p>{_element('b', title(report))}</p>"]
     parts += [_element("p", line.text, line.tooltip) for line in _lead(report)]
-    parts += [_element("p", layer_line(report)), *map(_html_table, _tables(report))]
-    return f"<div>{''.join(parts)}<ul>{_elements('li', notes_of(report))}</ul></div>"
+    parts += [_elements("p", layer_lines(report)), *map(_html_table, _tables(report))]
+    for heading, notes in _note_sections(report):
+        parts.append(f"{_element('p', heading)}<ul>{_elements('li', notes)}</ul>")
+    return f"<div>{''.join(parts)}</div>"

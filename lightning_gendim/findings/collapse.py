@@ -11,7 +11,7 @@ from lightning_gendim.findings.finding import (
 from lightning_gendim.results.records import LayerResult, ReportData, with_layers
 
 _FALL, _NEAR_ONE, _WIDE = 4.0, 2.0, 16
-_ONE_CLASS, _PATIENCE = 0.99, 3
+_ONE_CLASS = 0.99
 _ADVICE = "Lower the learning rate or the weight decay, and look for dead units there."
 _WITHOUT_A_LOSS = (
     "If the model is self-supervised, its loss needs what keeps outputs apart, such as negative "
@@ -21,35 +21,34 @@ _WITHOUT_A_LOSS = (
 
 def collapse(series: Series) -> Finding | None:
     run, latest = _Run(series), series[-1]
-    if (first_row := _diverged_layer(latest)) is not None:
+    if (first_layer := _diverged_layer(latest)) is not None:
         epoch = series[onset(series, _diverged_layer)].epoch
-        message = f"The model has diverged: {first_row} holds NaN or inf{_since(latest, epoch)}."
+        message = f"The model has diverged: {first_layer} holds NaN or inf{_since(latest, epoch)}."
         advice = "Lower the learning rate or clip the gradients, and check the data for NaN."
-        return Finding("collapse", first_row, epoch, message, advice)
+        return Finding("collapse", first_layer, epoch, message, advice, "diverged")
     measured = with_layers(series)
     if (recent := recent_layers(series)) and (found := run.collapsed_layer(recent)):
-        layer, sign = found
+        name, sign = found
         epoch = measured[onset(measured, run.collapsed_layer)].epoch
-        message = f"Layer {layer} {sign}{_since(latest, epoch)}."
+        message = f"Layer {name} {sign}{_since(latest, epoch)}."
         if latest.error is not None:
             message += f" The model's error is {latest.error:.1%}."
         advice = _WITHOUT_A_LOSS if latest.loss == "none" else _ADVICE
-        return Finding("collapse", layer, epoch, message, advice)
+        return Finding("collapse", name, epoch, message, advice, "dead_layer")
     first = onset(series, _predicts_one_class)
-    # Many healthy runs begin like this.
-    is_early = latest.stage == "fit" and len(series) - first < _PATIENCE
-    if not _predicts_one_class(latest) or (is_early and not run.has_got_worse(latest)):
+    # A model that has always done so is not learning, or ignores a rare class.
+    if not _predicts_one_class(latest) or not run.has_got_worse(latest):
         return None
     message = f"The model gives every input the same class{_since(latest, series[first].epoch)}"
-    advice = "Lower the learning rate, or if that class is the most common one, weight the others."
     message += f", and its error is {latest.error:.1%}."
-    return Finding("collapse", None, series[first].epoch, message, advice)
+    advice = "Lower the learning rate, or clip the gradients."
+    return Finding("collapse", None, series[first].epoch, message, advice, "one_class")
 
 
 def _diverged_layer(report: ReportData) -> str | None:
     if not report.layers[-1].diverged:
         return None
-    return next(row.name for row in report.layers if row.diverged)
+    return next(layer.name for layer in report.layers if layer.diverged)
 
 
 def _since(report: ReportData, epoch: int) -> str:
@@ -70,10 +69,12 @@ class _Run:
 
     def __init__(self, series: Series) -> None:
         self._peaks: dict[str, LayerResult] = {}
-        for row in (row for report in series for row in report.layers if row.effective_rank):
-            peak = self._peaks.setdefault(row.name, row)
-            if (row.effective_rank or 0) > (peak.effective_rank or 0):
-                self._peaks[row.name] = row
+        for layer in (
+            layer for report in series for layer in report.layers if layer.effective_rank
+        ):
+            peak = self._peaks.setdefault(layer.name, layer)
+            if (layer.effective_rank or 0) > (peak.effective_rank or 0):
+                self._peaks[layer.name] = layer
         self._least_error = min((r.error for r in series if r.error is not None), default=1.0)
         losses = (r.held_out_loss for r in series if r.held_out_loss is not None)
         self._least_loss = min(losses, default=0.0)
@@ -81,24 +82,24 @@ class _Run:
     def collapsed_layer(self, report: ReportData) -> tuple[str, str] | None:
         """The first such layer, and what shows it."""
         is_constant = report.layers[-1].collapsed and report.layers[-1].dimension == 0
-        for row in report.layers[report.includes_input :]:
-            sign = self._sign(row)
-            if sign and (is_constant or self._does_harm(report, row)):
-                return row.name, sign
+        for layer in report.layers[report.includes_input :]:
+            sign = self._sign(layer)
+            if sign and (is_constant or self._does_harm(report, layer)):
+                return layer.name, sign
         return None
 
-    def _sign(self, row: LayerResult) -> str:
-        if row.collapsed and row.dimension == 0:
+    def _sign(self, layer: LayerResult) -> str:
+        if layer.collapsed and layer.dimension == 0:
             return "gives the same vector for every input"
-        if row.collapsed:
+        if layer.collapsed:
             return "gives only a handful of distinct vectors"
-        rank, peak = row.effective_rank, self._peaks.get(row.name, row).effective_rank
+        rank, peak = layer.effective_rank, self._peaks.get(layer.name, layer).effective_rank
         if rank is None or peak is None:
             return ""
         if rank * _FALL < peak:
             return f"has an effective rank of {rank:.1f}, down from {peak:.1f},"
-        if rank < _NEAR_ONE and (row.width or 0) >= _WIDE:
-            return f"has an effective rank of {rank:.1f} in {row.width:,} values"
+        if rank < _NEAR_ONE and (layer.width or 0) >= _WIDE:
+            return f"has an effective rank of {rank:.1f} in {layer.width:,} values"
         return ""
 
     def has_got_worse(self, report: ReportData) -> bool:
@@ -108,23 +109,23 @@ class _Run:
         noise = 3 * share_stderr(report.error, report.n)
         return report.error - self._least_error > max((ceiling - self._least_error) / 3, noise)
 
-    def _does_harm(self, report: ReportData, row: LayerResult) -> bool:
+    def _does_harm(self, report: ReportData, layer: LayerResult) -> bool:
         """A predictor's last layers are rightly of low rank, and discrete inputs are few."""
         if report.error is not None and report.decisions is not None:
             is_failing = self.has_got_worse(report) or not report.decisions.shows_skill()
-            return is_failing and (row.collapsed or self._has_lost_the_classes(report, row))
+            return is_failing and (layer.collapsed or self._has_lost_the_classes(report, layer))
         if report.error is not None or report.held_out_loss is not None:
             return self.has_got_worse(report)
-        others = [self._peaks.get(row.name, row), *report.layers]
-        errors = [o.probe_error for o in others if o is not row and o.probe_error is not None]
-        if row.probe_error is None or not errors:
+        others = [self._peaks.get(layer.name, layer), *report.layers]
+        errors = [o.probe_error for o in others if o is not layer and o.probe_error is not None]
+        if layer.probe_error is None or not errors:
             return True
-        return row.probe_error > min(errors) + probe_stderr(report, row)
+        return layer.probe_error > min(errors) + probe_stderr(report, layer)
 
-    def _has_lost_the_classes(self, report: ReportData, row: LayerResult) -> bool:
+    def _has_lost_the_classes(self, report: ReportData, layer: LayerResult) -> bool:
         """A model that has not learned yet, or has had a bad epoch, still holds them."""
         assert report.decisions is not None
-        if row.probe_error is None or row.probe_error > 0.75 * report.decisions.guessing_error:
+        if layer.probe_error is None or layer.probe_error > 0.75 * report.decisions.guessing_error:
             return True
-        before = self._peaks.get(row.name, row).probe_error or 0.0
-        return row.probe_error > 2 * before + 3 * probe_stderr(report, row)
+        before = self._peaks.get(layer.name, layer).probe_error or 0.0
+        return layer.probe_error > 2 * before + 3 * probe_stderr(report, layer)

@@ -1,12 +1,14 @@
 """Troubles with the data: leaks, wrong labels, and sets that differ."""
 
 import math
+import statistics
 
 from lightning_gendim.findings.finding import Finding, Series, onset, share_stderr
 from lightning_gendim.results.examples import UnlabeledResult
-from lightning_gendim.results.records import LayerResult, ReportData
+from lightning_gendim.results.records import LayerResult, ReportData, with_layers
 
 _FEWEST_WRONG_LABELS = 0.005
+_FEWEST_WRONG_IN_TRAINING, _FEWEST_WRONG_IF_AUGMENTED = 0.03, 0.08
 _LEVEL, _FEWEST_EXAMPLES = 0.6, 400
 _SMALLEST_SHIFT, _BY_AUGMENTATION = 0.08, 0.75
 
@@ -50,6 +52,35 @@ def mislabeled(series: Series) -> Finding | None:
     return Finding("mislabeled", None, showing[0].epoch, message, advice)
 
 
+def training_labels(series: Series) -> Finding | None:
+    if not (share := wrong_training_share(series)):
+        return None
+    message = (
+        f"About {share:.0%} of the training labels look wrong: a linear head that was fitted on "
+        "held-out data contradicts that many more of them than of the held-out labels, even where "
+        "it is sure."
+    )
+    advice = "Correct or remove them. Until then stop early, since the model learns them last."
+    began = next(report for report in series if _wrong_training_share(report))
+    return Finding("training_labels", None, began.epoch, message, advice)
+
+
+def wrong_training_share(series: Series) -> float:
+    """Layers that have memorised the wrong labels hide them, so take the largest clear estimate."""
+    showing = list(filter(None, map(_wrong_training_share, series)))
+    if len(showing) < min(2, len(with_layers(series))):
+        return 0.0
+    return statistics.median_high(sorted(showing)[-3:])
+
+
+def _wrong_training_share(report: ReportData) -> float:
+    share, stderr = report.wrong_training_labels or 0.0, report.wrong_training_labels_stderr or 0.0
+    least = _FEWEST_WRONG_IN_TRAINING
+    if report.overlap is not None and report.overlap.is_augmented:  # which makes some inputs hard
+        least = _FEWEST_WRONG_IF_AUGMENTED
+    return share if share > max(3.5 * stderr, least) else 0.0
+
+
 def _wrong_share(report: ReportData) -> float:
     """A model's own mistakes thin out as its confidence grows. Wrong labels do not."""
     decisions = report.decisions
@@ -68,30 +99,30 @@ def _wrong_share(report: ReportData) -> float:
     return 0.0
 
 
-def _limit_of_shift(report: ReportData, row: LayerResult) -> float:
+def _limit_of_shift(report: ReportData, measured: LayerResult) -> float:
     """About three standard deviations of the ratio, which grow as samples and dimensions fall."""
-    dimension, size = max(row.dimension or 1, 1), min(report.transport_size, report.n / 2)
+    dimension, size = max(measured.dimension or 1, 1), min(report.transport_size, report.n / 2)
     return 1 + max(_SMALLEST_SHIFT, 15 / (dimension * math.sqrt(size)) + 4 / dimension**2)
 
 
 def training_shift(series: Series) -> Finding | None:
-    """In the first row, and from the start: later, memorisation moves the sets apart too."""
+    """In the first layer, and from the start: later, memorisation moves the sets apart too."""
 
     def holds(report: ReportData) -> bool:
-        row, limit = report.layers[0], _limit_of_shift(report, report.layers[0])
+        measured, limit = report.layers[0], _limit_of_shift(report, report.layers[0])
         if report.overlap is None or report.overlap.is_augmented is not False:
             limit += _BY_AUGMENTATION
-        return (row.train_shift or 0) > limit
+        return (measured.train_shift or 0) > limit
 
     if not (holds(series[0]) and holds(series[-1])):
         return None
-    row = series[-1].layers[0]
+    measured = series[-1].layers[0]
     message = (
-        f"The training inputs differ from the held-out ones: in {row.name} they lie "
-        f"{row.train_shift:.2f} times as far from them as other held-out ones do."
+        f"The training inputs differ from the held-out ones: in {measured.name} they lie "
+        f"{measured.train_shift:.2f} times as far from them as other held-out ones do."
     )
     advice = "Check that both are preprocessed alike, and come from the same source."
-    return Finding("shift", row.name, series[0].epoch, message, advice)
+    return Finding("shift", measured.name, series[0].epoch, message, advice)
 
 
 def unlabeled_shifts(series: Series) -> list[Finding]:
@@ -101,9 +132,11 @@ def unlabeled_shifts(series: Series) -> list[Finding]:
 
 def _parting_layer(report: ReportData, result: UnlabeledResult) -> str | None:
     scale = math.sqrt(max(1, min(report.n_kept, report.n) / 2 / max(result.n, 1)))
-    for row in report.layers:
-        if (result.shift.get(row.name) or 0) - 1 > scale * (_limit_of_shift(report, row) - 1):
-            return row.name
+    for measured in report.layers:
+        if (result.shift.get(measured.name) or 0) - 1 > scale * (
+            _limit_of_shift(report, measured) - 1
+        ):
+            return measured.name
     return None
 
 

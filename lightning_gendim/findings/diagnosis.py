@@ -4,13 +4,25 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from lightning_gendim.findings import data
+from lightning_gendim.findings.better_layer import better_layer
 from lightning_gendim.findings.collapse import collapse
-from lightning_gendim.findings.finding import Finding, Series, recent_layers
-from lightning_gendim.findings.overfitting import better_layer, overfitting
-from lightning_gendim.findings.verdict import series_of
+from lightning_gendim.findings.finding import Finding, Series
+from lightning_gendim.findings.ignored_class import ignored_class
+from lightning_gendim.findings.not_learning import has_learned, not_learning
+from lightning_gendim.findings.overfitting import overfitting
+from lightning_gendim.findings.selection import series_of
+from lightning_gendim.findings.step_bug import step_bugs
 from lightning_gendim.results.records import ReportData, with_layers
 
-_ABOUT_THE_MODEL = ("collapse", "overfitting", "better_layer")
+_ABOUT_THE_MODEL = (
+    "step_bug",
+    "collapse",
+    "not_learning",
+    "training_labels",
+    "overfitting",
+    "overconfident",
+    "better_layer",
+)
 
 
 def diagnose(reports: Iterable[ReportData] | ReportData) -> list[Finding]:
@@ -39,22 +51,60 @@ def diagnose(reports: Iterable[ReportData] | ReportData) -> list[Finding]:
 
 
 def findings_of(series: Series) -> list[Finding]:
+    """Gravest first. A finding that explains another replaces it."""
     if series[-1].stage != "fit":  # these need not be of one model
         series = series[-1:]
-    measured, collapsed = with_layers(series), collapse(series)
-    differences = [data.mislabeled(series), data.training_shift(measured)]
-    found = [data.leak(series), collapsed]
-    if collapsed is None:  # which explains a rising loss, and any lead of an earlier layer
-        found.append(overfitting(series, sets_differ=any(differences)))
-    found += [*differences, *data.unlabeled_shifts(measured)]
-    if collapsed is None and recent_layers(series) is not None:
-        found.append(better_layer(measured))
-    return list(filter(None, found))
+    measured, bugs = with_layers(series), step_bugs(series)
+    failure, shift = _collapse_or_not_learning(series), data.training_shift(measured)
+    found = [data.leak(series), *bugs]
+    has_a_wrong_loss = any(bug.cause != "dropout" for bug in bugs)
+    if shift is not None and failure is not None and failure.kind == "not_learning":
+        failure = None if failure.cause in (None, "training_labels") else failure
+    elif failure is None and not bugs:
+        found += _of_a_model_that_learns(series, shift is not None)
+    if failure is not None and not (has_a_wrong_loss and failure.kind == "not_learning"):
+        found.append(failure)
+    return list(filter(None, [*found, shift, *data.unlabeled_shifts(measured)]))
+
+
+def _collapse_or_not_learning(series: Series) -> Finding | None:
+    """Layers also lose their rank when there is nothing to learn, which is then the trouble."""
+    collapsed, idle = collapse(series), not_learning(series)
+    if collapsed is None or idle is None:
+        return collapsed or idle
+    is_dead = collapsed.cause == "diverged" or any(
+        layer.collapsed for layer in with_layers(series)[-1].layers
+    )
+    return collapsed if is_dead or idle.cause in (None, "blew_up") else idle
+
+
+def _of_a_model_that_learns(series: Series, is_shifted: bool) -> list[Finding | None]:
+    ignored = ignored_class(series)
+    if ignored is not None and ignored.cause != "rare":  # it explains the rising loss too
+        return [ignored]
+    if not is_shifted and (wrong_labels := data.training_labels(with_layers(series))):
+        return [ignored, wrong_labels]
+    if ignored is not None:
+        return [ignored, overfitting(series, sets_differ=is_shifted)]
+    mislabeled = data.mislabeled(series)
+    rising = overfitting(series, sets_differ=is_shifted or mislabeled is not None)
+    if rising is not None and rising.kind == "overconfident" and (mislabeled or is_shifted):
+        rising = None
+    return [rising, mislabeled, better_layer(series)]
 
 
 def urgent_findings(series: Series) -> list[Finding]:
     """Those for which a fit is worth stopping."""
-    return list(filter(None, [data.leak(series), collapse(series)]))
+    collapsed = collapse(series) and _collapse_or_not_learning(series)
+    found = [data.leak(series), collapsed]
+    return [finding for finding in found if finding and finding.kind != "not_learning"]
+
+
+def all_clear(series: Series) -> str:
+    """What to say where there is no finding."""
+    if has_learned(series):
+        return "No findings."
+    return "Nothing was seen to be wrong, but there is no baseline to tell whether the model has learned."
 
 
 def series_name(series: Series) -> str:

@@ -4,7 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lightning_gendim.results.records import LayerResult, ReportData, with_layers
+from lightning_gendim.results.records import (
+    LayerResult,
+    ReportData,
+    guessing_error,
+    independent_labels,
+    with_layers,
+)
 
 _RECENT = 0.7
 
@@ -17,11 +23,13 @@ class Finding:
     """Something that a run's reports show beyond their sampling error. `str` gives the text.
 
     Attributes:
-        kind: "leak", "collapse", "overfitting", "mislabeled", "shift" or "better_layer".
+        kind: "leak", "step_bug", "collapse", "not_learning", "ignored_class", "training_labels",
+            "overfitting", "overconfident", "mislabeled", "shift" or "better_layer".
         layer: The layer where it shows first, or None if it is about no layer.
         epoch: The epoch in which it began.
         message: What was seen, with the figures.
         advice: What to do about it.
+        cause: A word for the cause, such as "frozen", where the evidence tells. Otherwise None.
     """
 
     kind: str
@@ -29,6 +37,7 @@ class Finding:
     epoch: int
     message: str
     advice: str
+    cause: str | None = None
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message} {self.advice}"
@@ -63,3 +72,26 @@ def moment(report: ReportData, series: Series) -> str:
     if sum(other.epoch == report.epoch for other in series) > 1:
         return f"epoch {report.epoch} (step {report.step})"
     return f"epoch {report.epoch}"
+
+
+def useful_probe_layer(report: ReportData, deviations: float = 2.0) -> str | None:
+    """`best_probe_layer`, if its head clearly beats one that only ever names a single class."""
+    name, guessing = report.best_probe_layer, report.probe_baseline_error or guessing_error(report)
+    if name is None or (error := report[name].probe_error) is None:
+        return None
+    if guessing is None:  # an older release does not tell
+        return name
+    noise = deviations * share_stderr(
+        guessing,
+        min(report.n_kept, independent_labels(report) if report.n_positions else report.n) / 2,
+    )
+    return name if error < guessing - min(noise, guessing / 2) else None
+
+
+def leak_caveat(report: ReportData) -> str:
+    """To follow a certificate, wherever one is shown."""
+    if not report.leaked:
+        return ""
+    return (
+        f" NOT VALID: {report.leaked:.1%} of the held-out inputs were found in the training data."
+    )

@@ -1,6 +1,7 @@
-"""A model that has begun to learn its training data by heart, and layers that do better."""
+"""A held-out loss that rises: because the model learns by heart, or only grows too sure."""
 
 import math
+from collections.abc import Callable
 
 from lightning_gendim.findings.finding import (
     Finding,
@@ -11,43 +12,49 @@ from lightning_gendim.findings.finding import (
     recent_layers,
     share_stderr,
 )
-from lightning_gendim.findings.verdict import best_report, leak_caveat
-from lightning_gendim.results.records import ReportData, bounded_error, with_layers
+from lightning_gendim.findings.selection import best_report
+from lightning_gendim.results.records import ReportData, independent_labels, with_layers
 
 _RISE, _DEVIATIONS = 0.1, 2.0
+_CLEARLY_TOO_SURE = 1.25
 _LARGE_SHARE, _LARGE_NATS = 0.5, 0.3
-_CLEAR_PROBE_GAP = _CLEAR_LEAD = 0.05
+_CLEAR_PROBE_GAP = 0.05
 _REMEDY = "more data, augmentation or weight decay."
 
 
 def overfitting(series: Series, *, sets_differ: bool) -> Finding | None:
-    """Where the held-out data has other inputs or wrong labels, that explains a gap."""
+    """Either "overfitting" or "overconfident". If `sets_differ`, that explains a gap."""
     scored = [report for report in series if report.held_out_loss is not None]
     if not scored:
         return None
-    found = _risen_loss(scored)
-    if found is None and not sets_differ:
-        found = _growing_gap(with_layers(scored))
-    if found is None:
+    least = _least_before_a_rise(scored, _loss, _DEVIATIONS)
+    if least is None:
+        is_improving = len(scored) > 1 and _loss(scored[-1]) == min(map(_loss, scored))
+        found = None if sets_differ or is_improving else _growing_gap(with_layers(scored))
+        return None if found is None else _overfitting(scored, *found)
+    latest, began = scored[-1], scored[least + 1]
+    message = (
+        f"The held-out loss has risen from {_loss(scored[least]):.3g} in "
+        f"{moment(scored[least], scored)} to {_loss(latest):.3g}"
+    )
+    before, after = (with_layers(part)[-1].train_loss for part in (scored[: least + 1], scored))
+    if before is not None and after is not None:
+        if after > before:  # the optimizer's trouble, or a smoothed loss that is not ours
+            return None
+        message += f", while the training loss fell from {before:.3g} to {after:.3g}"
+    if latest.temperature is None or _predictions_got_worse(scored):
+        return _overfitting(scored, began, f"{message}.{_errors_in_words(scored)}")
+    if latest.temperature < _CLEARLY_TOO_SURE:  # label smoothing and mixup make a model unsure
         return None
-    began, message = found
-    latest = with_layers(scored)[-1]
-    layer = None
-    if recent_layers(scored) is not None:
-        layer = _first_memorising_layer(latest)
-    if layer is not None:
-        message += (
-            f" Memorisation begins in {layer}, whose probe gap is {latest[layer].probe_gap:+.0%} "
-            f"where {_level(latest):+.0%} would mean none."
-        )
-    best, advice = best_report(scored), f"Train for less long, or with {_REMEDY}"
-    if best is not None and latest.stage == "fit":
-        advice = f"Keep {moment(best, series)}. To do better than that, use {_REMEDY}"
-    if latest.train_loss is None:
-        advice += (
-            " Without `train_data` the layer is unknown, and an unstable optimizer looks alike."
-        )
-    return Finding("overfitting", layer, began.epoch, message, advice)
+    message += (
+        ". The predictions are no worse, but the model has grown too sure of them: with its logits "
+        f"divided by {latest.temperature:.2f} the loss is {latest.calibrated_loss:.3g}."
+    )
+    advice = (
+        "There is no need to stop earlier. If you use the probabilities, divide the logits by the "
+        "`temperature` in the report of the epoch that you keep."
+    )
+    return Finding("overconfident", None, began.epoch, message, advice)
 
 
 def _loss(report: ReportData) -> float:
@@ -60,24 +67,56 @@ def _stderr(report: ReportData) -> float:
     return report.held_out_loss_stderr
 
 
-def _risen_loss(series: Series) -> tuple[ReportData, str] | None:
-    """Two validations must show it, since one may be a spike."""
-    place = min(range(len(series)), key=lambda index: _loss(series[index]))
-    least, later, latest = series[place], series[place + 1 :], series[-1]
-    limit = _loss(least) + max(_RISE * _loss(least), _DEVIATIONS * _stderr(least))
-    if len(later) < 2 or min(map(_loss, later[-2:])) <= limit:
+def _least_before_a_rise(
+    series: Series, loss: Callable[[ReportData], float], deviations: float
+) -> int | None:
+    """The index of the least loss, if the last two validations are clearly above it."""
+    place = min(range(len(series)), key=lambda index: loss(series[index]))
+    least, later = series[place], series[place + 1 :]
+    rise = max(_RISE * loss(least), deviations * _stderr(least), 0.01 * (least.baseline_loss or 0))
+    if len(later) < 2 or min(map(loss, later[-2:])) <= loss(least) + rise:  # one may be a spike
         return None
-    message = (
-        f"The held-out loss has risen from {_loss(least):.3g} in {moment(least, series)} "
-        f"to {_loss(latest):.3g}"
-    )
-    before, after = (with_layers(part)[-1].train_loss for part in (series[: place + 1], later))
-    if before is None or after is None:
-        return later[0], f"{message}."
-    if after > before:  # the optimizer's trouble, not the data's
-        return None
-    fall = f"from {before:.3g} to {after:.3g}"
-    return later[0], f"{message}, while the training loss fell {fall}."
+    return place
+
+
+def _predictions_got_worse(series: Series) -> bool:
+    """Whether the error has risen too, or the loss that no temperature can mend."""
+    errors = [report.error for report in series if report.error is not None]
+    noise = _DEVIATIONS * share_stderr(min(errors, default=0), independent_labels(series[-1]))
+    if errors and min(errors[-2:]) > min(errors) + noise:
+        return True
+    if (series[-1].temperature or 1) < 1:
+        return False
+    calibrated = [report for report in series if report.calibrated_loss is not None]
+    return _least_before_a_rise(calibrated, lambda r: r.calibrated_loss or 0.0, 1.5) is not None
+
+
+def _errors_in_words(series: Series) -> str:
+    errors = [report.error for report in series if report.error is not None]
+    if not errors or errors[-1] <= min(errors):
+        return ""
+    return f" The error has gone from {min(errors):.1%} to {errors[-1]:.1%}."
+
+
+def _overfitting(series: Series, began: ReportData, message: str) -> Finding:
+    latest, layer = with_layers(series)[-1], None
+    if recent_layers(series) is not None:
+        layer = _first_memorising_layer(latest)
+    if layer is not None:
+        points = 100 * ((latest[layer].probe_gap or 0) - _level(latest))
+        message += (
+            f" Memorisation begins in {layer}, which fits the training labels {points:.0f} points "
+            "better than it would without having seen them."
+        )
+    best, advice = best_report(series), f"Train for less long, or with {_REMEDY}"
+    if best is not None and latest.stage == "fit":
+        advice = f"Keep {moment(best, series)}. To do better than that, use {_REMEDY}"
+    if latest.train_loss is None:
+        advice += (
+            " Wrong training labels, or too high a learning rate, look the same; "
+            'train_data="trainer" tells them apart.'
+        )
+    return Finding("overfitting", layer, began.epoch, message, advice)
 
 
 def _growing_gap(series: Series) -> tuple[ReportData, str] | None:
@@ -108,40 +147,8 @@ def _level(report: ReportData) -> float:
 
 
 def _first_memorising_layer(report: ReportData) -> str | None:
-    for row in report.layers[report.includes_input :]:
-        limit = max(_CLEAR_PROBE_GAP, 3.5 * probe_stderr(report, row))
-        if row.probe_gap is not None and row.probe_gap - _level(report) > limit:
-            return row.name
-    return None
-
-
-def better_layer(series: Series) -> Finding | None:
-    latest = series[-1]
-    name = _layer_that_beats_the_model(latest)
-    if name is None:
-        return None
-    message = (
-        f"A linear head on {name} errs at most {latest[name].certified_probe_error:.1%}, and the "
-        f"model itself {bounded_error(latest):.1%}.{leak_caveat(latest)}"
-    )
-    advice = (
-        "The later layers lose what this one knows, as when they memorise wrong labels. "
-        f"fit_probe(model, held_out_loader, {name!r}) gives that head."
-    )
-    epoch = series[onset(series, _layer_that_beats_the_model)].epoch
-    return Finding("better_layer", name, epoch, message, advice)
-
-
-def _layer_that_beats_the_model(report: ReportData) -> str | None:
-    error = bounded_error(report)
-    inner = [row for row in report.layers[:-1] if not (row.aliases_output or row.collapsed)]
-    certified = [(row.certified_probe_error or 1.0, row.name) for row in inner]
-    if error is None or not certified:
-        return None
-    (least, name), last = min(certified), report.layers[-1]
-    # If a head on the output does as well, the model only needs more training.
-    if least > (last.certified_probe_error or 1.0) - 2 * probe_stderr(report, last):
-        return None
-    if least < error - max(_CLEAR_LEAD, 2 * share_stderr(error, report.n)):
-        return name
+    for layer in report.layers[report.includes_input :]:
+        limit = max(_CLEAR_PROBE_GAP, 3.5 * probe_stderr(report, layer))
+        if layer.probe_gap is not None and layer.probe_gap - _level(report) > limit:
+            return layer.name
     return None

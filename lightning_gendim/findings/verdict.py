@@ -1,103 +1,134 @@
-"""Which checkpoint to keep, and which layer to use."""
+"""The sentences that end a fit. All of them are about the one checkpoint to keep."""
 
-from collections.abc import Sequence
+from lightning_gendim.findings.better_layer import layer_that_beats_the_model
+from lightning_gendim.findings.finding import Series, leak_caveat, moment, useful_probe_layer
+from lightning_gendim.findings.not_learning import has_learned
+from lightning_gendim.findings.selection import Rule, best_report, report_to_keep, rule_of
+from lightning_gendim.results.records import ReportData, guessing_error, with_layers
 
-from lightning_gendim.findings.finding import Series, moment, probe_stderr
-from lightning_gendim.results.records import AnyReport, ReportData, with_layers
-
-
-def series_of(reports: Sequence[AnyReport]) -> list[list[AnyReport]]:
-    """By stage and loader; first the fit's first loader. Of several fits, only the last counts."""
-    found: dict[tuple[str, int], list[AnyReport]] = {}
-    for report in reports:
-        series = found.setdefault((report.stage, report.dataloader_idx), [])
-        if series and report.stage == "fit" and report.step < series[-1].step:
-            series.clear()
-        series.append(report)
-    return [found[key] for key in sorted(found, key=lambda key: (key[0] != "fit", key[1]))]
+_MEANING = (
+    "The bound estimates how far the held-out loss can be from the true loss; it is not a measure "
+    "of quality."
+)
+_STILL_FALLING = 0.02
 
 
-def best_report(series: Sequence[AnyReport]) -> AnyReport | None:
-    """That with the least certified error, or else the least held-out loss. The earlier of two."""
-    if series[-1].stage != "fit":
-        series = series[-1:]
-    fields = ("certified_error", "held_out_loss")
-    if all(_is_no_better_than_guessing(report) for report in with_layers(series)):
-        fields = fields[::-1]  # as with a rare class, where only the loss shows progress
-    for field in fields:
-        values = [(getattr(report, field), index) for index, report in enumerate(series)]
-        if known := [pair for pair in values if pair[0] is not None]:
-            return series[min(known)[1]]
-    return None
-
-
-def _is_no_better_than_guessing(report: ReportData) -> bool:
-    if report.decisions is None or report.error is None:
+def is_worth_keeping(series: Series) -> bool:
+    kept = report_to_keep(series)
+    if kept is None or has_learned(series) is False:
         return False
-    return (
-        report.decisions.top_class_share == 1
-        and report.error >= report.decisions.guessing_error - 1e-9
-    )
-
-
-def useful_probe_layer(report: ReportData) -> str | None:
-    """`best_probe_layer`, unless even its head does no better than guessing."""
-    name = report.best_probe_layer
-    if name is None or report.decisions is None or report.decisions.shows_skill():
-        return name
-    row, guessing = report[name], report.decisions.guessing_error
-    if row.probe_error is not None and row.probe_error > guessing - 2 * probe_stderr(report, row):
-        return None
-    return name
-
-
-def leak_caveat(report: ReportData) -> str:
-    """To follow a certificate, wherever one is shown."""
-    if not report.leaked:
-        return ""
-    return (
-        f" NOT VALID: {report.leaked:.1%} of the held-out inputs were found in the training data."
-    )
+    return not (kept.layers[-1].collapsed and kept.layers[-1].dimension == 0)
 
 
 def verdict(series: Series) -> list[str]:
-    """A sentence on the checkpoint, if there is a way to choose one, and one on the layers."""
-    best, lines = best_report(series), []
+    if series[-1].stage != "fit":
+        series = series[-1:]
+    kept, is_worth_it = report_to_keep(series) or series[-1], is_worth_keeping(series)
+    lines = [_checkpoint_line(series, kept, is_worth_it)]
+    if is_worth_it and _is_still_improving(series, kept):
+        lines.append("The fit was still improving at its end, so more epochs should help.")
+    measured = min(with_layers(series), key=lambda report: abs(report.step - kept.step))
+    if kept.has_layers:
+        lines += layer_lines(kept, advises=is_worth_it)
+    else:
+        lines.append(
+            f"Its layers were not measured, to stay within `time_budget`. In {moment(measured, series)}, "
+            f"the nearest where they were: {bound_line(measured)}"
+        )
+    return list(filter(None, lines))
+
+
+def _checkpoint_line(series: Series, kept: ReportData, is_worth_it: bool) -> str:
+    if kept.stage != "fit":
+        return f"Held out: {figures(kept)}" if figures(kept) else ""
+    if report_to_keep(series) is None:
+        return "No epoch is worth keeping: the output holds NaN or inf in every one."
+    if not is_worth_it:
+        return (
+            "No epoch is worth keeping: in none does the model clearly beat a constant prediction."
+        )
+    if best_report(series) is None:
+        return (
+            "There is no error or loss to choose an epoch by, so this is about "
+            f"{moment(kept, series)}. To choose by a metric that you log, pass `select_by`."
+        )
+    rule = rule_of(series)
+    return f"Keep {moment(kept, series)}: {figures(kept)} {_reason(rule, kept, series)}".replace(
+        ":  ", ": "
+    ).strip()
+
+
+def figures(report: ReportData) -> str:
+    """The error or the loss, beside its baseline and its certificate."""
+    if report.error is None or report.certified_error is None:
+        if report.held_out_loss is None:
+            return ""
+        text = f"loss {report.held_out_loss:.3g}{_beside(report.baseline_loss, '.3g')}"
+        text += "" if report.r2 is None else f", R2 {report.r2:.2f}"
+        return f"{text}.{leak_caveat(report)}"
+    text = f"error {report.error:.1%}{_beside(guessing_error(report), '.1%')}"
+    if report.example_error is not None:
+        text += f"; in an average example {report.example_error:.1%}"
+    return f"{text}, certified at most {report.certified_error:.1%}.{leak_caveat(report)}"
+
+
+def _beside(baseline: float | None, form: str) -> str:
+    return "" if baseline is None else f" (guessing: {baseline:{form}})"
+
+
+def _reason(rule: Rule, kept: ReportData, series: Series) -> str:
+    """Name the rule and its value, unless that is the figure which the sentence has just given."""
+    value = rule.value(kept)
+    is_given = rule.name == ("held_out_loss" if kept.error is None else "error")
+    if value is None or (is_given and not rule.is_a_key):
+        return ""
+    text = f"{value:.1%}" if rule.name.endswith("error") and not rule.is_a_key else f"{value:.3g}"
+    if rule.name == "held_out_loss":
+        text += _beside(kept.baseline_loss, ".3g")
+    if rule.name == "balanced_error" and kept.n_classes:
+        text += _beside(1 - 1 / kept.n_classes, ".1%")
+        if kept.select_by == "auto":
+            text += ", which counts each class alike"
+    return f"It has the {rule.in_words}, {text}."
+
+
+def _is_still_improving(series: Series, kept: ReportData) -> bool:
+    """The best epoch is among the last, and the loss has fallen over the last quarter."""
+    losses = [report.held_out_loss for report in series if report.held_out_loss is not None]
+    if len(losses) < 3 or losses[-1] > min(losses) or kept.step < 0.85 * series[-1].step:
+        return False
+    before = losses[-1 - max(1, len(losses) // 4)]
+    return before - losses[-1] > max(_STILL_FALLING * before, 0.005 * (kept.baseline_loss or 0))
+
+
+def layer_lines(report: ReportData, *, advises: bool = True) -> list[str]:
+    lines = [bound_line(report)]
+    if advises and (name := feature_layer(report)) is not None:
+        unless = ", were it not for the leak" if report.leaked else ""
+        certified = report[name].certified_probe_error
+        lines.append(
+            f"Take features from {name}: a head on it errs at most {certified:.1%}{unless}."
+        )
+    elif report.error is None and report.probe_baseline_error and not useful_probe_layer(report):
+        lines.append("No layer's features predict the labels.")
+    return lines
+
+
+def feature_layer(report: ReportData) -> str | None:
+    """A layer to take features from, if the model has no head for the labels, or a worse one."""
+    if report.error is None:
+        return useful_probe_layer(report)
+    return layer_that_beats_the_model(report)
+
+
+def bound_line(report: ReportData) -> str:
+    best, hidden = report.best_layer, report.best_hidden_layer
+    text = "No layer has a bound."
     if best is not None:
-        lines.append(_checkpoint_line(best, series))
-    latest = with_layers(series)[-1]
-    if best is None or best is latest:
-        return [*lines, layer_line(latest)]
-    if latest is series[-1]:
-        return [*lines, layer_line(latest, " at the end")]
-    return [*lines, layer_line(latest, f" in {moment(latest, series)}")]
-
-
-def _checkpoint_line(best: ReportData, series: Series) -> str:
-    start = "Held out:"
-    if best.stage == "fit":
-        start = f"Keep {moment(best, series)}:"
-    if best.error is None or best.certified_error is None:
-        return f"{start} loss {best.held_out_loss:.3g}.{leak_caveat(best)}"
-    error = f"error {best.error:.1%}"
-    if best.example_error is not None:
-        error = f"mean error of an example {best.example_error:.1%}"
-    return f"{start} {error}, certified at most {best.certified_error:.1%}.{leak_caveat(best)}"
-
-
-def layer_line(report: ReportData, when: str = "") -> str:
-    text = f"Best layer{when}: {report.best_layer} (least bound)"
-    if report.best_layer is None:
-        text = "No layer has a bound"
-    name = useful_probe_layer(report)
-    if name is None and report.best_probe_layer is not None:
-        return f"{text}. No layer's features predict the labels."
-    if name is None:
-        return f"{text}."
-    certified = report[name].certified_probe_error
-    if certified is None and name == report.layers[-1].name:  # a prediction is no feature
-        return f"{text}."
-    if certified is None:
-        return f"{text}. Take features from {name}."
-    unless = ", were it not for the leak" if report.leaked else ""
-    return f"{text}. Take features from {name}: a head on it errs at most {certified:.1%}{unless}."
+        text = f"The least bound is {report[best].bound:.3g}, at {best}"
+        if hidden not in (None, best):
+            text += f"; among the hidden layers it is {report[hidden or ''].bound:.3g}, at {hidden}"
+        text += "."
+    if collapsed := [layer.name for layer in report.layers if layer.collapsed]:
+        text += f" Left out as collapsed: {', '.join(collapsed)}."
+    return text if best is None else f"{text} {_MEANING}"

@@ -24,9 +24,10 @@ from lightning_gendim.lipschitz.suffix import Spectral, Tail
 from lightning_gendim.measure.classes import Classes, classes_of, measure_classes
 from lightning_gendim.measure.gap_score import GapScore, Scorer
 from lightning_gendim.measure.inputs import Inputs, NotFiniteError, check_layer, vectors_of
-from lightning_gendim.measure.probes import ProbeSplit, probe_gap
+from lightning_gendim.measure.probes import ProbeSplit, on_the_training_data
 from lightning_gendim.measure.splits import mean_transport
 from lightning_gendim.measure.training_gap import Comparison
+from lightning_gendim.measure.training_labels import WrongShare
 from lightning_gendim.measure.unlabeled import SetInLayer, measure_sets
 from lightning_gendim.measure.wasserstein import queue_wasserstein, samples_loss_estimate
 from lightning_gendim.results.notes import Attempts, Code, Note, finite
@@ -51,6 +52,7 @@ class MeasuredLayer:
     notes: tuple[Note, ...]
     gap_score: GapScore | None = None
     unlabeled: dict[str, SetInLayer] = field(default_factory=dict)
+    wrong_labels: WrongShare | None = None
 
 
 def unmeasured_layer(name: str, reason: str, diverged: bool = False) -> MeasuredLayer:
@@ -104,7 +106,7 @@ class _LayerMeasurer:
         """The layer's results, and the queued problems that will give its W1."""
         inputs, held, attempts = self._inputs, self._held, Attempts(name)
         check_layer(held, name)
-        result = self._with_probe(LayerResult(name), attempts)  # before the cloud takes memory
+        result, wrong_labels = self._probe(name, attempts)  # before the cloud takes memory
         cloud = self._cloud(name)
         _note_caveats(inputs, name, cloud, attempts)
         result = self._with_geometry(result, cloud, attempts)
@@ -135,19 +137,25 @@ class _LayerMeasurer:
         if isinstance(self._scorer, Scorer) and self._scorer.layer == name:
             gap_score = attempts.value("gap_score", self._scorer.without_training_data, cloud)
         notes = (*attempts.notes, _WITHDRAWAL) if is_refuted else attempts.notes
-        return MeasuredLayer(result, notes, gap_score, measure_sets(inputs, name, cloud)), problems
+        sets = measure_sets(inputs, name, cloud)
+        return MeasuredLayer(result, notes, gap_score, sets, wrong_labels), problems
 
-    def _with_probe(self, result: LayerResult, attempts: Attempts) -> LayerResult:
-        if not isinstance(self._split, ProbeSplit):
-            return result
-        name, train, delta = result.name, self._inputs.extra.train, self._inputs.certificate_delta
-        probe = attempts.value("probe", self._split.probe, name, delta, len(self._held.layers))
+    def _probe(self, name: str, attempts: Attempts) -> tuple[LayerResult, WrongShare | None]:
+        train, delta, probe = self._inputs.extra.train, self._inputs.certificate_delta, None
+        if isinstance(self._split, ProbeSplit):
+            probe = attempts.value("probe", self._split.probe, name, delta, len(self._held.layers))
         if probe is None:
-            return result
-        if train is not None:
-            gap = attempts.number("probe_gap", probe_gap, probe, train, name)
-            result = replace(result, probe_gap=gap)
-        return replace(result, probe_error=probe.error, certified_probe_error=probe.certified_error)
+            return LayerResult(name), None
+        result = LayerResult(
+            name, probe_error=probe.error, certified_probe_error=probe.certified_error
+        )
+        if train is None:
+            return result, None
+        gap, wrong = attempts.value("probe_gap", on_the_training_data, probe, train, name) or (
+            None,
+            None,
+        )
+        return replace(result, probe_gap=gap), wrong
 
     def _cloud(self, name: str) -> Cloud:
         vectors, rounding = self._held[name], self._held.layers[name].rounding

@@ -16,6 +16,7 @@ from lightning_gendim.capture.samples import BATCH_CLASSES, Samples, coarse
 from lightning_gendim.geometry.heads import Head, fit_head
 from lightning_gendim.measure.classes import class_indices
 from lightning_gendim.measure.inputs import check_layer
+from lightning_gendim.measure.training_labels import Judged, WrongShare, columns_of, wrong_share
 
 _ENOUGH_FOR_A_CLASS, _MANY_CLASSES = 20, 10
 
@@ -45,6 +46,7 @@ class ProbeResult:
     head: Head
     error: float
     certified_error: float
+    judged: Judged
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,12 @@ class ProbeSplit:
         return cls(samples, labels, members[is_fitted], members[~is_fitted])
 
     @property
+    def baseline_error(self) -> float:
+        """What a head that only ever names one class gets at best, on the judged half."""
+        labels, examples = self.labels[self.judged], _examples(self.samples, self.judged)
+        return float(_rates_by_example(labels != labels.mode().values, examples).mean())
+
+    @property
     def shortage(self) -> str:
         """A warning if the heads are fitted on too few samples of each class, or else empty."""
         classes = len(self.labels[self.labels >= 0].unique())
@@ -94,18 +102,28 @@ class ProbeSplit:
             raise Failure("the labels go into this layer")
         samples, column = self.samples, probe_column(self.samples, name)
         head = fit_head(samples.take(column, self.fitted), self.labels[self.fitted])
-        wrong = head.predict(samples.take(column, self.judged)).cpu() != self.labels[self.judged]
+        judged = _judged(head, samples.take(column, self.judged), self.labels[self.judged])
+        wrong = judged.wrong
         rates = _rates_by_example(wrong, _examples(self.samples, self.judged))
         error, count, share = float(rates.mean()), len(rates), delta / layers
         if count == len(wrong):
-            return ProbeResult(head, error, clopper_pearson(int(wrong.sum()), count, share))
-        return ProbeResult(head, error, bounded_mean(error, float(rates.var()), count, share))
+            return ProbeResult(head, error, clopper_pearson(int(wrong.sum()), count, share), judged)
+        return ProbeResult(
+            head, error, bounded_mean(error, float(rates.var()), count, share), judged
+        )
 
 
-def probe_gap(probe: ProbeResult, train: Samples, name: str) -> float:
-    """The head's error on held-out data less its error on the training subset.
+def _judged(head: Head, vectors: Tensor, labels: Tensor) -> Judged:
+    return Judged(head.scores(vectors).cpu(), columns_of(labels, head.classes.cpu()))
 
-    The head was fitted on neither, so a gap shows that the layer has memorised its training data.
+
+def on_the_training_data(
+    probe: ProbeResult, train: Samples, name: str
+) -> tuple[float, WrongShare | None]:
+    """The probe gap, and the share of the training labels that look wrong to this head.
+
+    The gap is its held-out error less its training error. It was fitted on neither, so a gap shows
+    that the layer has memorised its training data.
     """
     labels = probe_labels(train)
     if labels is None or not (labels >= 0).any():
@@ -114,8 +132,11 @@ def probe_gap(probe: ProbeResult, train: Samples, name: str) -> float:
     vectors = train.take(probe_column(train, name, " on the training subset"), members)
     if vectors.shape[1] != len(probe.head.centre):
         raise Failure("the layer has another size on the training subset")
-    wrong = probe.head.predict(vectors).cpu() != labels[members]
-    return probe.error - float(_rates_by_example(wrong, _examples(train, members)).mean())
+    judged = _judged(probe.head, vectors, labels[members])
+    gap = probe.error - float(_rates_by_example(judged.wrong, _examples(train, members)).mean())
+    if train.by_position or len(probe.head.classes) < 2:
+        return gap, None
+    return gap, wrong_share(probe.judged, judged)
 
 
 def _examples(samples: Samples, members: Tensor) -> Tensor:

@@ -43,7 +43,15 @@ def with_layer_results(
     if report.n_labeled:
         report = _with_label_terms(report, inputs, attempts)
     report = _with_unlabeled(with_bounds(report), inputs, measured)
-    _note_the_methods(inputs, attempts)
+    split = attempts.value("probes", ProbeSplit.of, inputs.held)
+    if split is not None:
+        report = replace(report, probe_baseline_error=split.baseline_error)
+    if estimates := [layer.wrong_labels for layer in ordered if layer.wrong_labels is not None]:
+        surest = max(estimates, key=lambda estimate: estimate.at_least)
+        report = replace(
+            report, wrong_training_labels=surest.share, wrong_training_labels_stderr=surest.stderr
+        )
+    _note_the_methods(inputs, split, attempts)
     layers = tuple(_finished(layer, measured[layer.name].notes, inputs) for layer in report.layers)
     notes = [note for layer in ordered for note in layer.notes]
     return replace(report, layers=layers), [*notes, *_warnings_on_sets(inputs)]
@@ -69,8 +77,7 @@ def _warnings_on_sets(inputs: Inputs) -> list[Note]:
     ]
 
 
-def _note_the_methods(inputs: Inputs, attempts: Attempts) -> None:
-    split = attempts.value("probes", lambda: ProbeSplit.of(inputs.held))
+def _note_the_methods(inputs: Inputs, split: ProbeSplit | None, attempts: Attempts) -> None:
     if split is not None and split.shortage:
         attempts.note(Code.SAMPLES, split.shortage)
     if not isinstance(inputs.options.transport, str):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import at_least_float32, widest_float
-from lightning_gendim.losses import Loss
+from lightning_gendim.losses import Loss, class_of
 from lightning_gendim.planning.task import Link, Task
 from lightning_gendim.scoring.pairs import Pairs
 
@@ -40,6 +40,13 @@ class Labels:
     """Out of range."""
     present: Tensor | None = None
     """Of a vector, the values that the step has scored; None if it scores whole vectors."""
+
+    @property
+    def classes(self) -> Tensor:
+        """Where each label is one class: an index, a row of probabilities, or one probability."""
+        if self.values.ndim == 2 and self.values.shape[1] == 1:
+            return (self.values[:, 0] > 0.5).long()
+        return class_of(self.values)
 
     def without_absent(self, logits: Tensor) -> Tensor:
         if self.present is None:

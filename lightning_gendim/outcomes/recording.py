@@ -11,7 +11,7 @@ from lightning_gendim._support.faults import Failure, on_failure
 from lightning_gendim._support.limits import MAX_LOGGED_EXAMPLES, SKETCH_WIDTH
 from lightning_gendim._support.precision import widest_float
 from lightning_gendim._support.structures import KeyPath
-from lightning_gendim.losses import LOSSES, Loss, class_logits, class_of
+from lightning_gendim.losses import DECISIONS, LOSSES, Loss, class_logits
 from lightning_gendim.options import Options
 from lightning_gendim.outcomes.fingerprints import combined, input_paths
 from lightning_gendim.outcomes.labels import (
@@ -23,8 +23,9 @@ from lightning_gendim.outcomes.labels import (
     to_logits,
     why_not_logits,
 )
-from lightning_gendim.outcomes.numbering import Indices, Numbering, position_keys
+from lightning_gendim.outcomes.numbering import Indices, Numbering, hashed, position_keys
 from lightning_gendim.outcomes.table import DECISION, ROW, SUMS, Outcomes, Rows, Totals
+from lightning_gendim.outcomes.tally import Tally
 from lightning_gendim.planning.plan import Plan
 from lightning_gendim.planning.task import Task
 from lightning_gendim.scoring.pairs import Pairs, joined
@@ -124,6 +125,9 @@ class OutcomeWriter:
             loss_clip=scorer.clip,
             steepest=steepest,
             has_classes=scorer.has_classes,
+            sums=scorer.tally.sums(),
+            is_multi_label=scorer.is_multi_label,
+            is_language_model=self._plan.is_language_model,
         )
         is_a_guess = task.is_assumed and self._plan.parts.classes is not None
         if is_a_guess and (reason := _why_not_its_own(outcomes, scorer.width)):
@@ -156,8 +160,9 @@ class _Scorer:
     def __init__(self, task: Task, width: int, clip: float | None) -> None:
         self._task, self._loss, self.width = task, LOSSES[task.loss], width
         self.clip = clip or self._loss.default_clip(width)
-        is_multi_label = task.loss == "binary_cross_entropy" and width > 1
-        self.has_classes = task.is_one_class_each and not is_multi_label
+        self.tally = Tally(task, width)
+        self.is_multi_label = self.tally.is_multi_label or (task.loss == DECISIONS and width > 1)
+        self.has_classes = task.is_one_class_each and not self.is_multi_label
         self._waiting: list[Pairs] = []
         self._waiting_examples = self._waiting_values = 0
         self._tables: list[Tensor] = []
@@ -190,15 +195,20 @@ class _Scorer:
         is_a_vocabulary = pairs.width > SKETCH_WIDTH and pairs.labels.shape[1] == 1
         if is_a_vocabulary and indices.is_cpu:  # on a GPU this would wait for the device
             indices = indices[labels_of(pairs, task, None, torch.float32).labelled]
+        is_scored_once = task.rows_are_examples and len(pairs) == examples and task.loss != "mse"
+        self.tally.start_batch(pairs, examples)
         for block in blocks(indices, pairs.width):
             logits = to_logits(pairs.take(block), task.link).to(dtype)
             labels = labels_of(pairs, task, block, dtype)
-            sums.index_add_(
-                1, owners[block], _terms(self._loss, logits, labels, self.clip).to(sums)
-            )
+            terms = _terms(self._loss, logits, labels, self.clip)
+            sums.index_add_(1, owners[block], terms.to(sums))
+            self.tally.add(logits, labels, terms[SUMS.index("mistakes")] > 0, owners[block])
             self._note_the_gradients(logits, labels)
-            if self.has_classes and len(pairs) == examples:
+            if is_scored_once and self.has_classes:
                 decisions[:, block] = _decisions(logits, labels, pairs.labels[block]).to(table)
+            elif is_scored_once and not task.has_positions:
+                decisions[:2, block] = _answers(logits, labels).to(table)
+        self.tally.end_batch(pairs, indices)
         return table
 
     def _note_the_gradients(self, logits: Tensor, labels: Labels) -> None:
@@ -239,11 +249,7 @@ def _terms(loss: Loss, logits: Tensor, labels: Labels, clip: float | None) -> Te
 
 def _decisions(outputs: Tensor, labels: Labels, raw_labels: Tensor) -> Tensor:
     """The `DECISION` of each pair."""
-    logits, values = class_logits(outputs), labels.values
-    if values.ndim == 2 and values.shape[1] == 1:
-        classes = (values[:, 0] > 0.5).long()
-    else:
-        classes = class_of(values)
+    logits, classes = class_logits(outputs), labels.classes
     predicted, top = logits.max(dim=1).indices, logits.topk(2).values
     own, total = logits.gather(1, classes[:, None])[:, 0], logits.logsumexp(dim=1)
     lead = (top[:, 0] - total).exp() - (own - total).exp()
@@ -251,3 +257,15 @@ def _decisions(outputs: Tensor, labels: Labels, raw_labels: Tensor) -> Tensor:
     stated = torch.where(labels.invalid, raw_labels[:, 0].to(lead).clamp(max=2**24), classes)
     label = torch.where(labels.labelled, stated, -1)
     return torch.stack([label, predicted.to(lead), top[:, 0] - top[:, 1], lead])
+
+
+def _answers(decisions: Tensor, labels: Labels) -> Tensor:
+    """The label and the prediction, where those are classes already or sets of labels."""
+    values = labels.values
+    if values.shape[1] == 1:
+        label = values[:, 0]
+    else:
+        weights = hashed(torch.arange(values.shape[1], device=values.device), 0)
+        label = ((values.round().long() * weights).sum(dim=1) % 2**24).to(values)
+    both = torch.stack([torch.where(labels.labelled, label, -1), decisions[:, 0]])
+    return both.nan_to_num().clamp(-1, 2**24)

@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from lightning_gendim._support.limits import MIN_SAMPLES
-from lightning_gendim.outcomes.leaks import Matches, NearCopies
+from lightning_gendim.outcomes.leaks import Flags, Matches, NearCopies
 from lightning_gendim.outcomes.table import Outcomes, Rows
 from lightning_gendim.results.examples import Decisions, Overlap, Suspect
 from lightning_gendim.results.records import ReportData
 
 _MOST_SUSPECTS = 100
+_RARE, _FEWEST_TO_JUDGE_A_CLASS = 3, 10
 _PEERS, _PEERS_RIGHT = 25, 0.6
 
 
@@ -41,9 +42,23 @@ def _mislabeled(rows: Rows) -> tuple[Suspect, ...]:
     right_before, wrong = np.concatenate([[0], np.cumsum(is_right)]), np.flatnonzero(~is_right)
     first, end = np.maximum(wrong - _PEERS, 0), np.minimum(wrong + _PEERS + 1, len(rows))
     found = rows[wrong[right_before[end] - right_before[first] >= _PEERS_RIGHT * (end - first - 1)]]
+    found = found[_is_telling(found, rows)]
     worst = found[np.argsort(-found["lead"], kind="stable")[:_MOST_SUSPECTS]]
     values = worst[["index", "label", "predicted", "lead"]].tolist()
     return tuple(Suspect("mislabeled", *row) for row in values)
+
+
+def _is_telling(mistakes: Rows, rows: Rows) -> Flags:
+    """A model misses a rare class, or one that it has not learned, whatever the labels are."""
+    size = 1 + max(rows["label"].max(), rows["predicted"].max())
+    right = rows[rows["label"] == rows["predicted"]]
+    counts, hits = (np.bincount(part["label"], minlength=size) for part in (rows, right))
+    usual_margins = np.bincount(right["label"], right["margin"], size) / np.maximum(hits, 1)
+    label, predicted = mistakes["label"], mistakes["predicted"]
+    is_learned = (2 * hits[label] >= counts[label]) | (counts[label] < _FEWEST_TO_JUDGE_A_CLASS)
+    is_rare = _RARE * counts[label] < counts[predicted]
+    flags: Flags = is_learned & (~is_rare | (mistakes["margin"] >= usual_margins[predicted]))
+    return flags
 
 
 def with_leaks(

@@ -23,7 +23,7 @@ ROW = np.dtype(
         ("weight", "f8"),  # a vector of labels weighs the share of it that was scored
         ("loss", "f8"),
         ("clipped", "f8"),  # the loss, cut off at `loss_clip`
-        # Only where each example has one class.
+        # Only where each example is scored once. For a set of labels, `label` is a hash of it.
         ("label", "i4"),  # -1 for none
         ("predicted", "i4"),
         ("margin", "f8"),  # the top logit minus the next
@@ -35,6 +35,7 @@ DECISION = ("label", "predicted", "margin", "lead")
 DIFFERENT_STEPS = "the ranks' steps score different things; pass `scored`"
 Rows = npt.NDArray[Any]
 """A structured array of `ROW`."""
+Sums = dict[str, npt.NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,10 @@ class Outcomes:
     diverged: bool = False
     """Whether the model's output holds NaN or inf."""
     skipped_batches: int = 0
+    sums: Sums = field(default_factory=dict)
+    """By class, by output and by temperature: see `Tally`."""
+    is_multi_label: bool = False
+    is_language_model: bool = False
 
     @property
     def is_scored(self) -> bool:
@@ -128,9 +133,15 @@ class Outcomes:
             rows=rows[rows["position"].argsort(kind="stable")],
             totals=functools.reduce(Totals.__add__, (part.totals for part in parts)),
             steepest=(prediction, label),
+            sums={} if problem else _added([part.sums for part in parts]),
             label_problem=problem,
             has_classes=all(part.has_classes for part in parts),
             input_paths=first.input_paths if all(part.input_paths for part in parts) else (),
             diverged=any(part.diverged for part in parts),
             skipped_batches=sum(part.skipped_batches for part in parts),
         )
+
+
+def _added(parts: Sequence[Sums]) -> Sums:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: np.sum([p[name] for p in parts if name in p], axis=0) for name in names}

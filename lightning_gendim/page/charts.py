@@ -4,16 +4,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from lightning_gendim.display.names import shown
-from lightning_gendim.findings.finding import Series
-from lightning_gendim.findings.verdict import leak_caveat
+from lightning_gendim.findings.finding import Series, leak_caveat
 from lightning_gendim.results import quantities
 from lightning_gendim.results.quantities import ESTIMATED_ERROR, SHIFT, Display, Quantity
 
 Chart = dict[str, Any]
 _SHARED_CHARTS = {
     "Error and its certificate": (
-        "The share of held-out samples that the model gets wrong, and an upper limit on the true "
-        "share. Lower is better."
+        "The share of held-out samples that the model gets wrong, an upper limit on the true "
+        "share, and what guessing gets. Lower is better."
     ),
     "Loss": (
         "A held-out loss that rises while the training loss falls is overfitting; the certificate "
@@ -58,7 +57,7 @@ def model_charts(series: Series) -> list[Chart]:
                 "name": quantity.title,
                 "colour": colour,
                 "isLimit": quantity.name.startswith("certified"),
-                "isAside": quantity.name == "train_loss",
+                "isAside": quantity.name.startswith("baseline"),
                 "values": rounded(getattr(report, quantity.name) for report in series),
             }
             for colour, quantity in enumerate(members)

@@ -6,12 +6,13 @@ from typing import Any
 from lightning_gendim.display import tables
 from lightning_gendim.display.comparison import RankedRun
 from lightning_gendim.display.names import common_prefix, short_names
-from lightning_gendim.findings.diagnosis import diagnose, findings_of, series_name
+from lightning_gendim.findings.diagnosis import all_clear, diagnose, findings_of, series_name
 from lightning_gendim.findings.finding import Series
-from lightning_gendim.findings.verdict import best_report, series_of, verdict
+from lightning_gendim.findings.selection import best_report, series_of
+from lightning_gendim.findings.verdict import is_worth_keeping, verdict
 from lightning_gendim.page import charts
-from lightning_gendim.results.records import ReportData, bounded_error, with_layers
-from lightning_gendim.storage.loading import Run
+from lightning_gendim.results.records import ReportData, bounded_error, class_name, with_layers
+from lightning_gendim.storage.loading import StoredRun
 
 _MOST_CLASSES = 100
 _SUSPECTS = {
@@ -26,27 +27,34 @@ _SUSPECTS = {
 }
 
 
-def run_content(run: Run) -> dict[str, Any]:
+def run_content(run: StoredRun) -> dict[str, Any]:
     findings = diagnose(run.reports)
-    standing = RankedRun.of(run.source, run, findings)
+    ranked = RankedRun.of(run.source, run, findings)
     return {
         "hyperparameters": run.hyperparameters,
-        "cells": standing.cells(),
-        "order": [value if math.isfinite(value) else 1e300 for value in standing.order],
+        "cells": ranked.cells(),
+        "rule": str(ranked.rule),
+        "order": _finite(ranked.order),
+        "plainOrder": _finite(ranked.plain_order),
         "series": list(map(_series_content, series_of(run.reports))),
     }
+
+
+def _finite(values: tuple[float, ...]) -> list[float]:
+    return [value if math.isfinite(value) else 1e300 for value in values]
 
 
 def _series_content(series: Series) -> dict[str, Any]:
     if series[-1].stage != "fit":
         series = series[-1:]
-    measured, best = with_layers(series), best_report(series)
+    measured, best = with_layers(series), best_report(series) if is_worth_keeping(series) else None
     latest = measured[-1]
     names, texts = list(latest), dict[str, int]()
     return {
         "name": series_name(series),
         "isFit": latest.stage == "fit",
         "findings": list(map(vars, findings_of(series))),
+        "allClear": all_clear(series).removesuffix("."),
         "verdict": verdict(series),
         "keep": next((index for index, report in enumerate(series) if report is best), None),
         "epochs": [report.epoch for report in series],
@@ -72,12 +80,14 @@ def _validation(report: ReportData, names: list[str], texts: dict[str, int]) -> 
     for row in report.layers:
         if row.collapsed:
             marks[row.name].append("collapsed")
+    notes, methods = tables.notes_of(report)
     return {
         "title": tables.title(report),
         "error": bounded_error(report),
         "terms": [parts and charts.rounded(parts.values()) for parts in terms],
         "marks": [marks[name] for name in names],
-        "notes": [texts.setdefault(note, len(texts)) for note in tables.notes_of(report)],
+        "notes": [texts.setdefault(note, len(texts)) for note in notes],
+        "methods": [texts.setdefault(note, len(texts)) for note in methods],
     }
 
 
@@ -85,7 +95,12 @@ def _suspect_tables(report: ReportData) -> list[dict[str, Any]]:
     found = []
     for kind, (title, sentence) in _SUSPECTS.items():
         rows = [
-            [str(s.index), tables.whole(s.label), tables.whole(s.predicted), f"{s.score:.3f}"]
+            [
+                str(s.index),
+                class_name(report, s.label),
+                class_name(report, s.predicted),
+                f"{s.score:.3f}",
+            ]
             for s in report.suspects
             if s.kind == kind
         ]
@@ -96,14 +111,19 @@ def _suspect_tables(report: ReportData) -> list[dict[str, Any]]:
 
 
 def _class_tables(report: ReportData) -> list[dict[str, Any]]:
-    table = tables.class_table(report, _MOST_CLASSES)
-    if table is None:
-        return []
+    found = {
+        "Recall is the share of a class that the model finds.": tables.recall_table(
+            report, _MOST_CLASSES
+        ),
+        "By their mean held-out loss. Lower is better.": tables.class_table(report, _MOST_CLASSES),
+    }
     return [
         {
             "title": table.title,
-            "sentence": "By their mean held-out loss. Lower is better.",
+            "sentence": sentence,
             "headings": [heading.text for heading in table.headings[:-1]],
             "rows": [row[:-1] for row in table.rows],
         }
+        for sentence, table in found.items()
+        if table is not None
     ]

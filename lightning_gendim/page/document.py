@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import resources
 
 from lightning_gendim.page.content import run_content
-from lightning_gendim.storage.loading import Run, run_names
+from lightning_gendim.storage.loading import StoredRun, run_names
 
 _SHARED_SCRIPTS = ("elements.js", "curves.js", "profile.js", "sections.js", "app.js")
 _DOCUMENT = """<!doctype html>
@@ -35,7 +35,7 @@ def script(entry: str) -> str:
     return "\n".join(map(static, (*_SHARED_SCRIPTS, entry)))
 
 
-def as_document(runs: Sequence[Run]) -> str:
+def as_document(runs: Sequence[StoredRun]) -> str:
     named = zip(run_names([run.source for run in runs]), runs, strict=True)
     contents = [
         {"id": str(i), "name": name, **run_content(run)} for i, (name, run) in enumerate(named)

@@ -22,7 +22,7 @@ from lightning_gendim.scoring.origins import root_of
 from lightning_gendim.scoring.predictors import SeveralPredictorsError, StepScores
 from lightning_gendim.scoring.selection import routes_of, weights_of
 from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage, origin_of, source_of
-from lightning_gendim.tracing.operations import MOVES, SAME_VALUES
+from lightning_gendim.tracing.operations import DROPOUTS, MOVES, SAME_VALUES
 
 PASS_SCORED = (
     "have the step return its predictions, and pass "
@@ -130,6 +130,7 @@ def task_notes(survey: Survey, reading: Reading, has_rivals: bool) -> list[Note]
         notes.append(Note(Code.LOSS, f"loss='auto' chose {task.loss}, from {basis}"))
     if task.source == "step":
         notes += _loss_differences(batch.step, first)
+    notes += _step_bugs(survey, batch.step, first)
     if has_rivals:
         text = "the step has several losses; pass `output` or `scored` to follow another"
         notes.append(Note(Code.CHOICE, text))
@@ -167,13 +168,36 @@ def _loss_differences(step: StepScores, comparison: Comparison) -> list[Note]:
         )
     if form is Form.ACCURACY or (form is Form.BY_HAND and kind == "mse"):
         found.append(f"held_out_loss is the plain {kind}, which may not be the step's own loss")
-    last = origin_of(comparison.prediction, SAME_VALUES).op
-    if _WANTS_LOGITS.get(node.op) == last:
-        found.append(
-            f"the step passes the probabilities of `{last}` to `{node.op}`, which expects logits; "
+    return [Note(Code.APPROXIMATE, text) for text in found]
+
+
+def _step_bugs(survey: Survey, step: StepScores, comparison: Comparison) -> list[Note]:
+    """The subject of each note is the finding's cause."""
+    loss, last, found = (
+        comparison.node.op,
+        origin_of(comparison.prediction, SAME_VALUES | MOVES).op,
+        {},
+    )
+    if _WANTS_LOGITS.get(loss) == last:
+        found[last] = (
+            f"the step passes the probabilities of `{last}` to `{loss}`, which expects logits; "
             "the numbers are about the logits"
         )
-    return [Note(Code.APPROXIMATE, text) for text in found]
+    if loss == "nll_loss" and last in ("softmax", "linear"):
+        found[loss] = f"the step passes the result of `{last}` to `nll_loss`, without a logarithm"
+    upstream = step.graph.ancestors(comparison.prediction)
+    # A step that averages several runs of the model keeps dropout on by design.
+    is_averaged = any(call.parent is None and call.occurrence for call in survey.returned)
+    if any(map(_drops_values, upstream)) and not is_averaged:
+        found["dropout"] = "dropout is on during validation, so the figures are random"
+    return [Note(Code.STEP_BUG, text, subject=bug) for bug, text in found.items()]
+
+
+def _drops_values(node: Node) -> bool:
+    """On the input itself it may be meant, as the noise of a denoising task."""
+    if node.op not in DROPOUTS or not node.computed:
+        return False
+    return bool(node.arg(2, "training", node.kwargs.get("train")) and node.arg(1, "p"))
 
 
 def _is_reweighted(step: StepScores, comparison: Comparison) -> bool:

@@ -118,6 +118,7 @@ class Plan:
     ends_at_its_loss: bool = False
     notes: tuple[Note, ...] = ()
     parts: BatchParts = field(default_factory=BatchParts)
+    is_language_model: bool = False
 
     def count(self, batch: Any) -> int:
         try:

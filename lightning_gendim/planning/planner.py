@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
+from torch import nn
+
 from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning import explaining
@@ -16,11 +18,11 @@ from lightning_gendim.planning.predictor_finding import PredictorFinder, StepEnd
 from lightning_gendim.planning.replay import Replay
 from lightning_gendim.planning.survey import Survey
 from lightning_gendim.planning.task import Link, Reading, Task, is_a_window
-from lightning_gendim.results.notes import Code, Note
+from lightning_gendim.results.notes import NO_ERROR, Code, Note
 from lightning_gendim.scoring.batches import Examples
 from lightning_gendim.scoring.comparisons import Form
 from lightning_gendim.scoring.given import NoFittingLossError
-from lightning_gendim.scoring.pairs import Pairs
+from lightning_gendim.scoring.pairs import BroadcastError, Pairs
 from lightning_gendim.scoring.selection import routes_of
 from lightning_gendim.tracing.graph import Node, Weight
 from lightning_gendim.tracing.hooks import MOST_CALLS_AFTER_A_LOSS
@@ -60,7 +62,10 @@ def make_plan(survey: Survey, shapes: Shapes, end: StepEnd) -> PlanningResult:
     is_asked = options.loss != "auto" or options.targets is not None or options.scored is not None
     is_unsure = end.is_the_users and not isinstance(found, NoLabelsError)
     warns = is_asked or is_unsure or isinstance(found, NoFittingLossError)
-    planned = _label_free_plan(outputs, shapes, [explaining.label_free_note(found, survey, warns)])
+    note = explaining.label_free_note(found, survey, warns)
+    if isinstance(found, BroadcastError):
+        note = Note(Code.STEP_BUG, f"{NO_ERROR}: {found}", warns=True, subject="broadcast")
+    planned = _label_free_plan(outputs, shapes, [note])
     return replace(planned, is_provisional=isinstance(found, NotComparedError))
 
 
@@ -119,6 +124,7 @@ def _scored_plan(outputs: OutputFinder, shapes: Shapes, reading: Reading) -> Pla
         last,
         task,
         reading.batch.examples,
+        is_language_model=_predicts_tokens(survey, task, pairs),
         in_parts=len(pairs.outputs) > 1,
         opaque=_opaque_modules(survey, output, results),
         ends_at_its_loss=task.source == "step" and loss_calls == [reading.predictor.first.node],
@@ -151,6 +157,18 @@ def _final_link(output: CallResult, layout: Layout) -> Link | None:
     if output.tensor.ndim != 2 or layout.pooled:
         return None
     return link_of("none", output.node, output.tensor)
+
+
+def _predicts_tokens(survey: Survey, task: Task, pairs: Pairs) -> bool:
+    """Whether each position is classified into the model's own vocabulary, or one as large."""
+    tables = (m for m in survey.selection.modules.values() if isinstance(m, nn.Embedding))
+    is_a_vocabulary = pairs.width > 1000 or any(m.num_embeddings == pairs.width for m in tables)
+    return (
+        task.loss == "cross_entropy"
+        and task.has_positions
+        and len(pairs.grid) < 2
+        and is_a_vocabulary
+    )
 
 
 def _not_lined_up(task: Task, is_pooled: bool) -> Note:

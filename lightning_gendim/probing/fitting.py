@@ -24,6 +24,10 @@ from lightning_gendim.validation.ranks import Ranks
 
 _CHECKED_SAMPLES = 8
 _LAYERS_OF_A_REPORT = 8
+_ONE_CLASS = (
+    "this probe only ever names one class, so it is no better than guessing; fit it on data in "
+    "which the classes are about equally common"
+)
 _PREPARED = (
     "`forward_fn` changes the input before the model gets it, and the Probe does not: prepare its "
     "input in the same way, or its certificate does not hold"
@@ -90,6 +94,8 @@ def fit_probe(
             try:
                 if layer is None and _is_collapsed(split, name, runner.options.neighbors):
                     raise Failure("it has collapsed")
+                if len(results[name].judged.scores.argmax(dim=1).unique()) == 1:
+                    Warner().warn("one class", _ONE_CLASS)
                 return _probe(runner, first, name, results[name])
             except Failure as error:
                 problems[name] = str(error)

@@ -1,4 +1,4 @@
-"""What a report says about single held-out examples, and about data without labels."""
+"""The parts of a report that are about classes, single examples, the weights and other data."""
 
 import math
 from dataclasses import dataclass, field
@@ -51,6 +51,64 @@ class Suspect:
     label: int | None
     predicted: int | None
     score: float
+
+
+@dataclass(frozen=True)
+class ClassError:
+    """How the model does on one class, over all held-out examples, tokens or pixels.
+
+    Attributes:
+        label: The class's index. With several labels an example, that of the output.
+        n: How many held-out labels are of this class.
+        recall: The share of those that the model finds.
+        recall_low: The lower end of a 95% interval for the recall. For tokens and pixels it counts
+            the examples that hold the class, and is None above 256 classes.
+        recall_high: The upper end of that interval.
+        precision: The share of the predictions of this class that are right, or None without any.
+        confused_with: The class that it is most often taken for, or None without a mistake.
+        n_predicted: How often the model predicts this class.
+        n_train: How many labels of the subset of `train_data` are of this class.
+        name: Its name in `class_names`.
+        confused_with_name: The name of `confused_with`.
+    """
+
+    label: int
+    n: int
+    recall: float
+    recall_low: float | None = None
+    recall_high: float | None = None
+    precision: float | None = None
+    confused_with: int | None = None
+    n_predicted: int = 0
+    n_train: int | None = None
+    name: str | None = None
+    confused_with_name: str | None = None
+
+    @property
+    def shown_name(self) -> str:
+        """The name, or else the index."""
+        return self.name or str(self.label)
+
+    @property
+    def shown_confusion(self) -> str:
+        """The name or the index of `confused_with`, or a dash."""
+        return self.confused_with_name or (
+            "-" if self.confused_with is None else str(self.confused_with)
+        )
+
+
+@dataclass(frozen=True)
+class WeightChange:
+    """What a fit has done to the weight matrices since it started, judged by a sample of each."""
+
+    moved: float | None
+    """The median change of those that have changed, as a share of their size at the start."""
+    matrices: int
+    frozen: int
+    stuck: int
+    """Those that require gradients, and yet have not changed at all."""
+    unchanged: tuple[str, ...]
+    """The names of the first few that are stuck or frozen."""
 
 
 @dataclass(frozen=True)

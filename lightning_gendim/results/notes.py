@@ -37,6 +37,8 @@ class Code(Enum):
     """Why a layer is not in the report."""
     EXTRA_PASS = auto()
     """Why the monitor's own forward passes gave nothing."""
+    STEP_BUG = auto()
+    """A mistake in the user's step. The note's `subject` says which."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,12 @@ class Note:
         if self.layer is not None:
             return (self.layer,)
         return self.code, self.subject
+
+    @property
+    def is_about_the_method(self) -> bool:
+        """Whether it only says how the monitor measured, and nothing about the user's run."""
+        methods = (Code.CHOICE, Code.LOSS, Code.APPROXIMATE, Code.NO_VALUE)
+        return self.code in methods and not self.warns
 
     @property
     def warning(self) -> str:

@@ -316,6 +316,65 @@ MODEL_QUANTITIES: tuple[Quantity, ...] = (
         better="lower",
         number_format=".1%",
     ),
+    Quantity(
+        "baseline_error",
+        "Error of guessing",
+        "The error of always giving the most common answer.",
+        Display.CHART | Display.CSV,
+        number_format=".2%",
+        chart_order=2.5,
+        chart_title="Error and its certificate",
+    ),
+    Quantity(
+        "baseline_loss",
+        "Loss of guessing",
+        "The loss of always predicting the mean label.",
+        Display.CHART | Display.CSV,
+        chart_order=5.5,
+        chart_title="Loss",
+    ),
+    Quantity(
+        "balanced_error",
+        "Balanced error",
+        "One minus the mean recall, so that a rare class counts as much as a common one.",
+        Display.CHART | Display.CSV,
+        better="lower",
+        number_format=".2%",
+        chart_order=2.6,
+    ),
+    Quantity(
+        "auroc",
+        "AUROC",
+        "How often a positive example scores above a negative one; guessing gives 0.5.",
+        Display.CHART | Display.CSV,
+        better="higher",
+        chart_order=2.7,
+        baseline=0.5,
+    ),
+    Quantity(
+        "r2",
+        "R2",
+        "The share of the targets' variance that the model explains; guessing gives 0.",
+        Display.CHART | Display.CSV,
+        better="higher",
+        chart_order=2.8,
+        baseline=0.0,
+    ),
+    Quantity(
+        "calibrated_loss",
+        "Calibrated loss",
+        "The held-out loss with the logits divided by the best temperature.",
+        Display.CHART | Display.CSV,
+        better="lower",
+        chart_order=4.5,
+        chart_title="Loss",
+    ),
+    Quantity(
+        "temperature",
+        "Temperature",
+        "What to divide the logits by for the least loss; above 1, the model is too sure.",
+        Display.CSV,
+    ),
 )
 
 ESTIMATED_ERROR = Quantity(
@@ -369,6 +428,13 @@ def of_layers(display: Display = Display.NONE) -> list[Quantity]:
 def of_model(display: Display = Display.NONE) -> list[Quantity]:
     """The whole-model quantities that `display` shows; by default all."""
     return [quantity for quantity in MODEL_QUANTITIES if display in quantity.shown_in]
+
+
+def selectable() -> dict[str, str]:
+    """The fields that `select_by` can name, each with "min" or "max"."""
+    found = {q.name: q.better for q in MODEL_QUANTITIES if q.better and q.name != "leaked"}
+    modes = {name: "min" if better == "lower" else "max" for name, better in found.items()}
+    return modes | {"min_bound": "min"}
 
 
 def in_chart_order(quantities: list[Quantity]) -> list[Quantity]:

@@ -8,7 +8,14 @@ from typing import TypeVar
 
 from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson
 from lightning_gendim.bound.theorem import LABEL_FREE, LossConstants, Terms, Theorem
-from lightning_gendim.results.examples import Decisions, Overlap, Suspect, UnlabeledResult
+from lightning_gendim.results.examples import (
+    ClassError,
+    Decisions,
+    Overlap,
+    Suspect,
+    UnlabeledResult,
+    WeightChange,
+)
 
 OUTPUT = "output"
 """The name of a report's last layer."""
@@ -17,6 +24,7 @@ INPUT = "input"
 MISSING_TERM_NOTE = "no bound: one of its terms is missing"
 AnyReport = TypeVar("AnyReport", bound="ReportData")
 _TIE = 1e-9
+_MOST_LABELS_AN_EXAMPLE = 20
 
 
 @dataclass(frozen=True)
@@ -148,6 +156,27 @@ class ReportData:
     decisions: Decisions | None = None
     held_out_loss_stderr: float | None = None
     has_layers: bool = True
+    baseline_error: float | None = None
+    baseline_loss: float | None = None
+    balanced_error: float | None = None
+    auroc: float | None = None
+    r2: float | None = None
+    calibrated_loss: float | None = None
+    temperature: float | None = None
+    class_errors: tuple[ClassError, ...] = field(default=(), compare=False)  # older ones lose some
+    n_classes: int | None = None
+    is_language_model: bool = False
+    probe_baseline_error: float | None = None
+    n_train: int | None = None
+    wrong_training_labels: float | None = None
+    wrong_training_labels_stderr: float | None = None
+    weight_change: WeightChange | None = None
+    step_bugs: tuple[str, ...] = ()
+    select_by: str = "auto"
+    select_mode: str = "min"
+    selects_by_key: bool = False
+    select_value: float | None = None
+    method_notes: tuple[str, ...] = ()
 
     def __getitem__(self, name: str) -> LayerResult:
         """Look a layer up by name, as in `report["output"]`.
@@ -343,6 +372,31 @@ def bounded_error(report: ReportData) -> float | None:
     if report.example_error is None:
         return report.error
     return report.example_error
+
+
+def guessing_error(report: ReportData) -> float | None:
+    """The error of the best constant prediction. An older release has it in another place."""
+    if report.baseline_error is None and report.decisions is not None:
+        return report.decisions.guessing_error
+    return report.baseline_error
+
+
+def labelled_pairs(report: ReportData) -> float:
+    return max(report.n_positions or report.n_labeled, 1)
+
+
+def independent_labels(report: ReportData) -> float:
+    """For judging noise, roughly: the tokens or pixels of one example count as a few at most."""
+    return min(labelled_pairs(report), _MOST_LABELS_AN_EXAMPLE * max(report.n_labeled, 1))
+
+
+def class_name(report: ReportData, label: int | None) -> str:
+    if label is None:
+        return "-"
+    for each in report.class_errors:
+        if label in (each.label, each.confused_with):
+            return each.shown_name if label == each.label else each.shown_confusion
+    return str(label)
 
 
 def with_layers(reports: Sequence[AnyReport]) -> Sequence[AnyReport]:

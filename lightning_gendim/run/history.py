@@ -56,6 +56,9 @@ class History:
     def add(self, reports: Sequence[Report]) -> None:
         self.reports.extend(reports)
 
+    def replace_latest(self, reports: Sequence[Report]) -> None:
+        self.reports[-len(reports) :] = reports
+
     def count_validation(self) -> None:
         self.validations += 1
 

@@ -26,10 +26,6 @@ class Publisher:
         self._board: Board | None = None
         self._has_reports = False
 
-    @property
-    def has_figures(self) -> bool:
-        return bool(self._runner.tensorboard_folder())
-
     def start_fit(self) -> None:
         step = self._runner.epoch_and_step()[1]
         self._files.fit = self._history.start_fit(step, self._log_folders())
@@ -58,7 +54,10 @@ class Publisher:
         if self._files.unstored:
             folders = self._log_folders()
             self._history.logged_to(folders)
-            self._files.store(folders, self._runner.hyperparameters() if folders else {})
+            hyperparameters = {}
+            with self._guard("read the hyperparameters"):
+                hyperparameters = self._runner.hyperparameters() if folders else {}
+            self._files.store(folders, hyperparameters)
 
     def conclude(self, *, with_figures: bool) -> None:
         if not self._has_reports:

@@ -1,6 +1,7 @@
 """`Run`: one fit, or one evaluation, as the monitor lives through it."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,7 +11,7 @@ from torch import nn
 
 from lightning_gendim._support.faults import Failure, Warner, attempt, or_raise
 from lightning_gendim.findings.diagnosis import urgent_findings
-from lightning_gendim.findings.verdict import series_of
+from lightning_gendim.findings.selection import rule_of, series_of
 from lightning_gendim.options import Options
 from lightning_gendim.outcomes.leaks import TrainingInputs
 from lightning_gendim.report import Report
@@ -18,6 +19,7 @@ from lightning_gendim.run.history import History
 from lightning_gendim.run.publishing import Publisher
 from lightning_gendim.run.runner import Runner
 from lightning_gendim.run.time_budget import TimeBudget
+from lightning_gendim.run.weights import WeightWatch
 from lightning_gendim.tracing.hooks import close_all_watches
 from lightning_gendim.validation.loader_pass import LoaderPass
 from lightning_gendim.validation.monitored_model import MonitoredModel
@@ -63,9 +65,10 @@ class Run:
         self._validations, self._seconds = 0, 0.0
         self._first_epoch: int | None = None
         self._looks_for_leaks = True
+        self._weights: WeightWatch | None = None
         self._budget: TimeBudget | None = None
         if self._is_a_fit and options.time_budget is not None:
-            self._budget = TimeBudget(options.time_budget, self._publisher.has_figures)
+            self._budget = TimeBudget(options.time_budget, bool(attempt(runner.tensorboard_folder)))
 
     @contextmanager
     def _guard(self, activity: str) -> Iterator[None]:
@@ -78,6 +81,8 @@ class Run:
     def start_training(self) -> None:
         with self._guard("start the history"):
             self._publisher.start_fit()
+        with self._guard("sample the weights"):
+            self._weights = WeightWatch(self._monitored.model)
         if not self._runner.will_validate():
             self._warner.warn(
                 "no validation",
@@ -121,16 +126,18 @@ class Run:
         return started
 
     def _can_afford_layers(self) -> bool:
-        """All ranks get the same answer."""
-        if self._budget is None:
+        """Whether this validation measures the layers. All ranks get the same answer."""
+        if (budget := self._budget) is None:
             return True
-        wanted = self._budget.allows_layers(self._seconds) or self._runner.is_last_validation()
-        if reason := self._runner.why_layers_are_needed():
-            wanted = True
-            self._warner.warn("time_budget", f"`time_budget` is ignored: {reason}.")
+        wanted = True
+        with self._warner.guard("apply `time_budget`"):  # the exchange below must not be skipped
+            if reason := self._runner.why_layers_are_needed():
+                self._warner.warn("time_budget", f"`time_budget` is ignored: {reason}.")
+            else:
+                wanted = budget.allows_layers(self._seconds) or self._runner.is_last_validation()
         agreed = all(self._ranks.all_gather(wanted))
-        self._budget.start_validation(agreed, self._seconds)
-        if self._budget.is_too_small:
+        budget.start_validation(agreed, self._seconds)
+        if budget.is_too_small:
             self._warner.warn("time_budget", _BUDGET_TOO_SMALL)
         return agreed
 
@@ -177,7 +184,11 @@ class Run:
     def _report(self, index: int) -> Report:
         found, (epoch, step) = self._passes.pop(index), self._runner.epoch_and_step()
         number = self._history.validations if self._is_a_fit else None
-        occasion = Occasion(self._options, self._runner.stage, index, epoch, step, number)
+        change = None
+        if self._weights is not None and index == 0:
+            with self._warner.guard("sample the weights"):
+                change = self._weights.change()
+        occasion = Occasion(self._options, self._runner.stage, index, epoch, step, number, change)
         own = found if isinstance(found, Failure) else found.result()
         shared = or_raise(make_report(self._ranks, own, self._trained_on, occasion))
         for note in shared.notes:
@@ -202,10 +213,31 @@ class Run:
         reports, self._fresh = self._fresh, []
         if not reports:
             return
+        if self._is_a_fit and self._options.select_by != "auto":
+            with self._guard("read the value of `select_by`"):
+                reports = self._with_the_selected_value(reports)
         with self._guard("write the reports"):
             self._publisher.write(reports)
         if self._budget is not None:
             self._budget.end_validation(self._seconds)
+
+    def _with_the_selected_value(self, reports: list[Report]) -> list[Report]:
+        """The user's key is read this late, since a module may log it when its epoch ends."""
+        name, is_a_key = reports[0].select_by, reports[0].selects_by_key
+        if is_a_key:
+            own = attempt(self._runner.logged_value, name)
+            value = self._ranks.all_gather(own)[0]  # the ranks must agree on the checkpoint
+            if isinstance(value, float) and math.isfinite(value):
+                reports = [dataclasses.replace(report, select_value=value) for report in reports]
+                self._history.replace_latest(reports)
+        rule = rule_of(series_of(self._history.of_this_run)[0])
+        if (rule.name, rule.is_a_key) != (name, is_a_key):
+            cause = (
+                "no number has been logged under it" if is_a_key else "this run has no value for it"
+            )
+            message = f"`select_by` names {name!r}, but {cause}. So far the epoch to keep is the one with the {rule.in_words}."
+            self._warner.warn("select_by", message)
+        return reports
 
     def close(self) -> None:
         """Draw the figures, upload the artifacts and print the verdict."""

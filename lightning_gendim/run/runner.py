@@ -12,7 +12,7 @@ from lightning_gendim.validation.ranks import Ranks
 class Runner:
     """Each adapter subclasses this. The defaults are those of one process that logs nothing.
 
-    The run catches whatever a method raises, and warns of it.
+    `epoch_and_step` and `will_validate` must not raise. A fault in any other becomes a warning.
     """
 
     stage = "fit"
@@ -54,6 +54,10 @@ class Runner:
 
     def log(self, reports: Sequence[Report], warner: Warner) -> None:
         """Give a validation's keys to the loggers, and to whatever monitors one."""
+
+    def logged_value(self, key: str) -> float | None:
+        """The latest value of a key that the user logs."""
+        return None
 
     def write_remaining_keys(self, warner: Warner) -> None:
         """Called on the main process once the loggers have written the keys."""

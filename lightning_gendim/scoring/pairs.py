@@ -17,6 +17,10 @@ from lightning_gendim.tracing.operations import JOINS, PICKS
 from lightning_gendim.tracing.rerun import tensor_arguments
 
 
+class BroadcastError(Failure):
+    """The step compares every prediction with every label."""
+
+
 @dataclass(frozen=True)
 class Arrangement:
     """Brings a tensor of `ndim` axes into the shape (rows, *grid, width)."""
@@ -212,7 +216,7 @@ def _like_the_prediction(tensor: Tensor, comparison: Comparison) -> Tensor:
         return tensor.expand(shape)
     broadcasts = axis is None and comparison.broadcasts
     if broadcasts and math.prod(torch.broadcast_shapes(tensor.shape, shape)) > math.prod(shape):
-        raise Failure(
+        raise BroadcastError(
             f"the step broadcasts a prediction of shape {tuple(shape)} against labels of shape "
             f"{tuple(tensor.shape)}, which compares each with all; give both the same shape"
         )

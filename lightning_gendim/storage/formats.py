@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
+from lightning_gendim.results.examples import ClassError
 from lightning_gendim.results.quantities import BEST_LAYERS
 from lightning_gendim.results.records import AnyReport, LayerResult, ReportData
 
@@ -23,6 +24,7 @@ VERSION = 1
 REPORT, HISTORY, STATE = (f"lightning_gendim.{kind}" for kind in ("report", "history", "state"))
 HISTORY_SUFFIX = "_history.json"
 _DERIVED = (*BEST_LAYERS, "min_bound", "leaked")
+_CLASSES_OF_AN_OLDER_REPORT = 10
 _NEVER_NEGATIVE = (
     "bound",
     "geometry",
@@ -57,10 +59,16 @@ def encode_report(report: ReportData) -> dict[str, Any]:
 
 def brief(report: AnyReport) -> AnyReport:
     """Without what only a run's latest reports keep."""
-    if not report.suspects and all(row.classes is None for row in report.layers):
-        return report
-    rows = tuple(dataclasses.replace(row, classes=None) for row in report.layers)
-    return dataclasses.replace(report, layers=rows, suspects=())
+    layers = tuple(dataclasses.replace(layer, classes=None) for layer in report.layers)
+    return dataclasses.replace(report, layers=layers, suspects=(), class_errors=_worst(report))
+
+
+def _worst(report: ReportData) -> tuple[ClassError, ...]:
+    """The classes whose recall is most surely low, which are those that a finding could name."""
+    if report.is_language_model:
+        return ()
+    ranked = sorted(report.class_errors, key=lambda each: (each.recall_high or 1, each.recall))
+    return tuple(sorted(ranked[:_CLASSES_OF_AN_OLDER_REPORT], key=lambda each: each.label))
 
 
 def report_json(report: ReportData, indent: int | None = None) -> str:
@@ -130,7 +138,7 @@ def encode_state(reports: Sequence[ReportData], validations: int) -> dict[str, A
     def values(report: ReportData, name: str) -> Any:
         if name == "layers":
             return [[_plain(getattr(row, key)) for key in layer_fields] for row in report.layers]
-        return _plain(getattr(report, name))
+        return _plain(_worst(report) if name == "class_errors" else getattr(report, name))
 
     return {
         "format": STATE,

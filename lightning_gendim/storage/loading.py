@@ -23,7 +23,7 @@ _CHECKPOINT_STARTS = (b"PK", b"\x80")  # a zip archive, or a bare pickle
 
 
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     """One monitor's reports, oldest first, and where they were read from."""
 
     source: str
@@ -74,7 +74,7 @@ def latest(reports: Sequence[AnyReport]) -> list[AnyReport]:
     ]
 
 
-def read_runs(path: Path) -> list[Run]:
+def read_runs(path: Path) -> list[StoredRun]:
     """One run, or one for each monitor of a checkpoint."""
     with path.open("rb") as file:
         is_checkpoint = file.read(2).startswith(_CHECKPOINT_STARTS)
@@ -90,14 +90,16 @@ def read_runs(path: Path) -> list[Run]:
     return [run for run in runs if run.reports]
 
 
-def run_from_json(source: str, content: bytes) -> Run:
+def run_from_json(source: str, content: bytes) -> StoredRun:
     document = parse_json(content)
-    return Run(source, decode(document), hyperparameters.flattened(document.get("hyperparameters")))
+    return StoredRun(
+        source, decode(document), hyperparameters.flattened(document.get("hyperparameters"))
+    )
 
 
-def read_all(paths: Iterable[str | PathLike[str]]) -> tuple[list[Run], list[Exception]]:
+def read_all(paths: Iterable[str | PathLike[str]]) -> tuple[list[StoredRun], list[Exception]]:
     """Every run in or below these paths, each once, and why the others cannot be read."""
-    files, runs, errors = dict[Path, Path](), list[Run](), list[Exception]()
+    files, runs, errors = dict[Path, Path](), list[StoredRun](), list[Exception]()
     for path in paths:
         try:
             files |= {file.resolve(): file for file in history_files(path)}
@@ -127,11 +129,11 @@ def run_names(sources: Sequence[str]) -> list[str]:
     return ["/".join(parts) for parts in paths]
 
 
-def _checkpoint_runs(path: Path) -> list[Run]:
+def _checkpoint_runs(path: Path) -> list[StoredRun]:
     states = _monitor_states(path)
     if len(states) > 1:
-        return [Run(f"{path} [{key}]", decode(state)) for key, state in states.items()]
-    return [Run(str(path), decode(state)) for state in states.values()]
+        return [StoredRun(f"{path} [{key}]", decode(state)) for key, state in states.items()]
+    return [StoredRun(str(path), decode(state)) for state in states.values()]
 
 
 def parse_json(content: bytes) -> Any:

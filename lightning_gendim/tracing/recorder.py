@@ -42,13 +42,13 @@ class Recorder(PausableMode):
     """Builds a `Graph` between `start` and `stop`. It never changes a result and never raises."""
 
     def __init__(
-        self, model: nn.Module | None, copy_weights: bool = False, rests_at: int | None = None
+        self, model: nn.Module | None, copy_weights: bool = False, pauses_at: int | None = None
     ) -> None:
         """
         Args:
             model: Its tensors count as constants. Pass None, which is faster, if no norm is needed.
             copy_weights: Set it for a sharded model, whose full weights exist only while in use.
-            rests_at: The batch size. Once a loss over this many rows has been reduced to a scalar,
+            pauses_at: The batch size. Once a loss over this many rows has been reduced to a scalar,
                 nothing more is recorded until `resume`.
         """
         super().__init__()
@@ -63,7 +63,7 @@ class Recorder(PausableMode):
         self._writes: dict[int, tuple[weakref.ref[torch.UntypedStorage], Node]] = {}
         self.weights = WeightKeeper(copy_all=copy_weights)
         self.values = ValueKeeper()
-        self._batch_size, self._paused = rests_at, False
+        self._batch_size, self._paused = pauses_at, False
         self.losses = 0
         """How many of torch's losses have been called, other than for a gradient."""
         self._overwritten: dict[int, Tensor] = {}

@@ -15,7 +15,7 @@ from lightning_gendim.display.tables import as_text
 from lightning_gendim.page.document import as_document
 from lightning_gendim.report import Report
 from lightning_gendim.storage import formats
-from lightning_gendim.storage.loading import Run, latest
+from lightning_gendim.storage.loading import StoredRun, latest
 from lightning_gendim.trainer import facts
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def upload_artifacts(
     is_wandb = facts.is_a(logger, "WandbLogger")
     if not (is_wandb or facts.is_a(logger, "MLFlowLogger")):
         return
-    run = Run(str(logger.version), list(reports), facts.hyperparameters(trainer))
+    run = StoredRun(str(logger.version), list(reports), facts.hyperparameters(trainer))
     with tempfile.TemporaryDirectory() as folder:
         for name, text in _files(run).items():
             Path(folder, name).write_text(text, encoding="utf-8")
@@ -95,7 +95,7 @@ def upload_artifacts(
             logger.experiment.log_artifacts(logger.run_id, folder, prefix)
 
 
-def _files(run: Run) -> dict[str, str]:
+def _files(run: StoredRun) -> dict[str, str]:
     newest = latest(run.reports)
     kept = [r if any(r is new for new in newest) else formats.brief(r) for r in run.reports]
     history = formats.history_json(list(map(formats.report_json, kept)), run.hyperparameters)

@@ -29,7 +29,13 @@ class TrainerRunner(Runner):
     """One call of `fit`, `validate` or `test`. Every rank must make one, in `setup`."""
 
     def __init__(
-        self, trainer: "Trainer", module: "LightningModule", stage: str, options: Options
+        self,
+        trainer: "Trainer",
+        module: "LightningModule",
+        stage: str,
+        options: Options,
+        *,
+        connects: bool = True,
     ) -> None:
         self.stage, self.is_quiet = stage, trainer.barebones
         self.is_main = trainer.is_global_zero
@@ -37,7 +43,7 @@ class TrainerRunner(Runner):
         self._trainer, self._module, self._options = trainer, module, options
         self._withheld: dict[str, float] = {}
         self._ranks = Ranks()
-        if trainer.world_size > 1 and dist.is_available() and dist.is_initialized():
+        if connects and trainer.world_size > 1 and dist.is_available() and dist.is_initialized():
             self._ranks = connected_ranks(private.strategy_timeout(trainer.strategy))
         self._roll_call = RollCall(self._ranks)
 
@@ -98,6 +104,10 @@ class TrainerRunner(Runner):
         if self.stage == "fit" and reports[0].has_layers:
             for key, message in watched.missing(self._trainer, reports, self._options):
                 warner.warn(key, message)
+
+    def logged_value(self, key: str) -> float | None:
+        value = self._trainer.callback_metrics.get(key)
+        return None if value is None else float(value)
 
     def write_remaining_keys(self, warner: Warner) -> None:
         for logger in self._trainer.loggers if self._withheld else ():

@@ -20,7 +20,14 @@ _NEED_TRAIN_DATA = (
     "train_shift_by_class",
     "probe_gap",
 )
-_NEED_CLASSES = ("error", "certified_error", "example_error", "train_shift_by_class")
+_NEED_CLASSES = (
+    "error",
+    "certified_error",
+    "example_error",
+    "train_shift_by_class",
+    "balanced_error",
+    "auroc",
+)
 _NEED_NO_LAYERS = (
     "error",
     "certified_error",
@@ -28,6 +35,13 @@ _NEED_NO_LAYERS = (
     "held_out_loss",
     "certified_loss",
     "leaked",
+    "baseline_error",
+    "baseline_loss",
+    "balanced_error",
+    "auroc",
+    "r2",
+    "calibrated_loss",
+    "temperature",
 )
 _OF_PROBES = ("probe_error", "certified_probe_error", "probe_gap")
 _NEED_LABELS = (

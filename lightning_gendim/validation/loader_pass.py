@@ -81,7 +81,7 @@ class LoaderPass:
         self._step: FirstStep | LaterStep | None = None
         self._first_batch: Any = None
         self._random_state: list[bytes] = []
-        self._on_the_ranks: tuple[Note, ...] = ()
+        self._notes_on_ranks: tuple[Note, ...] = ()
         self._batches, self._tries_left = 0, _MOST_TRIES
         self._forget_the_plan()
 
@@ -96,7 +96,7 @@ class LoaderPass:
 
     def note_absent_ranks(self, cause: str) -> None:
         text = f"{cause}, so this is one rank's share of the samples"
-        self._on_the_ranks = (Note(Code.SAMPLES, text, warns=True, subject="absent ranks"),)
+        self._notes_on_ranks = (Note(Code.SAMPLES, text, warns=True, subject="absent ranks"),)
 
     def fail(self, failure: Failure) -> None:
         """End the pass and free its samples at once: the likeliest fault is a lack of memory."""
@@ -169,7 +169,9 @@ class LoaderPass:
         self._training_size = host.trained_samples or sample_count(host.train_loader)
         if self._with_layers:
             self._tails = find_tails(planned, step.tracer, self._monitored.norms)
-            self._tail_check = TailCheck(planned, self._tails, step.tracer)
+            self._tail_check = TailCheck(
+                planned, self._tails, step.tracer, step.batch, self._selection.modules
+            )
         if self._runs_extra_passes and len(positions) and captured.excerpt is not None:
             is_swapped = step.tracer.recorder.weights.overwritten
             labelled = labelled_share(plan, captured) if options.unlabeled_sets else 1.0
@@ -194,7 +196,7 @@ class LoaderPass:
         outcomes = collector.outcomes(loader.order) if held is None else held.outcomes
         if outcomes.label_problem and held is not None and len(held) < MIN_SAMPLES:
             raise Failure(outcomes.label_problem)
-        notes = (*self._notes, *self._on_the_ranks)
+        notes = (*self._notes, *self._notes_on_ranks)
         if self._batches < loader.expected_batches < math.inf:
             text = f"this pass was cut short: {self._batches} of {loader.expected_batches} batches"
             notes += (Note(Code.SAMPLES, text),)

@@ -18,14 +18,15 @@ from lightning_gendim.options import Options
 from lightning_gendim.outcomes.leaks import KnownInputs, Matches, TrainingInputs
 from lightning_gendim.outcomes.scores import with_scores
 from lightning_gendim.outcomes.suspects import with_decisions, with_leaks
+from lightning_gendim.outcomes.yardsticks import with_yardsticks
 from lightning_gendim.report import Report, as_report
+from lightning_gendim.results.examples import WeightChange
 from lightning_gendim.results.notes import Attempts, Code, Note, texts
 from lightning_gendim.results.records import OUTPUT, LayerResult, ReportData
 from lightning_gendim.validation.gathering import Gathered, gather
 from lightning_gendim.validation.loader_pass import PassResult
 from lightning_gendim.validation.ranks import Ranks
 
-_ROUTINE = (Code.CHOICE, Code.LOSS)
 _NO_LAYERS = "the layers were not measured, to stay within `time_budget`"
 
 
@@ -40,6 +41,7 @@ class Occasion:
     step: int = 0
     validation: int | None = None
     """t, if this is a fit's t-th validation."""
+    weight_change: WeightChange | None = None
 
     @property
     def certificate_delta(self) -> float:
@@ -111,6 +113,14 @@ def _write(whole: PassResult, parts: list[Measured], occasion: Occasion) -> Shar
     attempts, outcomes, inputs = Attempts(), whole.outcomes, None
     report = with_scores(_blank_report(whole, occasion), outcomes, attempts)
     report = attempts.value("suspects", lambda: with_decisions(report, outcomes)) or report
+    train = None if whole.extra.train is None else whole.extra.train.outcomes
+    names = occasion.options.names_by_class
+    if train is not None and train.is_scored:
+        report = replace(report, n_train=int(train.totals.pairs))
+    report = (
+        attempts.value("baselines", with_yardsticks, report, outcomes, train, names, attempts)
+        or report
+    )
     of_the_layers: list[Note] = []
     if whole.held is not None:
         inputs = _inputs(whole, occasion)
@@ -125,10 +135,14 @@ def _write(whole: PassResult, parts: list[Measured], occasion: Occasion) -> Shar
         text = f"this torch lacks {', '.join(missing)}, so the layers may be measured less exactly"
         attempts.note(Code.APPROXIMATE, f"{text}; upgrade lightning_gendim")
     notes = [note for note in whole.notes if not (outcomes.other_task and note.code is Code.LOSS)]
+    bugs = dict.fromkeys(note.subject for note in notes if note.code is Code.STEP_BUG)
     if inputs is None:
         notes = [Note(Code.SAMPLES, _NO_LAYERS), *(note for note in notes if note.warns)]
-    notes = sorted([*attempts.notes, *notes], key=lambda note: note.code in _ROUTINE)
-    return Shared(as_report(replace(report, notes=texts(notes))), [*notes, *of_the_layers])
+    notes = sorted([*attempts.notes, *notes], key=lambda note: note.is_about_the_method)
+    every_note = [*notes, *of_the_layers]
+    methods = texts(note for note in every_note if note.is_about_the_method)
+    report = replace(report, notes=texts(notes), method_notes=methods, step_bugs=tuple(bugs))
+    return Shared(as_report(report), every_note)
 
 
 def _blank_report(whole: PassResult, occasion: Occasion) -> ReportData:
@@ -148,6 +162,10 @@ def _blank_report(whole: PassResult, occasion: Occasion) -> ReportData:
         delta=options.delta,
         certificate_delta=occasion.certificate_delta,
         includes_input=options.include_input and whole.held is not None,
+        weight_change=occasion.weight_change,
+        select_by=options.selection[0],
+        select_mode=options.selection[1],
+        selects_by_key=not isinstance(options.select_by, str),
         rate_epsilon=options.rate_epsilon,
         bayes_lipschitz_ratio=options.bayes_lipschitz_ratio,
     )

@@ -73,6 +73,10 @@ class FirstStep:
         )
 
     @property
+    def batch(self) -> Any:
+        return self._survey.batch
+
+    @property
     def returned(self) -> list[Call]:
         return self._survey.returned
 
@@ -145,13 +149,14 @@ class StepSetup:
 class LaterStep:
     """A later step: the plan's modules are watched, and only what lies outside them is recorded.
 
-    With a `check`, all operations are recorded, to compare them with those of the first step.
+    Where `check` wants it, all operations are recorded, to compare them with the first step's.
     """
 
     def __init__(self, setup: StepSetup, batch: Any, check: TailCheck | None = None) -> None:
         collector, plan = setup.collector, setup.collector.plan
         self._setup, self._plan, self._batch, self._size = setup, plan, batch, plan.count(batch)
-        self._check = check if check is not None and check.wants(self._size) else None
+        self._check = check
+        self._is_recorded = check is not None and check.wants(batch, self._size)
         self._is_padded = len(collector.sampler.positions(self._size)) < self._size
         graph_of = None if plan.graph_index is None else at(batch, plan.graph_index)
         self._opened = collector.sampler.open(batch, self._size, graph_of, collector.keeping)
@@ -171,10 +176,11 @@ class LaterStep:
             observers.append(self._opened.masks)
         with_excerpts = setup.replay is not None or collector.sampler.numbering.may_repeat
         self._layers = ChosenLayers(plan, self._opened, tracer, self._size, with_excerpts)
+        modules = setup.modules if check is None else setup.modules | check.idle
+        if check is not None and self._is_recorded and check.needs_every_module:
+            modules = setup.selection.modules
         self.watch = Watch(
-            setup.selection.modules
-            if self._check and self._check.makes_its_input
-            else setup.modules,
+            modules,
             setup.selection.wrapped,
             [*observers, self._layers],
             None if tracer is None else tracer.recorder,
@@ -183,12 +189,12 @@ class LaterStep:
         )
 
     def _new_tracer(self) -> Tracer | None:
-        if self._check is not None:
+        if self._is_recorded:
             return Tracer.of_everything(self._setup.selection.modules[ROOT], self._batch)
         if self._plan.task.loss == "none":
             return None
-        rests_at = self._size if self._plan.ends_at_its_loss else None
-        return Tracer(Recorder(None, rests_at=rests_at), self._batch, self._plan.opaque)
+        pauses_at = self._size if self._plan.ends_at_its_loss else None
+        return Tracer(Recorder(None, pauses_at=pauses_at), self._batch, self._plan.opaque)
 
     def _note_problem(self, failure: Failure) -> None:
         self._problem = failure.reason
@@ -227,7 +233,9 @@ class LaterStep:
             return CapturedBatch(
                 self._opened, self._size, {}, label_problem=self._problem, is_skipped=True
             )
-        if self._check is not None and self._tracer is not None:
+        if self._check is not None and not self._is_recorded:
+            self._check.look_for_idle_modules(self._layers.returned)
+        elif self._check is not None and self._tracer is not None:
             self._check.compare(self._tracer, self._layers.returned, chosen)
         return CapturedBatch(
             self._opened,

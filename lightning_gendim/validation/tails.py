@@ -1,14 +1,14 @@
 """The spectral constant of each layer, from the first batch, and whether later ones keep to it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_gendim._support.faults import on_failure
-from lightning_gendim._support.structures import storage_address
+from lightning_gendim._support.structures import children, storage_address
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.lipschitz.rules import is_position_wise
 from lightning_gendim.lipschitz.suffix import NO_ATTENTION_CONSTANT, Spectral, SuffixProducts, Tail
@@ -27,7 +27,8 @@ _OTHER_POSITIONS = "a position's output also depends on other positions"
 _OTHER_PATHS = "the operations after it differ between batches"
 _SCALED_BY_INTEGERS = ("mul", "div", "pow", "add", "sub", "softplus", "leaky_relu", "elu", "celu")
 _SMALL_BUFFER = 2**14
-_RECORDED = frozenset(4**power for power in range(1, 16))
+_RECORDED = frozenset({2, *(4**power for power in range(1, 16))})
+_MOST_KINDS = 16
 _UNSCALED_BY_WEIGHTS = ("add", "sub")
 
 
@@ -118,27 +119,54 @@ def _logits_node(node: Node | None, link: Link | None) -> Node | None:
 class TailCheck:
     """A constant from the first batch holds for a later one only if the same operations run.
 
-    Recording them all is slow. So it is done for the 4th, 16th, 64th... batch and each new batch
-    size, or for every batch if the model reads a tensor's value, as a branch on the data must.
+    Recording them all is slow. So it is done for the 2nd, 4th, 16th, 64th... batch and each new
+    kind of batch, or for every batch if the model reads a tensor's value, as a branch on the data
+    must. In the others it is only checked that no module runs which the first batch did not use.
     """
 
-    def __init__(self, planned: PlanningResult, tails: dict[str, Tail], tracer: Tracer) -> None:
-        self._plan, self._batches, self._sizes = planned.plan, 1, {planned.count}
+    def __init__(
+        self,
+        planned: PlanningResult,
+        tails: dict[str, Tail],
+        tracer: Tracer,
+        batch: Any,
+        modules: Mapping[str, nn.Module],
+    ) -> None:
+        self._plan, self._batches = planned.plan, 1
+        self._kinds = {_kind_of(batch, planned.count)}
         self._names = [n for n, t in tails.items() if t.spectral.value is not None and n != OUTPUT]
         end = -1 if planned.scores is None else planned.scores.index
         self._may_branch = any(node.index < end for node in tracer.graph.escapes)
-        # Then the input is known only where it enters a module, so all of them must be watched.
-        self.makes_its_input = any(n.op == INPUT and n.source is None for n in tracer.graph.nodes)
+        # An input that the step makes itself, as from text, shows only where it enters a module.
+        self.needs_every_module = any(
+            n.op == INPUT and n.source is None for n in tracer.graph.nodes
+        )
+        idle = modules.keys() - {name for name, _ in tracer.calls} if self._names else set()
+        self.idle = {n: modules[n] for n in idle if any(True for _ in modules[n].parameters(False))}
         self._held_sums: dict[object, tuple[Tensor, Tensor]] = {}
         self._first: dict[str, tuple[list[Any], list[Tensor]]] = {}
         self._differs: dict[str, Tensor | bool] = dict.fromkeys(self._names, False)
 
-    def wants(self, size: int) -> bool:
+    def wants(self, batch: Any, size: int) -> bool:
         """Whether to record the next batch, which has `size` examples."""
         self._batches += 1
-        is_due = self._batches in _RECORDED or size not in self._sizes or self._may_branch
-        self._sizes.add(size)
-        return is_due and bool(self._names)
+        kind = _kind_of(batch, size)
+        is_new = kind not in self._kinds and len(self._kinds) < _MOST_KINDS
+        if is_new:
+            self._kinds.add(kind)
+        return bool(self._names) and (is_new or self._may_branch or self._batches in _RECORDED)
+
+    def look_for_idle_modules(self, returned: Sequence[Call]) -> None:
+        """In a batch that was not recorded, a new module before the output means a new path."""
+        names = [call.name for call in returned]
+        if self.idle.keys().isdisjoint(names) or self._plan.output.module not in names:
+            return
+        end = len(names) - names[::-1].index(self._plan.output.module)
+        modules = {layer.name: layer.key[0] for layer in self._plan.hidden}
+        for name in self._names:
+            start = names.index(modules[name]) if modules.get(name) in names else 0
+            if not self.idle.keys().isdisjoint(names[start:end]):
+                self._differs[name] = True
 
     def compare(self, tracer: Tracer, returned: Sequence[Call], forwards: Sequence[int]) -> None:
         """Compare each scored forward pass with the very first. This waits for no device."""
@@ -197,6 +225,16 @@ class TailCheck:
             name: replace(tail, spectral=withdrawn) if self._differs.get(name) else tail
             for name, tail in tails.items()
         }
+
+
+def _kind_of(batch: Any, size: int) -> tuple[object, ...]:
+    """Its size, and plain values that all its examples share, such as the name of a task."""
+    kind: list[object] = [size]
+    for _, item in children(batch):
+        values = item if isinstance(item, list | tuple) else [item]
+        if all(isinstance(value, str | int | None) for value in values) and len(set(values)) == 1:
+            kind.append(values[0])
+    return tuple(kind)
 
 
 def _described(node: Node, sums_of: Callable[[Weight], Tensor]) -> tuple[list[Any], list[Tensor]]:

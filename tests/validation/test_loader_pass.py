@@ -242,3 +242,21 @@ def test_a_branch_on_a_counter_is_seen_in_the_batches_that_are_recorded():
     net, calls = mlp(), itertools.count(1)
     doubling = Apply(lambda x, a, b: b(a(x) * (1 + (next(calls) == 4))), net[:2], net[2:])
     assert analyzed(doubling, layers=["parts.0"])["parts.0"].lipschitz_spectral is None
+
+
+@pytest.mark.parametrize("how", ["a module", "a task's name"])
+def test_a_branch_that_begins_between_the_recorded_batches_is_seen(how):
+    net, calls, extra = mlp(), itertools.count(1), nn.Linear(16, 16)
+    model = Apply(lambda x, a, b, c: b(change(a(x), c)), net[:2], net[2:], extra)
+    batches = [
+        (x, y, "late" if number > 4 else "early")
+        for number, (x, y) in enumerate(loader(batch_size=20))
+    ]
+
+    def change(hidden, module):
+        if next(calls) <= 5:
+            return hidden
+        return module(hidden) if how == "a module" else 1.01 * hidden
+
+    data = [batch[:2] for batch in batches] if how == "a module" else batches
+    assert analyzed(model, data, layers=["parts.0"])["parts.0"].lipschitz_spectral is None

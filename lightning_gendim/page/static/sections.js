@@ -1,8 +1,10 @@
 // The page's sections. `view` holds the chosen run and series, and those that are overlaid.
 
 const KIND_TITLES = {
-  leak: "Leak", collapse: "Collapse", overfitting: "Overfitting", mislabeled: "Wrong labels",
-  shift: "Shift", better_layer: "A better layer",
+  leak: "Leak", collapse: "Collapse", overfitting: "Overfitting", mislabeled: "Wrong held-out labels",
+  shift: "Shift", better_layer: "A better layer", not_learning: "Not learning",
+  ignored_class: "An ignored class", step_bug: "A bug in the step", overconfident: "Overconfident",
+  training_labels: "Wrong training labels",
 };
 
 function findingsSection({ run, series }) {
@@ -16,8 +18,7 @@ function findingsSection({ run, series }) {
     );
   });
   const elsewhere = run.series.filter((other) => other !== series && other.findings.length);
-  const none = html("article", { class: "finding none" }, html("h3", {}, "No findings"),
-    html("p", { class: "hint" }, "No sign of a leak, collapse, overfitting, wrong labels or shift, as far as each could be measured."));
+  const none = html("article", { class: "finding none" }, html("h3", {}, series.allClear));
   const verdict = html("article", { class: "finding verdict" }, html("h3", {}, "Verdict"), series.verdict.map((line) => html("p", {}, line)));
   return html(
     "section", { id: "findings" },
@@ -27,8 +28,10 @@ function findingsSection({ run, series }) {
   );
 }
 
-function byStanding(first, second) {
-  return first.order.map((value, index) => Math.sign(value - second.order[index])).find(Boolean) ?? 0;
+// Runs that pick their checkpoints by different rules are ranked by their plain error.
+function ranked(runs) {
+  const key = new Set(runs.map((run) => run.rule)).size > 1 ? "plainOrder" : "order";
+  return runs.toSorted((a, b) => a[key].map((value, index) => Math.sign(value - b[key][index])).find(Boolean) ?? 0);
 }
 
 function runsSection(view, runs, actions) {
@@ -36,7 +39,7 @@ function runsSection(view, runs, actions) {
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.hyperparameters)))]
     .filter((key) => new Set(runs.map((run) => run.hyperparameters[key])).size > 1);
   const columns = Object.keys(runs[0].cells).filter((key) => runs.some((run) => run.cells[key] !== "-"));
-  const rows = runs.toSorted(byStanding).map((run) => {
+  const rows = ranked(runs).map((run) => {
     const shown = view.shown.find((entry) => entry.run === run), isChosen = run === view.run;
     const box = html("input", {
       type: "checkbox", "aria-label": `Overlay ${run.name}`, checked: actions.isOverlaid(run) || isChosen,
@@ -103,7 +106,7 @@ function hasCurves(view) {
 function modelSection(view) {
   if (!hasCurves(view)) return null;
   const leading = (chart) => [
-    chart.lines.find((line) => chart.isShare && line.isLimit) ?? chart.lines.find((line) => !line.isAside),
+    chart.lines.find((line) => chart.isShare && line.isLimit) ?? chart.lines.find((line) => !line.isAside && line.name !== "Training loss"),
   ].filter(Boolean);
   const cards = timeline(view).isAlone ? ownCards(view, "modelCharts") : overlaidCards(view, "modelCharts", leading);
   return cards.length > 0 && section("model", "The model", html("div", { class: "cards" }, cards));
@@ -145,14 +148,16 @@ function tablesSection({ series }) {
 function slidingSections({ series }, position, onSlide) {
   const last = series.measured.length - 1;
   const nearestToKeep = series.measured.findLastIndex((index) => index <= series.keep);
-  const [title, body, notes] = [html("output"), html("div"), html("ul")];
+  const [title, body, notes, methods] = [html("output"), html("div"), html("ul"), html("ul")];
 
   function draw(index) {
     const validation = series.validations[index];
     slider.value = index;
     title.textContent = validation.title + (last > 0 && series.measured[index] === series.keep ? " (the one to keep)" : "");
     body.replaceChildren(...profileCards(series, index));
-    notes.replaceChildren(...validation.notes.map((note) => html("li", {}, series.texts[note])));
+    const items = (numbers) => numbers.map((note) => html("li", {}, series.texts[note]));
+    notes.replaceChildren(...items(validation.notes));
+    methods.replaceChildren(...items(validation.methods));
   }
 
   function slide(index) {
@@ -165,6 +170,6 @@ function slidingSections({ series }, position, onSlide) {
   draw(Math.min(position ?? last, last));
   return {
     profile: section("profile", "From input to output", html("div", { class: "slider" }, last > 0 && [slider, toKeep], title), body),
-    notes: section("notes", "Notes", notes),
+    notes: section("notes", "Notes", notes, html("h3", {}, "How the monitor measured"), methods),
   };
 }

@@ -1,0 +1,198 @@
+"""A model that does no better than a constant prediction, and why."""
+
+import math
+from typing import NamedTuple
+
+from lightning_gendim.findings.data import wrong_training_share
+from lightning_gendim.findings.finding import Finding, Series, share_stderr, useful_probe_layer
+from lightning_gendim.findings.selection import report_to_keep
+from lightning_gendim.results.examples import WeightChange
+from lightning_gendim.results.records import (
+    ReportData,
+    guessing_error,
+    independent_labels,
+    labelled_pairs,
+    with_layers,
+)
+
+_DEVIATIONS = 3.0
+_HARDLY_MOVED, _BLOWN_UP = 0.02, 5.0
+"""How far a typical weight matrix has moved, as a share of its size at the start."""
+
+
+class Cause(NamedTuple):
+    name: str | None
+    evidence: str
+    advice: str
+
+
+def has_learned(series: Series) -> bool | None:
+    """None if the reports have no baseline to tell by."""
+    answers = [answer for answer in map(shows_skill, series) if answer is not None]
+    if not answers:
+        return None
+    return any(answers) and not _is_right_by_luck(series)
+
+
+def shows_skill(report: ReportData) -> bool | None:
+    """Whether any figure beats its baseline by more than its sampling error."""
+    if report.baseline_error is None and report.baseline_loss is None:
+        if report.layers[-1].diverged and report.error is not None:
+            return False
+        return None if report.decisions is None else report.decisions.shows_skill()
+    if report.baseline_error == 0 or report.baseline_loss == 0:  # all labels are the same
+        return None
+    n = independent_labels(report)
+    if report.r2 is not None:  # by chance, R² is at most about χ² / n
+        return report.r2 > min(_DEVIATIONS**2 / n, 0.15)
+    loss, baseline = report.calibrated_loss, report.baseline_error
+    if loss is not None and n * ((report.baseline_loss or 0) - loss) > _DEVIATIONS**2 / 2:
+        return True  # a likelihood-ratio test
+    if report.error is not None and baseline is not None:
+        noise = _DEVIATIONS * share_stderr(baseline, n)
+        if report.error < baseline - min(noise, baseline / 2):
+            return True
+    return _tells_the_classes_apart(report)
+
+
+def _tells_the_classes_apart(report: ReportData) -> bool:
+    """Class weights, or a rare class, spoil the error and the loss of a model that has learned."""
+    classes, scale = report.class_errors, independent_labels(report) / labelled_pairs(report)
+    if report.balanced_error is None or report.n_classes is None or report.n_classes < 2:
+        return False
+    chance, mean_inverse = 1 / report.n_classes, sum(1 / c.n for c in classes) / len(classes)
+    spread = math.sqrt(mean_inverse / scale / report.n_classes)
+    if 1 - report.balanced_error > chance + _DEVIATIONS * spread * math.sqrt(chance * (1 - chance)):
+        return True
+    return (report.auroc or 0) > 0.5 + _DEVIATIONS * spread / math.sqrt(3)
+
+
+def _is_right_by_luck(series: Series) -> bool:
+    """Random weights can be a little better than guessing, as any random feature can."""
+    weights, last = _weights(series), with_layers(series)[-1]
+    if weights is None or weights.moved is None or weights.moved >= _HARDLY_MOVED:
+        return False
+    if not last.baseline_loss or (last.held_out_loss or 0) < 0.8 * last.baseline_loss:
+        return False
+    layer = useful_probe_layer(last)
+    if layer is not None and (last[layer].probe_error or 0) < (last.error or 0) - 0.05:
+        return True
+    gain = 1 - (last.held_out_loss or 0) / last.baseline_loss
+    if last.balanced_error is not None and last.n_classes and last.n_classes > 1:
+        gain = max(gain, 1 - last.balanced_error / (1 - 1 / last.n_classes))
+    return gain < 0.15
+
+
+def _weights(series: Series) -> WeightChange | None:
+    """A resumed fit measures from where it resumed, so take the largest change."""
+    known = [report.weight_change for report in series if report.weight_change is not None]
+    return max(
+        reversed(known), key=lambda w: math.inf if w.moved is None else w.moved, default=None
+    )
+
+
+def not_learning(series: Series) -> Finding | None:
+    if has_learned(series) is not False:
+        return None
+    best, cause = report_to_keep(series) or series[-1], _cause(series)
+    how = "hardly" if any(map(shows_skill, series)) else "no"
+    message = f"The model does {how} better than a constant prediction: {_against_baseline(best)}."
+    message = f"{message} {cause.evidence}".strip()
+    return Finding("not_learning", None, series[0].epoch, message, cause.advice, cause.name)
+
+
+def _against_baseline(report: ReportData) -> str:
+    at_best = "at best " if report.stage == "fit" else ""
+    if report.error is not None and (guessing := guessing_error(report)) is not None:
+        return (
+            f"its error is {at_best}{report.error:.1%}, and always giving the most common answer "
+            f"has {guessing:.1%}"
+        )
+    if report.held_out_loss is None or report.baseline_loss is None:
+        return "it has no finite loss"
+    text = f"its loss is {at_best}{report.held_out_loss:.3g}, and predicting the mean has "
+    text += f"{report.baseline_loss:.3g}"
+    return text if report.r2 is None else f"{text} (R2 = {report.r2:.2f})"
+
+
+def _cause(series: Series) -> Cause:
+    """Go through the evidence from the surest to the weakest."""
+    weights, measured = _weights(series), with_layers(series)
+    moved = None if weights is None else weights.moved
+    has_probes = any(layer.probe_error is not None for r in measured for layer in r.layers)
+    telling = [r for r in measured if useful_probe_layer(r, _DEVIATIONS + 0.5)]
+    if moved is not None and moved > _BLOWN_UP:
+        evidence = f"Its weights have grown to about {moved:,.0f} times their size at the start."
+        return Cause("blew_up", evidence, "Lower the learning rate, to a tenth or less.")
+    if moved == 0 and (unchanged := unchanged_weights(series)):
+        return unchanged
+    if moved is not None and moved < (_HARDLY_MOVED if telling or not has_probes else 0.005):
+        return Cause(
+            "learning_rate",
+            f"Its weights have hardly moved: by {100 * moved:.2g}% in {series[-1].step:,} steps.",
+            "Raise the learning rate tenfold or more, or train for longer.",
+        )
+    if has_probes and not telling:
+        return Cause(
+            "labels",
+            "A linear head cannot predict the labels from any layer either.",
+            "Check that each input still has its own label: they may have been shuffled, sorted "
+            "or filtered separately.",
+        )
+    wrong_share = wrong_training_share(series)
+    if not wrong_share and (unchanged := unchanged_weights(series)):
+        return unchanged
+    if telling and series[-1].stage == "fit":
+        return _training_does_not_teach_it(telling[-1], wrong_share)
+    if series[-1].stage != "fit":
+        advice = (
+            "Check that the trained weights were loaded, and that the classes are in their order."
+        )
+        return Cause(None, "", advice)
+    return _without_probes(series)
+
+
+def unchanged_weights(series: Series) -> Cause | None:
+    """Weights that training leaves alone. That is no trouble in itself, but may explain one."""
+    weights = _weights(series)
+    if weights is None or 3 * (weights.frozen + weights.stuck) < weights.matrices:
+        return None
+    count = weights.stuck or weights.frozen
+    which = f"{count} of its {weights.matrices} weight matrices, such as {weights.unchanged[0]},"
+    if weights.stuck:
+        evidence = f"{which} have never changed, although they require gradients."
+        advice = "Give them to the optimizer, and look for a `detach` or `no_grad` behind them."
+        return Cause("not_in_optimizer", evidence, advice)
+    evidence = f"{which} are frozen (requires_grad=False)."
+    return Cause(
+        "frozen", evidence, "Unless they are pretrained for this kind of data, unfreeze them."
+    )
+
+
+def _training_does_not_teach_it(report: ReportData, wrong_share: float) -> Cause:
+    layer = report[useful_probe_layer(report) or "output"]
+    evidence = (
+        f"Yet the held-out labels can be predicted: a linear head on {layer.name} errs on "
+        f"{layer.probe_error:.1%}."
+    )
+    advice = "Check that each training input still has its own label"
+    if wrong_share:
+        evidence += (
+            f" That head contradicts the training labels: about {wrong_share:.0%} look wrong."
+        )
+        return Cause("training_labels", evidence, f"{advice}.")
+    if report.train_loss is None:
+        advice += '; train_data="trainer" tests that. Otherwise check the loss in `training_step`.'
+        return Cause("training_labels", evidence, advice)
+    advice = "The training labels look right, so check the loss in `training_step`, and the learning rate."
+    return Cause(None, evidence, advice)
+
+
+def _without_probes(series: Series) -> Cause:
+    losses = [r.held_out_loss for r in series if r.held_out_loss is not None]
+    is_far_off = bool(losses) and losses[-1] > 1.5 * (series[-1].baseline_loss or math.inf)
+    if is_far_off and losses[-1] == min(losses):
+        advice = "Standardise the targets, raise the learning rate, or train for longer."
+        return Cause("learning_rate", "It has not even reached the targets' mean yet.", advice)
+    advice = "Check that each input still has its own target, and that the inputs can predict it."
+    return Cause("labels", "", advice)

@@ -1,0 +1,96 @@
+"""The one rule that picks the validation to keep, and ranks runs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lightning_gendim.findings.finding import Series
+from lightning_gendim.results import quantities
+from lightning_gendim.results.records import AnyReport, ReportData, guessing_error
+
+_DWARFING_SHARE = 0.8
+"""If one class has this share of the labels, the plain error hardly shows the others."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A field of the reports, or a key that the user logs, and which way is better."""
+
+    name: str
+    mode: str = "min"
+    is_a_key: bool = False
+
+    def value(self, report: ReportData) -> float | None:
+        if not self.is_a_key:
+            found: float | None = getattr(report, self.name, None)
+            return found
+        return report.select_value if report.select_by == self.name else None
+
+    def order(self, report: ReportData) -> tuple[float, float]:
+        """Lower is better. Ties go to the lower loss."""
+        value, loss = self.value(report), report.held_out_loss
+        if value is None or has_diverged(report):
+            return math.inf, math.inf
+        return value if self.mode == "min" else -value, math.inf if loss is None else loss
+
+    @property
+    def in_words(self) -> str:
+        best = "least" if self.mode == "min" else "highest"
+        if self.is_a_key:
+            return f"{best} {self.name}"
+        titles = {quantity.name: quantity.title for quantity in quantities.of_model()}
+        title = titles.get(self.name, self.name)
+        return f"{best} {title if title[1:2].isupper() or len(title) < 3 else title.lower()}"
+
+
+def has_diverged(report: ReportData) -> bool:
+    return report.layers[-1].diverged
+
+
+def series_of(reports: Sequence[AnyReport]) -> list[list[AnyReport]]:
+    """By stage and loader; first the fit's first loader. Of several fits, only the last counts."""
+    found: dict[tuple[str, int], list[AnyReport]] = {}
+    for report in reports:
+        series = found.setdefault((report.stage, report.dataloader_idx), [])
+        if series and report.stage == "fit" and report.step < series[-1].step:
+            series.clear()
+        series.append(report)
+    return [found[key] for key in sorted(found, key=lambda key: (key[0] != "fit", key[1]))]
+
+
+def rule_of(series: Series) -> Rule:
+    """What `select_by` asked for, or the automatic rule if that has never had a value."""
+    last = series[-1]
+    rule = Rule(last.select_by, last.select_mode, last.selects_by_key)
+    if last.select_by != "auto" and any(rule.value(report) is not None for report in series):
+        return rule
+    return automatic_rule(series)
+
+
+def automatic_rule(series: Series) -> Rule:
+    """It depends on the held-out labels alone, so it stays the same throughout a fit."""
+    scored = [report for report in series if report.error is not None]
+    if not scored or (scored[-1].is_language_model and scored[-1].loss != "none"):
+        return Rule("held_out_loss")
+    first = next((report for report in scored if report.baseline_error is not None), scored[0])
+    guessing = guessing_error(first)
+    if guessing is None or guessing > 1 - _DWARFING_SHARE + 1e-9:
+        return Rule("error")
+    if first.balanced_error is not None:
+        return Rule("balanced_error")
+    # An older release has no balanced error, and with a rare class only the loss shows progress.
+    return Rule("error" if first.held_out_loss is None else "held_out_loss")
+
+
+def best_report(series: Sequence[AnyReport]) -> AnyReport | None:
+    """The best by the rule, and the earlier of two equals. None if the rule has no value."""
+    if series[-1].stage != "fit":  # these need not be of one model
+        series = series[-1:]
+    rule = rule_of(series)
+    best = min(series, key=rule.order)
+    return None if rule.order(best)[0] == math.inf else best
+
+
+def report_to_keep(series: Sequence[AnyReport]) -> AnyReport | None:
+    """The best, or where nothing tells the validations apart, the latest that has not diverged."""
+    return best_report(series) or next((r for r in reversed(series) if not has_diverged(r)), None)
