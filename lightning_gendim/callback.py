@@ -1,7 +1,7 @@
 """The Lightning callback. Its hooks only pass each event on to a `Run`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -27,16 +27,11 @@ from lightning_gendim.report import Report
 from lightning_gendim.run.history import History
 from lightning_gendim.run.run import Run
 from lightning_gendim.trainer.checkpoint import BestCheckpoint
-from lightning_gendim.trainer.packages import legacy_bases, with_bases
+from lightning_gendim.trainer.packages import accept_pytorch_lightning
 from lightning_gendim.trainer.runner import TrainerRunner
 
-if TYPE_CHECKING:
-    _Callback = Callback
-else:
-    _Callback = type("_Callback", (Callback, *legacy_bases("Callback")), {})
 
-
-class GeneralizationMonitor(_Callback):
+class GeneralizationMonitor(Callback):
     """Measures each chosen layer's generalization bound at every validation, and logs it.
 
     Bad options raise before training starts. After that, a fault becomes one
@@ -132,7 +127,7 @@ class GeneralizationMonitor(_Callback):
         select_by: str | tuple[str, str] = "auto",
     ) -> None:
         given = {k: v for k, v in locals().items() if k in Options.__dataclass_fields__}
-        self.__class__ = with_bases(type(self), legacy_bases("Callback"))
+        accept_pytorch_lightning(GeneralizationMonitor, "Callback")
         self._options = Options(**given)
         self._history = History()
         self._stage = "fit"
@@ -183,10 +178,8 @@ class GeneralizationMonitor(_Callback):
         Raises:
             ValueError: If an argument would decide when to save, as `monitor` does.
         """
-        made: ModelCheckpoint = with_bases(BestCheckpoint, legacy_bases("Checkpoint"))(
-            self, **kwargs
-        )
-        return made
+        accept_pytorch_lightning(BestCheckpoint, "Checkpoint")
+        return BestCheckpoint(self, **kwargs)
 
     @property
     def state_key(self) -> str:
@@ -286,3 +279,6 @@ class GeneralizationMonitor(_Callback):
         run, self._run, self._runner = self._run, None, None
         if run is not None:
             run.close()
+
+
+accept_pytorch_lightning(GeneralizationMonitor, "Callback")

@@ -18,7 +18,10 @@ from lightning_gendim.findings.verdict import is_worth_keeping
 from lightning_gendim.results.records import bounded_error, guessing_error, with_layers
 from lightning_gendim.storage.loading import StoredRun, run_names
 
-_SEVERAL_RULES = "These runs pick their epochs by different rules, so they are ranked by their error, or else their loss."
+_SEVERAL_RULES = (
+    "These runs pick their epochs by different rules, so they are ranked by their error, or "
+    "else their loss."
+)
 _SHARE_DELTA = (
     "Each certificate holds for its own run. For the one that you pick among {0}, train with "
     "delta / {0}, or test it on fresh data."

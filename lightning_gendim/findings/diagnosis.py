@@ -104,7 +104,10 @@ def all_clear(series: Series) -> str:
     """What to say where there is no finding."""
     if has_learned(series):
         return "No findings."
-    return "Nothing was seen to be wrong, but there is no baseline to tell whether the model has learned."
+    return (
+        "Nothing was seen to be wrong, but there is no baseline to tell whether the model has "
+        "learned."
+    )
 
 
 def series_name(series: Series) -> str:

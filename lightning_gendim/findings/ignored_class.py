@@ -57,12 +57,21 @@ def _cause(ignored: ClassError, report: ReportData) -> tuple[str | None, str, st
         if ignored.n_train == 0 and share * report.n_train >= _FEWEST_EXPECTED:
             return (
                 "missing_from_training",
-                f"None of the {report.n_train:,} training labels that were sampled is of that class.",
-                "Add it to the training data: check the split, any filter, and the numbering of classes.",
+                (
+                    f"None of the {report.n_train:,} training labels that were sampled is of "
+                    "that class."
+                ),
+                (
+                    "Add it to the training data: check the split, any filter, and the "
+                    "numbering of classes."
+                ),
             )
     rarity = share if in_training is None else in_training
     if rarity < even_share / 2:
-        evidence = f"It has only {rarity:.1%} of the {'held-out' if in_training is None else 'training'} labels."
+        evidence = (
+            f"It has only {rarity:.1%} of the "
+            f"{'held-out' if in_training is None else 'training'} labels."
+        )
         if report.auroc is not None and report.auroc > 0.65:
             evidence += f" The scores do rank it (AUROC {report.auroc:.2f})."
         advice = (

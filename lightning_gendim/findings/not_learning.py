@@ -58,7 +58,12 @@ def shows_skill(report: ReportData) -> bool | None:
 def _tells_the_classes_apart(report: ReportData) -> bool:
     """Class weights, or a rare class, spoil the error and the loss of a model that has learned."""
     classes, scale = report.class_errors, independent_labels(report) / labelled_pairs(report)
-    if report.balanced_error is None or report.n_classes is None or report.n_classes < 2:
+    if (
+        report.balanced_error is None
+        or not classes
+        or report.n_classes is None
+        or report.n_classes < 2
+    ):
         return False
     chance, mean_inverse = 1 / report.n_classes, sum(1 / c.n for c in classes) / len(classes)
     spread = math.sqrt(mean_inverse / scale / report.n_classes)
@@ -184,7 +189,10 @@ def _training_does_not_teach_it(report: ReportData, wrong_share: float) -> Cause
     if report.train_loss is None:
         advice += '; train_data="trainer" tests that. Otherwise check the loss in `training_step`.'
         return Cause("training_labels", evidence, advice)
-    advice = "The training labels look right, so check the loss in `training_step`, and the learning rate."
+    advice = (
+        "The training labels look right, so check the loss in `training_step`, and the "
+        "learning rate."
+    )
     return Cause(None, evidence, advice)
 
 

@@ -2,7 +2,7 @@
 
 from lightning_gendim.findings.better_layer import layer_that_beats_the_model
 from lightning_gendim.findings.finding import Series, leak_caveat, moment, useful_probe_layer
-from lightning_gendim.findings.not_learning import has_learned
+from lightning_gendim.findings.not_learning import has_learned, shows_skill
 from lightning_gendim.findings.selection import Rule, best_report, report_to_keep, rule_of
 from lightning_gendim.results.records import ReportData, guessing_error, with_layers
 
@@ -32,7 +32,8 @@ def verdict(series: Series) -> list[str]:
         lines += layer_lines(kept, advises=is_worth_it)
     else:
         lines.append(
-            f"Its layers were not measured, to stay within `time_budget`. In {moment(measured, series)}, "
+            "Its layers were not measured, to stay within `time_budget`. In "
+            f"{moment(measured, series)}, "
             f"the nearest where they were: {bound_line(measured)}"
         )
     return list(filter(None, lines))
@@ -109,7 +110,7 @@ def layer_lines(report: ReportData, *, advises: bool = True) -> list[str]:
         lines.append(
             f"Take features from {name}: a head on it errs at most {certified:.1%}{unless}."
         )
-    elif report.error is None and report.probe_baseline_error and not useful_probe_layer(report):
+    elif report.probe_baseline_error and not useful_probe_layer(report) and not shows_skill(report):
         lines.append("No layer's features predict the labels.")
     return lines
 

@@ -195,7 +195,7 @@ class _Scorer:
         is_a_vocabulary = pairs.width > SKETCH_WIDTH and pairs.labels.shape[1] == 1
         if is_a_vocabulary and indices.is_cpu:  # on a GPU this would wait for the device
             indices = indices[labels_of(pairs, task, None, torch.float32).labelled]
-        is_scored_once = task.rows_are_examples and len(pairs) == examples and task.loss != "mse"
+        is_scored_once = len(pairs) == examples and task.loss != "mse"
         self.tally.start_batch(pairs, examples)
         for block in blocks(indices, pairs.width):
             logits = to_logits(pairs.take(block), task.link).to(dtype)

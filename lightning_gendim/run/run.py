@@ -235,7 +235,10 @@ class Run:
             cause = (
                 "no number has been logged under it" if is_a_key else "this run has no value for it"
             )
-            message = f"`select_by` names {name!r}, but {cause}. So far the epoch to keep is the one with the {rule.in_words}."
+            message = (
+                f"`select_by` names {name!r}, but {cause}. So far the epoch to keep is the one "
+                f"with the {rule.in_words}."
+            )
             self._warner.warn("select_by", message)
         return reports
 

@@ -68,7 +68,8 @@ WRITING_OPERATORS = WRITES_FIRST_ARGUMENT | names(
 )
 RANDOM = names("rand randn randint randperm rand_like randn_like randint_like")
 ESCAPES = names(
-    "item tolist numpy data_ptr array dlpack bool float int index equal allclose is_nonzero"
+    "item tolist numpy data_ptr array dlpack bool float int index equal allclose "
+    "is_nonzero contains"
 )
 # These turn token ids into features.
 FEATURE_MAKERS = CONVOLUTIONS | names("embedding embedding_bag linear lstm gru rnn_tanh rnn_relu")

@@ -29,6 +29,14 @@ _SCALED_BY_INTEGERS = ("mul", "div", "pow", "add", "sub", "softplus", "leaky_rel
 _SMALL_BUFFER = 2**14
 _RECORDED = frozenset({2, *(4**power for power in range(1, 16))})
 _MOST_KINDS = 16
+_SIZED_BY_VALUES = (
+    "nonzero",
+    "argwhere",
+    "masked_select",
+    "unique",
+    "unique_consecutive",
+    "bincount",
+)
 _UNSCALED_BY_WEIGHTS = ("add", "sub")
 
 
@@ -136,7 +144,8 @@ class TailCheck:
         self._kinds = {_kind_of(batch, planned.count)}
         self._names = [n for n, t in tails.items() if t.spectral.value is not None and n != OUTPUT]
         end = -1 if planned.scores is None else planned.scores.index
-        self._may_branch = any(node.index < end for node in tracer.graph.escapes)
+        telling = [*tracer.graph.escapes, *filter(_has_a_size_from_values, tracer.graph.nodes)]
+        self._may_branch = any(node.index < end for node in telling)
         # An input that the step makes itself, as from text, shows only where it enters a module.
         self.needs_every_module = any(
             n.op == INPUT and n.source is None for n in tracer.graph.nodes
@@ -225,6 +234,13 @@ class TailCheck:
             name: replace(tail, spectral=withdrawn) if self._differs.get(name) else tail
             for name, tail in tails.items()
         }
+
+
+def _has_a_size_from_values(node: Node) -> bool:
+    """Its length tells Python about the data, as in `if len(x[x > 8])`."""
+    if node.op == "getitem":
+        return any(index.dtype == torch.bool for index in node.parents[1:])
+    return node.op in _SIZED_BY_VALUES or (node.op == "where" and len(node.args) == 1)
 
 
 def _kind_of(batch: Any, size: int) -> tuple[object, ...]:

@@ -43,10 +43,10 @@ def test_a_healthy_fit_says_so_and_names_the_epoch_and_the_layers(capsys):
     assert "No findings." in printed
     assert f"Keep epoch {best.epoch}: error {best.error:.1%}" in printed
     assert f"certified at most {best.certified_error:.1%}" in printed
-    assert f": {monitor.report.best_layer} (least bound)" in printed
-    assert f"Take features from {monitor.report.best_probe_layer}" in printed
+    assert f"least bound is {best.min_bound:.3g}, at {best.best_layer}" in printed
+    assert "Take features" not in printed
     assert "tensorboard --logdir 'my logs/lightning_logs/version_0'" in printed
-    assert len(printed.splitlines()) < 8
+    assert len(printed.splitlines()) < 9
 
 
 def test_verbose_false_prints_nothing(capsys):
@@ -54,22 +54,26 @@ def test_verbose_false_prints_nothing(capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_memorised_noise_is_overfitting_and_an_inner_layer_is_better():
+def test_memorised_noise_is_named_and_explains_the_overfitting():
     settings = {"max_epochs": 80, "check_val_every_n_epoch": 8, "logger": CSVLogger(".")}
     monitor, found = on_digits(noise=0.4, options={"max_samples": 2048}, **settings)
-    history = monitor.history
+    assert list(found) == ["training_labels"]
+    assert diagnose(load_history("lightning_logs")) == monitor.findings
+    history = [dataclasses.replace(r, wrong_training_labels=None) for r in monitor.history]
+    found = {finding.kind: finding for finding in diagnose(history)}
     assert list(found) == ["overfitting", "better_layer"]
     least = min(history, key=lambda report: report.held_out_loss)
     best = min(history, key=lambda report: report.certified_error)
     assert found["overfitting"].epoch == least.epoch + 8
     assert f"Keep epoch {best.epoch}." in found["overfitting"].advice
     gap = monitor.report[found["overfitting"].layer].probe_gap
-    assert f"probe gap is {gap:+.0%} where -" in found["overfitting"].message
+    points = 100 * (gap - monitor.report.layers[0].probe_gap)
+    assert f"training labels {points:.0f} points better" in found["overfitting"].message
     # Which of the first two leads depends on the CPU's rounding over 800 steps.
-    assert found["better_layer"].layer == monitor.report.best_probe_layer in ("net.1", "net.3")
-    assert diagnose(load_history("lightning_logs")) == monitor.findings
+    assert found["better_layer"].layer == monitor.best_report.best_probe_layer in ("net.1", "net.3")
 
     newer = {"decisions": None, "overlap": None, "held_out_loss_stderr": None}
+    newer |= dict.fromkeys(("baseline_error", "baseline_loss", "calibrated_loss", "temperature"))
     unprobed = dict.fromkeys(
         ("probe_error", "certified_probe_error", "probe_gap", "effective_rank")
     )
@@ -139,7 +143,7 @@ def test_a_good_model_that_never_names_a_rare_class_has_not_collapsed(capsys):
     }
     fit(monitor, module=Wrapped(mlp(8, 16, 2)), max_epochs=6, **data)
     assert monitor.report.decisions.top_class_share == 1
-    assert monitor.findings == []
+    assert [finding.kind for finding in monitor.findings] == ["ignored_class"]
     best = min(monitor.history, key=lambda report: report.held_out_loss)
     assert f"Keep epoch {best.epoch}" in capsys.readouterr().out
 

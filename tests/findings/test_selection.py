@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_gendim import GeneralizationMonitor, load_history
+from lightning_gendim import ClassError, GeneralizationMonitor, load_history
 from lightning_gendim.cli import main
 from lightning_gendim.findings.selection import best_report
 from lightning_gendim.findings.verdict import verdict
@@ -15,7 +15,11 @@ from tests import made_up
 from tests.distributed_runs import tagged_sentences
 from tests.helpers import Wrapped, fit, loader, one_warning, validated
 
-RARE = {"baseline_error": 0.03, "n_classes": 2}
+RARE = {
+    "baseline_error": 0.03,
+    "n_classes": 2,
+    "class_errors": (ClassError(0, 970, 1.0), ClassError(1, 30, 0.5)),
+}
 
 
 @pytest.mark.parametrize(
@@ -73,7 +77,9 @@ def test_the_checkpoint_holds_the_weights_of_the_best_report(settings, options):
     assert saved["global_step"] == monitor.best_report.step
     assert torch.equal(saved["state_dict"]["net.0.weight"], seen[monitor.best_report.step])
     names_its_step = f"(step {monitor.best_report.step})" in monitor.verdict
-    assert names_its_step == ("val_check_interval" in settings)
+    assert names_its_step == (
+        sum(r.epoch == monitor.best_report.epoch for r in monitor.history) > 1
+    )
 
 
 def test_a_users_own_key_decides_everywhere_also_after_a_resume(capsys):

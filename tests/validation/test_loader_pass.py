@@ -260,3 +260,14 @@ def test_a_branch_that_begins_between_the_recorded_batches_is_seen(how):
 
     data = [batch[:2] for batch in batches] if how == "a module" else batches
     assert analyzed(model, data, layers=["parts.0"])["parts.0"].lipschitz_spectral is None
+
+
+@pytest.mark.parametrize(
+    "is_odd", [lambda x: len(x[x > 8]), lambda x: 9 in x, lambda x: len(torch.where(x > 8)[0])]
+)
+def test_a_branch_on_a_size_that_the_data_decides_is_seen_in_any_batch(is_odd):
+    net, (x, y) = mlp(), blobs()
+    x[48, 0] = 9
+    model = Apply(lambda x, a, b: b(a(x) * (1.01 if is_odd(x) else 1.0)), net[:2], net[2:])
+    report = analyzed(model, loader(x, y, batch_size=8), layers=["parts.0"])
+    assert report["parts.0"].lipschitz_spectral is None
