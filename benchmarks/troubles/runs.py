@@ -1,136 +1,163 @@
-"""Small fits of four families. A seed decides the sizes, and whether data is augmented."""
+"""What each run does, what the findings should say of it, and what would mend it."""
 
 import random
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
-import lightning as L
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from benchmarks import models, small_nets
-from benchmarks.new_data.corruptions import CHOSEN_ON, JUDGED_ON
-from benchmarks.zoo import with_random_labels
-from examples.paper.data import load_images
-from lightning_gendim import GeneralizationMonitor, Report
+@dataclass(frozen=True)
+class Recipe:
+    """How a run departs from its family's plain training."""
 
-FAMILIES = ("mlp", "cnn", "transformer", "self-supervised")
+    rate: float = 1.0  # times the family's
+    size: int | None = None
+    epochs: int | None = None
+    frozen: str | None = None  # the parameters whose names match this pattern
+    forgotten: str | None = None  # likewise, those left out of the optimizer
+    shuffled: tuple[str, ...] = ()  # the parts whose labels are shuffled
+    wrong_training: float = 0.0
+    wrong_held_out: float = 0.0
+    in_pairs: bool = False
+    kept_overall: float = 1.0  # the share of one class that is kept, in all the data
+    kept_in_training: float = 1.0
+    leaked: float = 0.0
+    fault: str | None = None  # softmax, sigmoid, dropout, broadcast, spike, no_negatives, shift
+    technique: str | None = None  # a sound one, as in HEALTHY
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """`expected` holds "kind/cause", or "kind" for any cause; each of them names the trouble."""
+
+    expected: tuple[str, ...]
+    recipe: Recipe
+    tune: str
+    report: str
+    """The families of each split."""
+    remedy: dict[str, Any] | None = None
+    """Changes to the recipe. None goes back to plain training."""
+    also_true: tuple[str, ...] = ()
+
+
+def _planted(expected: str, tune: str, report: str, **recipe: Any) -> Trouble:
+    remedy, also_true = recipe.pop("remedy", None), recipe.pop("also_true", ())
+    return Trouble(tuple(expected.split()), Recipe(**recipe), tune, report, remedy, also_true)
+
+
+_ALL_BUT_A_BIAS, _WEIGHTS = r"(?!head\.bias)", {"technique": "class_weights"}
+_BLEW_UP, _NOISY = "not_learning/blew_up collapse", {"wrong_training": 0.2, "wrong_held_out": 0.2}
+# fmt: off
+TROUBLES = {
+    "low_rate": _planted("not_learning/learning_rate", "mnist_mlp digits linear discs",
+        "cifar_cnn blobs grammar friedman canvases", rate=1e-4),
+    "frozen": _planted("not_learning/frozen", "mnist_cnn linear",
+        "cifar_mlp grammar friedman", frozen=_ALL_BUT_A_BIAS),
+    "frozen_backbone": _planted("not_learning/frozen better_layer/frozen", "mnist_mlp",
+        "cifar_cnn grammar", frozen="backbone"),
+    "forgotten": _planted("not_learning/not_in_optimizer", "digits discs",
+        "cifar_cnn blobs canvases", forgotten=_ALL_BUT_A_BIAS),
+    "forgotten_backbone": _planted("not_learning/not_in_optimizer better_layer/not_in_optimizer",
+        "mnist_cnn", "grammar friedman", forgotten="backbone"),
+    "high_rate": _planted(_BLEW_UP, "mnist_mlp mnist_cnn discs",
+        "cifar_cnn cifar_mlp grammar canvases", rate=2000),
+    "all_shuffled": _planted("not_learning/labels", "mnist_mlp digits linear",
+        "cifar_cnn blobs grammar friedman", shuffled=("training", "held_out")),
+    "training_shuffled": _planted("not_learning/training_labels", "mnist_mlp mnist_cnn",
+        "cifar_mlp blobs grammar", shuffled=("training",)),
+    "rare": _planted("ignored_class/rare", "faint faint", "moons moons",
+        kept_overall=0.03, remedy=_WEIGHTS),
+    "rare_of_ten": _planted("ignored_class/rare", "", "cifar_cnn cifar_mlp",
+        kept_overall=0.2, remedy=_WEIGHTS),
+    "rare_in_training": _planted("ignored_class/rare", "mnist_mlp", "cifar_cnn",
+        kept_in_training=0.015, remedy=_WEIGHTS),
+    "missing_class": _planted("ignored_class/missing_from_training", "mnist_mlp mnist_cnn digits",
+        "cifar_cnn blobs grammar", kept_in_training=0),
+    "softmax": _planted("step_bug/softmax", "mnist_mlp discs", "cifar_cnn blobs canvases",
+        fault="softmax"),
+    "sigmoid": _planted("step_bug/sigmoid", "skewed faint", "cancer moons reviews",
+        fault="sigmoid"),
+    "dropout_left_on": _planted("step_bug/dropout", "mnist_cnn linear",
+        "cifar_mlp grammar cancer", fault="dropout"),
+    "broadcast": _planted("step_bug/broadcast", "linear linear", "friedman friedman",
+        fault="broadcast"),
+    "wrong_10": _planted("training_labels", "mnist_mlp", "blobs grammar", wrong_training=0.1),
+    "wrong_40": _planted("training_labels", "mnist_cnn digits", "cifar_cnn blobs",
+        wrong_training=0.4),
+    "wrong_pairs": _planted("training_labels", "mnist_mlp", "blobs grammar",
+        wrong_training=0.25, in_pairs=True),
+    "overconfident": _planted("overconfident", "mnist_mlp mnist_mlp mnist_cnn",
+        "blobs blobs cifar_mlp", size=600, epochs=48, remedy={"technique": "smoothing"}),
+    "overfitting": _planted("overfitting", "mnist_mlp digits", "blobs blobs grammar", size=500,
+        epochs=64, **_NOISY, also_true=("mislabeled",), remedy={"size": None, "epochs": None}),
+    "overfitted_values": _planted("overfitting", "linear", "friedman friedman",
+        size=200, epochs=160, rate=2),
+    "spike": _planted(_BLEW_UP, "mnist_mlp", "cifar_cnn cifar_mlp", fault="spike"),
+    "no_negatives": _planted("collapse", "mnist_views mnist_views", "", fault="no_negatives"),
+    "leak": _planted("leak", "mnist_cnn mnist_views skewed", "cifar_cnn reviews friedman canvases",
+        leaked=0.1),
+    "shift": _planted("shift", "mnist_mlp mnist_views", "cifar_cnn blobs friedman", fault="shift"),
+    "mislabeled": _planted("mislabeled", "mnist_mlp digits", "blobs grammar grammar",
+        wrong_held_out=0.1),
+}
+HEALTHY = {  # technique: the families of "tune", and of "report"
+    "plain": ("mnist_mlp mnist_cnn mnist_views mnist_views digits skewed skewed faint linear discs",
+        "cifar_cnn cifar_mlp cancer cancer blobs moons reviews reviews grammar friedman friedman "
+        "canvases canvases"),
+    "smoothing": ("mnist_mlp mnist_cnn digits discs",
+        "cifar_cnn cifar_mlp blobs grammar grammar canvases"),
+    "mixup": ("mnist_mlp mnist_cnn digits skewed", "cifar_cnn cifar_mlp blobs cancer moons"),
+    "class_weights": ("mnist_mlp skewed skewed discs",
+        "cancer reviews reviews grammar canvases cifar_cnn"),
+    "sampler": ("skewed skewed digits", "cancer reviews grammar grammar"),
+    "augmentation": ("mnist_mlp mnist_cnn digits linear discs",
+        "cifar_cnn cifar_cnn cifar_mlp blobs cancer friedman"),
+    "dropout": ("mnist_mlp mnist_cnn skewed linear discs",
+        "cifar_cnn cifar_mlp cancer blobs reviews grammar friedman"),
+    "weight_decay": ("mnist_mlp mnist_cnn digits linear",
+        "cifar_cnn cifar_mlp blobs moons grammar friedman canvases"),
+    "pretrained": ("mnist_mlp mnist_cnn skewed linear",
+        "cifar_cnn cifar_mlp blobs grammar friedman canvases"),
+    "stream": ("mnist_mlp mnist_cnn mnist_views skewed linear", "cifar_cnn blobs moons friedman"),
+    "stream smoothing": ("mnist_mlp mnist_cnn", "cifar_mlp blobs"),
+    "stream mixup": ("mnist_mlp mnist_cnn", "cifar_cnn blobs"),
+}
+# fmt: on
 
 
 @dataclass(frozen=True)
 class Run:
+    name: str
+    """Also the seed."""
     family: str
-    trouble: str
-    """A finding's kind, or "none"."""
-    seed: int
+    group: str
+    """A key of TROUBLES or of HEALTHY."""
+    recipe: Recipe
+    trouble: Trouble | None = None
+
+    def uses(self, technique: str) -> bool:
+        return technique in (self.recipe.technique or "").split()
+
+    def by_chance(self, what: str, probability: float) -> bool:
+        return random.Random(f"{self.name} {what}").random() < probability
 
     @property
-    def is_augmented(self) -> bool:
-        """Never where that would hide the trouble by design."""
-        return self.seed // 2 % 2 == 1 and self.trouble not in ("leak", "overfitting")
+    def has_train_data(self) -> bool:
+        is_needed = self.trouble is not None and "training" in self.trouble.expected[0]
+        return is_needed or self.by_chance("train_data", 0.68)
+
+    def mended(self) -> "Run":
+        remedy = self.trouble and self.trouble.remedy
+        return replace(self, recipe=replace(self.recipe, **remedy) if remedy else Recipe())
 
 
-class Transformer(nn.Module):
-    """Takes a 28 x 28 image as 16 patches."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.patches, self.places = nn.Conv2d(1, 48, 7, 7), nn.Parameter(torch.randn(16, 48) / 5)
-        layer = nn.TransformerEncoderLayer(48, 4, 96, 0.0, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-        self.head = nn.Linear(48, 10)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.encoder(self.patches(x).flatten(2).mT + self.places).mean(dim=1))
-
-
-class Module(models.Classifier):
-    def __init__(self, net: nn.Module, run: Run, learning_rate: float) -> None:
-        super().__init__(net, learning_rate)
-        self.run = run
-
-    def training_step(self, batch: Any) -> Tensor:
-        if self.run.family != "self-supervised":
-            return super().training_step(batch)
-        if self.run.trouble != "collapse":
-            return small_nets.contrastive_loss(self.net, batch[0])
-        views = (self.net(small_nets.jittered(batch[0])) for _ in range(2))
-        return -F.cosine_similarity(*views).mean()  # without negative pairs
-
-    def on_train_epoch_start(self) -> None:
-        """A supervised run collapses by a spike in the learning rate."""
-        if self.run.trouble == "collapse" and self.run.family != "self-supervised":
-            rate = 1.0 if self.current_epoch == 2 else self.learning_rate
-            self.trainer.optimizers[0].param_groups[0]["lr"] = rate
-
-
-def network(family: str, draw: random.Random) -> nn.Module:
-    if family == "cnn":
-        return small_nets.cnn(1, 10, draw.choice((4, 8)))
-    if family == "transformer":
-        return Transformer()
-    widths = [draw.choice((64, 128, 256))] * draw.choice((2, 3))
-    return nn.Sequential(nn.Flatten(), *models.mlp(784, *widths, 10 if family == "mlp" else 32))
-
-
-def augmented(examples: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
-    x, y = default_collate(examples)
-    return [small_nets.jittered(x), y]
-
-
-def history(run: Run, data: Path) -> list[Report]:
-    draw = random.Random(repr(run))
-    L.seed_everything(draw.randrange(2**31), verbose=False)
-    x, y, x_test, y_test = load_images("mnist", data)
-    size, epochs, every = draw.choice((5000, 8000)), draw.choice((4, 6)), 1
-    if run.trouble in ("overfitting", "better_layer"):
-        size, epochs, every = draw.choice((500, 1000)), 80, 10
-    rows, others = torch.randperm(len(y))[:size], torch.randperm(len(y_test))
-    held, new = others[: draw.choice((600, 1000, 2000))], others[-800:]
-    x, y, x_held, y_held, x_new = x[rows], y[rows], x_test[held], y_test[held], x_test[new]
-    options: dict[str, Any] = {"max_samples": 1024, "verbose": False}
-    if draw.random() < 0.6:
-        options["train_data"] = "trainer"
-    if run.family == "self-supervised":  # the monitor cannot repeat a step's random views
-        options["forward_fn"] = lambda module, batch: module.net(small_nets.jittered(batch[0]))
-    if run.trouble == "overfitting":
-        noise = draw.choice((0.1, 0.2))
-        y, y_held = with_random_labels(y, noise), with_random_labels(y_held, noise)
-    elif run.trouble == "better_layer":
-        y = with_random_labels(y, draw.choice((0.4, 0.6)))
-    elif run.trouble == "mislabeled":
-        y_held = with_random_labels(y_held, draw.choice((0.04, 0.08, 0.15)))
-    elif run.trouble == "leak":
-        count = int(len(held) * draw.choice((0.03, 0.1, 0.2)))
-        x_held[:count], y_held[:count] = x[:count], y[:count]
-        if "train_data" in options and count > 50 and draw.random() < 0.5:
-            x_held[:count] += 0.03 * torch.randn_like(x[:count])
-    elif run.trouble == "shift":
-        x_new = draw.choice(list((CHOSEN_ON | JUDGED_ON).values()))(x_new, 2).clamp(0, 1)
-    if run.trouble == "shift" or draw.random() < 0.3:
-        options["unlabeled_data"] = models.batches(x_new)
-    monitor, collate = GeneralizationMonitor(**options), augmented if run.is_augmented else None
-    trainer = models.quiet_trainer(monitor, max_epochs=epochs, check_val_every_n_epoch=every)
-    trainer.fit(
-        Module(network(run.family, draw), run, draw.choice((1e-3, 2e-3))),
-        DataLoader(TensorDataset(x, y), 64, shuffle=True, collate_fn=collate),
-        models.batches(x_held, y_held, size=250),
-    )
-    return monitor.history
-
-
-def runs(half: int) -> list[Run]:
-    """Half 0 set the thresholds, and half 1 judges them."""
-    healthy = [Run(family, "none", seed) for family in FAMILIES for seed in range(half, 16, 2)]
-    planted = []
-    for family in FAMILIES:
-        kinds = ["collapse", "leak", "shift"]
-        if family != "self-supervised":
-            kinds += ["overfitting", "mislabeled", "better_layer"]
-        for kind in kinds:
-            seeds = (half, half + 2) if kind in ("collapse", "shift", "mislabeled") else (half,)
-            planted += [Run(family, kind, seed) for seed in seeds]
-    return healthy + planted
+def runs(split: str) -> list[Run]:
+    groups = [
+        (name, (tune if split == "tune" else report), Recipe(technique=name), None)
+        for name, (tune, report) in HEALTHY.items()
+    ]
+    groups += [(name, getattr(it, split), it.recipe, it) for name, it in TROUBLES.items()]
+    return [
+        Run(f"{group.replace(' ', '_')}-{family}-{index}", family, group, recipe, trouble)
+        for group, families, recipe, trouble in groups
+        for index, family in enumerate(families.split())
+    ]
