@@ -17,7 +17,7 @@ from benchmarks import models
 from examples.paper.data import load_images, load_mnli, load_sst2
 
 Examples = tuple[Tensor, Tensor]
-WORDS, WIDTH = 600, 64
+WORDS, WIDTH = 2000, 64
 
 
 @cache
@@ -69,8 +69,8 @@ def encoded(labelled: list[tuple[str, int]]) -> Examples:
 
 
 def reviews(folder: Path) -> Examples:
-    """Is a sentence from a film review (about one in six), or from MNLI?"""
-    others = [(hypothesis, 0) for _, hypothesis in load_mnli(folder)[0][:4500]]
+    """Is a sentence from a film review (about one in four), or from MNLI?"""
+    others = [(hypothesis, 0) for _, hypothesis in load_mnli(folder)[0][:3000]]
     return encoded(others + [(sentence, 1) for sentence in load_sst2(folder)[0]])
 
 
@@ -126,7 +126,7 @@ FAMILIES = {
     "mnist_cnn": Family(lambda folder: images("mnist", folder), cnn, "classes", epochs=5),
     "mnist_views": Family(lambda folder: images("mnist", folder), mlp, "views", 2000, epochs=5),
     "digits": Family(table(datasets.load_digits), mlp, "classes", 1000, 700),
-    "skewed": Family(_SKEWED, mlp, "binary", held_out=2000),
+    "skewed": Family(_SKEWED, mlp, "binary", held_out=2000, rate=7e-4),
     "faint": Family(_FAINT, mlp, "binary", held_out=2000, rate=5e-4),
     "linear": Family(_LINEAR, mlp, "regression", rate=1e-3),
     "discs": Family(discs, pixelwise, "pixels", 400, 200, rate=1e-2, batch=16),
@@ -137,9 +137,10 @@ FAMILIES = {
     "cancer": Family(table(datasets.load_breast_cancer), mlp, "binary", 320, 249, rate=1e-3),
     "blobs": Family(_BLOBS, mlp, "classes", rate=1e-3),
     "moons": Family(_MOONS, mlp, "binary", held_out=2000),
-    "reviews": Family(reviews, bag_of_words, "binary", 3500, 1500, 5, 5e-4),
+    "reviews": Family(reviews, bag_of_words, "binary", 2600, 1200, 5, 1e-3),
     "grammar": Family(grammar, bag_of_words, "classes"),
     "friedman": Family(_FRIEDMAN, mlp, "regression"),
+    "diabetes": Family(table(datasets.load_diabetes), mlp, "regression", 220, 220, rate=1e-3),
     "canvases": Family(canvases, pixelwise, "pixels", 400, 200, rate=1e-2, batch=16),
 }
 

@@ -172,7 +172,7 @@ def fit(run: Run, parts: Parts, *callbacks: L.Callback) -> Module:
     return module.eval()
 
 
-def history(run: Run, folder: Path, *callbacks: L.Callback) -> list[Report]:
+def history(run: Run, folder: Path) -> list[Report]:
     parts, options = split(run, folder), {}
     if run.has_train_data:
         options["train_data"] = "trainer"
@@ -182,5 +182,5 @@ def history(run: Run, folder: Path, *callbacks: L.Callback) -> list[Report]:
         options["unlabeled_data"] = models.batches(parts.unlabeled, size=600)
     samples = 1024 if run.trouble and run.trouble.expected == ("training_labels",) else 512
     monitor = GeneralizationMonitor(max_samples=samples, verbose=False, **options)
-    fit(run, parts, monitor, *callbacks)
+    fit(run, parts, monitor)
     return monitor.history

@@ -41,7 +41,8 @@ def figures(module: Module, x: Tensor, y: Tensor) -> Figures:
     else:
         losses = [float(module.loss(output * 2 ** (step / 4), y)) for step in range(-20, 5)]
         loss, calibrated = losses[20], min(losses)
-        predicted = (output > 0).long() if module.task == "binary" else output.argmax(1)
+        threshold = 0.5 if module.fault == "sigmoid" else 0
+        predicted = (output > threshold).long() if module.task == "binary" else output.argmax(1)
     predicted, y = predicted.flatten(), y.flatten()
     error, baseline = float((predicted != y).float().mean()), 1 - int(y.bincount().max()) / len(y)
     return Figures(error, baseline, loss, calibrated, min(recall_score(y, predicted, average=None)))
@@ -87,6 +88,8 @@ def check(run: Run, folder: Path) -> tuple[bool, str]:
         holds = at_baseline
     elif kind == "ignored_class":
         holds = last.least_recall < 0.05 and (learned or module.task == "binary")
+        is_missing = len(parts.training[1].unique()) < parts.classes
+        holds = holds and is_missing == (group == "missing_class")
     elif group == "dropout_left_on":
         holds = not torch.equal(module(x), module(x))
     elif kind == "step_bug":
