@@ -101,6 +101,17 @@ def with_a_budget():
     return [(report.has_layers, report.n, report.error) for report in monitor.history]
 
 
+def with_an_own_metric():
+    module, monitor = Wrapped(), GeneralizationMonitor(select_by=("own", "max"), max_samples=16)
+    best_epoch = 1 + dist.get_rank()
+    module.on_validation_epoch_end = lambda: module.log(
+        "own", float(module.current_epoch == best_epoch)
+    )
+    saver = monitor.checkpoint(dirpath="saved")
+    fit(monitor, saver, module=module, max_epochs=3, enable_checkpointing=True, **DDP)
+    return [monitor.best_report.epoch, torch.load(saver.best_model_path)["epoch"]]
+
+
 def empty_loader_on_second_rank():
     connecting.ROLL_CALL_PATIENCE = timedelta(seconds=1)
     module = Wrapped()
@@ -130,6 +141,7 @@ def usual_cases():
         "tokens": validate(tagged_sentences(8), tagger(), max_samples=100),
         "tokens, a batch of padding": validate(tagged_sentences(10), tagger(), max_samples=100),
         "metrics": metrics(),
+        "own metric": with_an_own_metric(),
         "budget": with_a_budget(),
         "groups of the user's": dist.get_pg_count(),
         **faults(),

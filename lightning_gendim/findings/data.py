@@ -56,9 +56,8 @@ def training_labels(series: Series) -> Finding | None:
     if not (share := wrong_training_share(series)):
         return None
     message = (
-        f"About {share:.0%} of the training labels look wrong: a linear head that was fitted on "
-        "held-out data contradicts that many more of them than of the held-out labels, even where "
-        "it is sure."
+        f"About {share:.0%} of the training labels look wrong: predictions that hold up on the "
+        "held-out data contradict that many more of them, even where they are confident."
     )
     advice = "Correct or remove them. Until then stop early, since the model learns them last."
     began = next(report for report in series if _wrong_training_share(report))

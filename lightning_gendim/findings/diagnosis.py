@@ -79,7 +79,9 @@ def _collapse_or_not_learning(series: Series) -> Finding | None:
 
 
 def _of_a_model_that_learns(series: Series, is_shifted: bool) -> list[Finding | None]:
-    ignored = ignored_class(series)
+    ignored, better = ignored_class(series), better_layer(series)
+    if better is not None and better.cause is not None:  # layers that are not being trained
+        return [better]
     if ignored is not None and ignored.cause != "rare":  # it explains the rising loss too
         return [ignored]
     if not is_shifted and (wrong_labels := data.training_labels(with_layers(series))):
@@ -90,7 +92,7 @@ def _of_a_model_that_learns(series: Series, is_shifted: bool) -> list[Finding | 
     rising = overfitting(series, sets_differ=is_shifted or mislabeled is not None)
     if rising is not None and rising.kind == "overconfident" and (mislabeled or is_shifted):
         rising = None
-    return [rising, mislabeled, better_layer(series)]
+    return [rising, mislabeled, better]
 
 
 def urgent_findings(series: Series) -> list[Finding]:

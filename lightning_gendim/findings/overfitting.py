@@ -74,9 +74,9 @@ def _least_before_a_rise(
     place = min(range(len(series)), key=lambda index: loss(series[index]))
     least, later = series[place], series[place + 1 :]
     rise = max(_RISE * loss(least), deviations * _stderr(least), 0.01 * (least.baseline_loss or 0))
-    if len(later) < 2 or min(map(loss, later[-2:])) <= loss(least) + rise:  # one may be a spike
-        return None
-    return place
+    rises = [loss(report) - loss(least) for report in later[-2:]]
+    is_a_spike = len(rises) < 2 or rises[1] < rises[0] / 2
+    return None if is_a_spike or min(rises) <= rise else place
 
 
 def _predictions_got_worse(series: Series) -> bool:

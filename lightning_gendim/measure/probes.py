@@ -114,7 +114,7 @@ class ProbeSplit:
 
 
 def _judged(head: Head, vectors: Tensor, labels: Tensor) -> Judged:
-    return Judged(head.scores(vectors).cpu(), columns_of(labels, head.classes.cpu()))
+    return Judged.by_scores(head.scores(vectors).cpu(), columns_of(labels, head.classes.cpu()))
 
 
 def on_the_training_data(

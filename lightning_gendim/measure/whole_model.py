@@ -15,6 +15,7 @@ from lightning_gendim.measure.gap_score import Scorer
 from lightning_gendim.measure.inputs import Inputs
 from lightning_gendim.measure.layers import MeasuredLayer
 from lightning_gendim.measure.probes import ProbeSplit
+from lightning_gendim.measure.training_labels import by_the_model
 from lightning_gendim.measure.unlabeled import unlabeled_result, usable_sets
 from lightning_gendim.measure.wasserstein import samples_loss_caveat
 from lightning_gendim.results.notes import Attempts, Code, Note, finite, texts
@@ -46,7 +47,12 @@ def with_layer_results(
     split = attempts.value("probes", ProbeSplit.of, inputs.held)
     if split is not None:
         report = replace(report, probe_baseline_error=split.baseline_error)
-    if estimates := [layer.wrong_labels for layer in ordered if layer.wrong_labels is not None]:
+    found, train = [layer.wrong_labels for layer in ordered], inputs.extra.train
+    if train is not None and inputs.extra.is_augmented:
+        found = [
+            attempts.value("wrong_training_labels", by_the_model, held.outcomes, train.outcomes)
+        ]
+    if estimates := list(filter(None, found)):
         surest = max(estimates, key=lambda estimate: estimate.at_least)
         report = replace(
             report, wrong_training_labels=surest.share, wrong_training_labels_stderr=surest.stderr

@@ -94,7 +94,7 @@ def fit_probe(
             try:
                 if layer is None and _is_collapsed(split, name, runner.options.neighbors):
                     raise Failure("it has collapsed")
-                if len(results[name].judged.scores.argmax(dim=1).unique()) == 1:
+                if len(results[name].judged.predicted.unique()) == 1:
                     Warner().warn("one class", _ONE_CLASS)
                 return _probe(runner, first, name, results[name])
             except Failure as error:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import default_collate
 
 from lightning_gendim import GeneralizationMonitor, GeneralizationWarning, diagnose
 from tests import made_up
@@ -141,6 +142,27 @@ def test_a_class_that_training_lacks():
     monitor = run(train=(X[:900][kept], Y[:900][kept]), train_data="trainer", epochs=20)
     assert causes(monitor) == [("ignored_class", "missing_from_training")]
     assert "class 7" in monitor.findings[0].message
+
+
+@pytest.mark.parametrize("wrong", [0, 0.3])
+def test_augmented_inputs_are_not_taken_for_wrong_labels(wrong):
+    def shifted(examples):
+        x, y = default_collate(examples)
+        return [torch.stack([row.roll(int(torch.randint(-1, 2, ()))) for row in x]), y]
+
+    y = torch.where(torch.rand(900) < wrong, (Y[:900] + torch.randint(1, 10, (900,))) % 10, Y[:900])
+    monitor = GeneralizationMonitor(train_data="trainer", max_samples=900, layers=["net.1"])
+    train = loader(X[:900], y, shuffle=True, collate_fn=shifted)
+    held = loader(X[900:], Y[900:], batch_size=900)
+    fit(
+        monitor,
+        module=Wrapped(mlp(64, 64, 10)),
+        train=train,
+        val=held,
+        max_epochs=12,
+        check_val_every_n_epoch=4,
+    )
+    assert causes(monitor) == [("training_labels", None)] * bool(wrong)
 
 
 def test_wrong_training_labels_are_counted():

@@ -77,6 +77,7 @@ def test_labelled_tokens_give_the_single_process_numbers(ranks, name):
     )
     assert_same_numbers(together, alone)
     assert together.certified_error == pytest.approx(alone.certified_error)
+    assert together.class_errors == alone.class_errors != ()
 
 
 def test_leaks_suspects_and_estimates_cover_all_ranks(ranks):
@@ -86,7 +87,9 @@ def test_leaks_suspects_and_estimates_cover_all_ranks(ranks):
     mislabeled = [s.index for s in together.suspects if s.kind == "mislabeled"]
     assert mislabeled == [s.index for s in alone.suspects]
     assert set(range(5)) <= set(mislabeled)
-    assert together.decisions == alone.decisions
+    assert (together.decisions, together.class_errors) == (alone.decisions, alone.class_errors)
+    for field in ("baseline_error", "baseline_loss", "balanced_error", "calibrated_loss"):
+        assert getattr(together, field) == pytest.approx(getattr(alone, field), 1e-5), field
     (ours,), (theirs,) = together.unlabeled, alone.unlabeled
     assert ours.estimated_error == pytest.approx(theirs.estimated_error)
     assert ours.shift == pytest.approx(theirs.shift, 1e-4)
@@ -221,3 +224,7 @@ def test_the_report_returns_from_spawned_processes(monkeypatch):
     trainer(monitor, **spawn).test(module, odd_loader(), verbose=False)
     assert [report.stage for report in monitor.history] == ["fit", "fit", "test"]
     assert_same_numbers(monitor.report, analyzed(module, odd_loader()))
+
+
+def test_the_ranks_keep_one_checkpoint_although_their_own_metrics_differ(ranks):
+    assert ranks[0]["own metric"] == ranks[1]["own metric"] == [1, 1]
