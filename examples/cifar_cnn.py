@@ -6,7 +6,7 @@ from pathlib import Path
 import lightning as L
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping
 from paper.data import load_images
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -59,10 +59,10 @@ def main() -> None:
     x, y, x_test, y_test = load_images("cifar10", arguments.data)
 
     monitor = GeneralizationMonitor(train_data="trainer", per_class=True)
-    key = "gendim/certified_error"
+    key = "gendim/held_out_loss"
     trainer = L.Trainer(
         max_epochs=arguments.epochs,
-        callbacks=[monitor, EarlyStopping(key), ModelCheckpoint(monitor=key)],
+        callbacks=[monitor, EarlyStopping(key), monitor.checkpoint()],
     )
     train = DataLoader(TensorDataset(x, y), 64, shuffle=True)
     trainer.fit(Network(), train, DataLoader(TensorDataset(x_test, y_test), 256))

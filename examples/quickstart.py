@@ -5,7 +5,6 @@ from pathlib import Path
 import lightning as L
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import ModelCheckpoint
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -49,7 +48,7 @@ def main() -> None:
         check_val_every_n_epoch=4,
         devices=1,
         log_every_n_steps=10,
-        callbacks=[monitor, ModelCheckpoint(monitor="gendim/certified_error")],
+        callbacks=[monitor, monitor.checkpoint()],
     )
     train = DataLoader(TensorDataset(x, y), 32, shuffle=True)
     trainer.fit(Classifier(), train, DataLoader(TensorDataset(x_held, y_held), 256))

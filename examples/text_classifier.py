@@ -5,7 +5,6 @@ from pathlib import Path
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from paper.data import load_sst2
 from torch import Tensor
 from torch.utils.data import DataLoader, random_split
@@ -46,7 +45,7 @@ def main() -> None:
     monitor = GeneralizationMonitor()
     trainer = L.Trainer(
         max_epochs=arguments.epochs,
-        callbacks=[monitor, ModelCheckpoint(monitor="gendim/certified_error")],
+        callbacks=[monitor, monitor.checkpoint()],
     )
     trainer.fit(
         TextClassifier(arguments.model),

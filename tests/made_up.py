@@ -78,6 +78,8 @@ def report(*layers, **fields):
         "held_out_loss_stderr": 0.03,
         "certified_loss": 0.6,
         "loss_clip": 3.4,
+        "baseline_error": None if error is None else 0.635,
+        "baseline_loss": 1.09,
     }
     return Report(**defaults | fields)
 

@@ -102,6 +102,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results"), help="keeps the histories")
     parser.add_argument("--split", choices=("tune", "report"), default="report")
     parser.add_argument("--shard", type=shard, default="0/1", help="I/N: every Nth run, from I")
+    parser.add_argument("--draw", type=int, default=0, help="other seeds for every run")
     parser.add_argument("--only", default="", help="only runs whose names hold this pattern")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--check", action="store_true", help="check the runs, without the monitor")
@@ -110,7 +111,9 @@ def main() -> None:
     command.quieten_and_seed()
     warnings.simplefilter("ignore", GeneralizationWarning)
     warnings.filterwarnings("ignore", "Using a target size")  # the planted broadcast
-    chosen = [run for run in runs(arguments.split) if re.search(arguments.only, run.name)]
+    chosen = [
+        run for run in runs(arguments.split, arguments.draw) if re.search(arguments.only, run.name)
+    ]
     out = arguments.out / "troubles" / arguments.split
     if arguments.check:
         check(chosen[arguments.shard], arguments.data)

@@ -150,14 +150,15 @@ class Run:
         return replace(self, recipe=replace(self.recipe, **remedy) if remedy else Recipe())
 
 
-def runs(split: str) -> list[Run]:
+def runs(split: str, draw: int = 0) -> list[Run]:
     groups = [
         (name, (tune if split == "tune" else report), Recipe(technique=name), None)
         for name, (tune, report) in HEALTHY.items()
     ]
     groups += [(name, getattr(it, split), it.recipe, it) for name, it in TROUBLES.items()]
+    suffix = f"-draw{draw}" if draw else ""
     return [
-        Run(f"{group.replace(' ', '_')}-{family}-{index}", family, group, recipe, trouble)
+        Run(f"{group.replace(' ', '_')}-{family}-{index}{suffix}", family, group, recipe, trouble)
         for group, families, recipe, trouble in groups
         for index, family in enumerate(families.split())
     ]

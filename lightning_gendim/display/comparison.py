@@ -116,7 +116,7 @@ class RankedRun:
     def _ranking_in_words(self) -> str:
         if self.select_by == ("held_out_loss" if self.error is None else "error"):
             return "-"
-        is_a_share = self.select_by.endswith("_error")
+        is_a_share = self.select_by.endswith("error")
         return f"{self.select_by} {(_share if is_a_share else number)(self.select_value)}"
 
 

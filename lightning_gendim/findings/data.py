@@ -43,6 +43,8 @@ def mislabeled(series: Series) -> Finding | None:
     showing = [report for report in series if _wrong_share(report)]
     if len(showing) < min(len(series), max(2, len(series) // 4)):
         return None
+    if _went_away_with_training(series):
+        return None
     clearest = min(showing, key=_wrong_share)
     message = (
         f"About {_wrong_share(clearest):.1%} of the held-out labels look wrong: the model "
@@ -50,6 +52,19 @@ def mislabeled(series: Series) -> Finding | None:
     )
     advice = "Check those in report.suspects first. They add to the error and to its certificate."
     return Finding("mislabeled", None, showing[0].epoch, message, advice)
+
+
+def _went_away_with_training(series: Series) -> bool:
+    """A kind of example that is not yet learned looks like wrong labels, which never go away."""
+    largest = 0.0
+    for report in series:
+        largest = max(largest, _wrong_share(report))
+        if largest and report.decisions is not None:
+            quarter = report.decisions.n / 4
+            surest = report.decisions.mistakes_by_confidence[0] / quarter
+            if surest < largest - 3 * share_stderr(largest, quarter):
+                return True
+    return False
 
 
 def training_labels(series: Series) -> Finding | None:

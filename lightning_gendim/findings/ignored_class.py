@@ -1,6 +1,7 @@
 """Classes that the model almost never predicts."""
 
 from lightning_gendim.findings.finding import Finding, Series
+from lightning_gendim.findings.not_learning import unchanged_weights
 from lightning_gendim.findings.selection import report_to_keep
 from lightning_gendim.results.examples import ClassError
 from lightning_gendim.results.records import ReportData, labelled_pairs
@@ -26,6 +27,8 @@ def ignored_class(series: Series) -> Finding | None:
         more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
         message += f" The same goes for {', '.join(others[:_MOST_NAMED])}{more}."
     cause, evidence, advice = _cause(first, report)
+    if cause is None and (unchanged := unchanged_weights(series)):
+        cause, evidence, advice = unchanged
     return Finding(
         "ignored_class", None, series[0].epoch, f"{message} {evidence}".strip(), advice, cause
     )

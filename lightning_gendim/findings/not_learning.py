@@ -75,17 +75,25 @@ def _tells_the_classes_apart(report: ReportData) -> bool:
 def _is_right_by_luck(series: Series) -> bool:
     """Random weights can be a little better than guessing, as any random feature can."""
     weights, last = _weights(series), with_layers(series)[-1]
-    if weights is None or weights.moved is None or weights.moved >= _HARDLY_MOVED:
-        return False
-    if not last.baseline_loss or (last.held_out_loss or 0) < 0.8 * last.baseline_loss:
+    if weights is None or weights.moved is None or not last.baseline_loss:
         return False
     layer = useful_probe_layer(last)
-    if layer is not None and (last[layer].probe_error or 0) < (last.error or 0) - 0.05:
-        return True
-    gain = 1 - (last.held_out_loss or 0) / last.baseline_loss
-    if last.balanced_error is not None and last.n_classes and last.n_classes > 1:
-        gain = max(gain, 1 - last.balanced_error / (1 - 1 / last.n_classes))
-    return gain < 0.15
+    is_beaten = layer is not None and (last[layer].probe_error or 0) < (last.error or 0) - 0.05
+    if weights.moved >= _HARDLY_MOVED:
+        return is_beaten and max(map(_gain, series)) < 0.03
+    if (last.held_out_loss or 0) < 0.8 * last.baseline_loss:
+        return False
+    return is_beaten or _gain(last) < 0.15
+
+
+def _gain(report: ReportData) -> float:
+    """The share of a constant prediction's loss, or of its balanced error, that the model saves."""
+    gains = [0.0]
+    if report.held_out_loss is not None and report.baseline_loss:
+        gains.append(1 - report.held_out_loss / report.baseline_loss)
+    if report.balanced_error is not None and report.n_classes and report.n_classes > 1:
+        gains.append(1 - report.balanced_error / (1 - 1 / report.n_classes))
+    return max(gains)
 
 
 def _weights(series: Series) -> WeightChange | None:
@@ -137,16 +145,20 @@ def _cause(series: Series) -> Cause:
             f"Its weights have hardly moved: by {100 * moved:.2g}% in {series[-1].step:,} steps.",
             "Raise the learning rate tenfold or more, or train for longer.",
         )
-    if has_probes and not telling:
-        return Cause(
-            "labels",
-            "A linear head cannot predict the labels from any layer either.",
-            "Check that each input still has its own label: they may have been shuffled, sorted "
-            "or filtered separately.",
-        )
-    wrong_share = wrong_training_share(series)
-    if not wrong_share and (unchanged := unchanged_weights(series)):
+    wrong_share, unchanged = wrong_training_share(series), unchanged_weights(series)
+    if wrong_share:  # a second sign that the held-out labels are usable
+        telling = telling or [report for report in measured if useful_probe_layer(report, 1)]
+    elif unchanged and (telling or not has_probes or unchanged.name != "frozen"):
         return unchanged
+    if has_probes and not telling:
+        evidence = "A linear head cannot predict the labels from any layer either."
+        advice = (
+            "Check that each input still has its own label: they may have been shuffled, sorted "
+            "or filtered separately."
+        )
+        if unchanged:
+            evidence, advice = f"{evidence} {unchanged.evidence}", f"{unchanged.advice} {advice}"
+        return Cause("labels", evidence, advice)
     if telling and series[-1].stage == "fit":
         return _training_does_not_teach_it(telling[-1], wrong_share)
     if series[-1].stage != "fit":

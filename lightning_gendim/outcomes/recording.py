@@ -262,7 +262,9 @@ def _decisions(outputs: Tensor, labels: Labels, raw_labels: Tensor) -> Tensor:
 def _answers(decisions: Tensor, labels: Labels) -> Tensor:
     """The label and the prediction, where those are classes already or sets of labels."""
     values = labels.values
-    if values.shape[1] == 1:
+    if values.ndim == 1:  # a class, in a task that gives an example several of them at times
+        label = values.to(decisions)
+    elif values.shape[1] == 1:
         label = values[:, 0]
     else:
         weights = hashed(torch.arange(values.shape[1], device=values.device), 0)

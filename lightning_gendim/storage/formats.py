@@ -134,11 +134,14 @@ def encode_state(reports: Sequence[ReportData], validations: int) -> dict[str, A
     """Plain values, with the field names stored once, and without classes and suspects."""
     report_fields = [f.name for f in dataclasses.fields(ReportData) if f.name != "suspects"]
     layer_fields = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
+    class_fields = [f.name for f in dataclasses.fields(ClassError)]
 
     def values(report: ReportData, name: str) -> Any:
         if name == "layers":
             return [[_plain(getattr(row, key)) for key in layer_fields] for row in report.layers]
-        return _plain(_worst(report) if name == "class_errors" else getattr(report, name))
+        if name == "class_errors":
+            return [[_plain(getattr(row, key)) for key in class_fields] for row in _worst(report)]
+        return _plain(getattr(report, name))
 
     return {
         "format": STATE,
@@ -146,6 +149,7 @@ def encode_state(reports: Sequence[ReportData], validations: int) -> dict[str, A
         "validations": validations,
         "report_fields": report_fields,
         "layer_fields": layer_fields,
+        "class_fields": class_fields,
         "reports": [[values(report, name) for name in report_fields] for report in reports],
     }
 
@@ -191,7 +195,10 @@ def _check_header(document: Any) -> str:
 def _unpacked(values: Sequence[Any], state: Mapping[str, Any]) -> dict[str, Any]:
     report = dict(zip(state["report_fields"], values, strict=True))
     rows = [dict(zip(state["layer_fields"], row, strict=True)) for row in report["layers"]]
-    return {**report, "layers": rows}
+    classes = [
+        dict(zip(state["class_fields"], row, strict=True)) for row in report.get("class_errors", ())
+    ]
+    return {**report, "layers": rows, "class_errors": classes}
 
 
 def _is_possible(number: Any, name: str) -> bool:

@@ -7,4 +7,4 @@ followTheme();
 
 const savedRuns = JSON.parse(document.querySelector("script#runs").textContent);
 document.querySelector("script#runs").remove();
-new Page(document.body).show(savedRuns.toSorted(byStanding), []);
+new Page(document.body).show(ranked(savedRuns), []);
