@@ -70,7 +70,7 @@ def test_a_bad_file_gets_one_line_and_a_failing_exit(report, write, message, cap
     output = capsys.readouterr()
     (line,) = output.err.splitlines()
     assert line.startswith("gendim: bad") and message in line
-    assert "Best layer" in output.out
+    assert "The least bound" in output.out
 
 
 def test_a_plot_that_cannot_be_written(report, capsys):

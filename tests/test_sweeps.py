@@ -30,7 +30,7 @@ def test_compare_ranks_runs_at_their_best_epoch_with_what_differs(sweep, capsys)
     best = sweep[3e-2][0]
     assert heading.split()[:3] == ["run", "rate", "epoch"]
     expected = ["version_1", "0.03", str(best.epoch), f"{best.error:.1%}"]
-    assert first.split()[:5] == [*expected, f"{best.certified_error:.1%}"]
+    assert first.split()[:6] == [*expected, "63.5%", f"{best.certified_error:.1%}"]
     assert second.startswith("version_0")
 
     main(["compare", "logs", "--json"])

@@ -25,6 +25,7 @@ REPORT, HISTORY, STATE = (f"lightning_gendim.{kind}" for kind in ("report", "his
 HISTORY_SUFFIX = "_history.json"
 _DERIVED = (*BEST_LAYERS, "min_bound", "leaked")
 _CLASSES_OF_AN_OLDER_REPORT = 10
+_OFTEN_THE_SAME = ("notes", "method_notes", "overlap", "step_bugs")
 _NEVER_NEGATIVE = (
     "bound",
     "geometry",
@@ -135,13 +136,17 @@ def encode_state(reports: Sequence[ReportData], validations: int) -> dict[str, A
     report_fields = [f.name for f in dataclasses.fields(ReportData) if f.name != "suspects"]
     layer_fields = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
     class_fields = [f.name for f in dataclasses.fields(ClassError)]
+    shared: dict[tuple[str, Any], Any] = {}
 
     def values(report: ReportData, name: str) -> Any:
         if name == "layers":
             return [[_plain(getattr(row, key)) for key in layer_fields] for row in report.layers]
         if name == "class_errors":
             return [[_plain(getattr(row, key)) for key in class_fields] for row in _worst(report)]
-        return _plain(getattr(report, name))
+        value = getattr(report, name)
+        if name in _OFTEN_THE_SAME:  # pickle stores an object once
+            return shared.setdefault((name, value), _plain(value))
+        return _plain(value)
 
     return {
         "format": STATE,

@@ -48,14 +48,14 @@ def test_a_report_leads_with_the_error_and_fits_a_hundred_columns():
     rows = [line.split() for line in lines if line.startswith(".a_")]
     assert [row[0][-1] for row in rows] == list("0123")
     assert rows[0][4] == f"{report.layers[0].label_noise / 2:.1%}"
-    assert lines[-1].startswith("- bound is a loose estimate")
+    assert "it is not a measure of quality" in " ".join(str(report).split())
 
 
 def test_the_table_the_frame_and_the_plot():
     report = made_up.report()
     text = str(report)
     assert re.search(rf"^output .* {tables.number(report.min_bound)}  best", text, re.M)
-    assert "Best layer: output (least bound)." in text
+    assert "The least bound is 14.8, at output;" in text
     assert text.isascii()
     frame = report.to_dataframe()
     assert frame.loc["net.3", "bound"] == report["net.3"].bound

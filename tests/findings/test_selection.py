@@ -182,6 +182,7 @@ def test_features_are_advised_only_where_they_help():
     taken = ["Take features from a: a head on it errs at most 8.0%."]
     assert advice(error=0.06, baseline_error=0.6, probe_baseline_error=0.6) == []
     assert advice(error=0.3, baseline_error=0.6, probe_baseline_error=0.6) == taken
-    assert advice(error=None, held_out_loss=None, probe_baseline_error=0.6) == taken
-    one_class = advice(error=None, held_out_loss=None, probe_baseline_error=0.05)
+    no_head = {"error": None, "held_out_loss": None, "baseline_loss": None}
+    assert advice(**no_head, probe_baseline_error=0.6) == taken
+    one_class = advice(**no_head, probe_baseline_error=0.05)
     assert one_class == ["No layer's features predict the labels."]
