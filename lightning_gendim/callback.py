@@ -170,7 +170,7 @@ class GeneralizationMonitor(Callback):
         """Make a callback that saves the weights of `best_report`, and of no other validation.
 
         Args:
-            **kwargs: Passed to `ModelCheckpoint`, such as `dirpath`, `filename` or `save_last`.
+            **kwargs: Passed to `ModelCheckpoint`, such as `dirpath` or `filename`.
 
         Returns:
             A `ModelCheckpoint` to give to the same Trainer. Its `best_model_path` is the file.

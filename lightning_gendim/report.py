@@ -90,6 +90,7 @@ class Report(ReportData):
         selects_by_key: Whether it is a logged key.
         select_value: That key's value after this validation.
         method_notes: Those of the notes, also the layers', that only say how the monitor measured.
+        n_not_finite: The number of held-out examples whose loss is NaN or inf.
     """
 
     def to_dict(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from lightning_gendim.display.names import Shown, short_names, shown
 from lightning_gendim.display.tables import headline, marks, number, title
 from lightning_gendim.findings.finding import moment, useful_probe_layer
-from lightning_gendim.findings.selection import best_report
+from lightning_gendim.findings.selection import best_by_rule
 from lightning_gendim.findings.verdict import is_worth_keeping, verdict
 from lightning_gendim.results import quantities
 from lightning_gendim.results.quantities import BEST_LAYERS, Display, Quantity
@@ -206,7 +206,7 @@ def history_figure(reports: Sequence[ReportData]) -> Figure:
     times = [getattr(report, unit) for report in reports]
     rows = max(1, math.ceil(len(maps) / 2))
     best, heading = (
-        best_report(every_report) if is_worth_keeping(every_report) else None,
+        best_by_rule(every_report) if is_worth_keeping(every_report) else None,
         [f"By {unit}", textwrap.shorten(verdict(every_report)[0], 125).replace("$", r"\$")],
     )
     figure, panels = _panels(reports[-1], [4.8] * 2, rows, heading, 0 if best is None else 2.3)

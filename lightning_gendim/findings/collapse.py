@@ -20,12 +20,17 @@ _WITHOUT_A_LOSS = (
 
 
 def collapse(series: Series) -> Finding | None:
-    run, latest = _Run(series), series[-1]
+    run, latest = _BestSoFar(series), series[-1]
     if (first_layer := _diverged_layer(latest)) is not None:
         epoch = series[onset(series, _diverged_layer)].epoch
         message = f"The model has diverged: {first_layer} holds NaN or inf{_since(latest, epoch)}."
         advice = "Lower the learning rate or clip the gradients, and check the data for NaN."
         return Finding("collapse", first_layer, epoch, message, advice, "diverged")
+    if _has_lost_its_loss(latest):
+        epoch = series[onset(series, _has_lost_its_loss)].epoch
+        message = f"Some held-out examples give NaN or inf{_since(latest, epoch)}."
+        advice = "Check their inputs; report.notes names the first. They count as mistakes."
+        return Finding("collapse", None, epoch, message, advice, "diverged")
     measured = with_layers(series)
     if (recent := recent_layers(series)) and (found := run.collapsed_layer(recent)):
         name, sign = found
@@ -51,6 +56,11 @@ def _diverged_layer(report: ReportData) -> str | None:
     return next(layer.name for layer in report.layers if layer.diverged)
 
 
+def _has_lost_its_loss(report: ReportData) -> bool:
+    """The examples at fault need not be among those whose layers were kept."""
+    return bool(report.n_not_finite)
+
+
 def _since(report: ReportData, epoch: int) -> str:
     if report.stage == "fit":
         return f" since epoch {epoch}"
@@ -64,7 +74,7 @@ def _predicts_one_class(report: ReportData) -> bool:
     return decisions.top_class_share >= _ONE_CLASS and not decisions.shows_skill()
 
 
-class _Run:
+class _BestSoFar:
     """The best that each layer, and the model, have been."""
 
     def __init__(self, series: Series) -> None:
@@ -99,7 +109,7 @@ class _Run:
         if rank * _FALL < peak:
             return f"has an effective rank of {rank:.1f}, down from {peak:.1f},"
         if rank < _NEAR_ONE and (layer.width or 0) >= _WIDE:
-            return f"has an effective rank of {rank:.1f} in {layer.width:,} values"
+            return f"has {layer.width:,} units that vary along only {rank:.1f} directions"
         return ""
 
     def has_got_worse(self, report: ReportData) -> bool:

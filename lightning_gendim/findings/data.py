@@ -71,10 +71,13 @@ def training_labels(series: Series) -> Finding | None:
     if not (share := wrong_training_share(series)):
         return None
     message = (
-        f"About {share:.0%} of the training labels look wrong: predictions that hold up on the "
-        "held-out data contradict that many more of them, even where they are confident."
+        f"About {share:.0%} of the training labels look wrong: confident predictions contradict "
+        "them that much more often than they contradict held-out labels."
     )
-    advice = "Correct or remove them. Until then stop early, since the model learns them last."
+    advice = (
+        "Check that both sets number the classes alike. If so, correct or remove the wrong labels; "
+        "until then stop early, since the model learns them last."
+    )
     began = next(report for report in series if _wrong_training_share(report))
     return Finding("training_labels", None, began.epoch, message, advice)
 
@@ -128,7 +131,7 @@ def training_shift(series: Series) -> Finding | None:
             limit += _BY_AUGMENTATION
         return (measured.train_shift or 0) > limit
 
-    if not (holds(series[0]) and holds(series[-1])):
+    if not (series[-1].has_layers and holds(series[0]) and holds(series[-1])):
         return None
     measured = series[-1].layers[0]
     message = (

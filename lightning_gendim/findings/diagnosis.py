@@ -10,7 +10,7 @@ from lightning_gendim.findings.finding import Finding, Series
 from lightning_gendim.findings.ignored_class import ignored_class
 from lightning_gendim.findings.not_learning import has_learned, not_learning
 from lightning_gendim.findings.overfitting import overfitting
-from lightning_gendim.findings.selection import series_of
+from lightning_gendim.findings.selection import of_one_model, series_of
 from lightning_gendim.findings.step_bug import step_bugs
 from lightning_gendim.results.records import ReportData, with_layers
 
@@ -52,8 +52,7 @@ def diagnose(reports: Iterable[ReportData] | ReportData) -> list[Finding]:
 
 def findings_of(series: Series) -> list[Finding]:
     """Gravest first. A finding that explains another replaces it."""
-    if series[-1].stage != "fit":  # these need not be of one model
-        series = series[-1:]
+    series = of_one_model(series)
     measured, bugs = with_layers(series), step_bugs(series)
     failure, shift = _collapse_or_not_learning(series), data.training_shift(measured)
     found = [data.leak(series), *bugs]

@@ -1,12 +1,17 @@
 """Classes that the model almost never predicts."""
 
 from lightning_gendim.findings.finding import Finding, Series
-from lightning_gendim.findings.not_learning import unchanged_weights
+from lightning_gendim.findings.not_learning import blown_up_weights, unchanged_weights
 from lightning_gendim.findings.selection import report_to_keep
 from lightning_gendim.results.examples import ClassError
 from lightning_gendim.results.records import ReportData, labelled_pairs
 
 _ALMOST_NEVER, _FEWEST_EXPECTED, _MOST_NAMED = 0.1, 5, 3
+_SEVERAL = 3
+_MANY_ARE_LOST = (
+    "Losing several common classes points to the optimizer: lower the learning rate or the weight "
+    "decay, and check that the inputs are scaled."
+)
 
 
 def ignored_class(series: Series) -> Finding | None:
@@ -18,24 +23,29 @@ def ignored_class(series: Series) -> Finding | None:
     message = (
         f"The model almost never predicts class {first.shown_name}: it finds "
         f"{round(first.recall * first.n):,} of its {first.n:,} held-out "
-        f"{'examples' if report.n_positions is None else 'positions'}"
+        f"{'examples' if report.n_positions is None else 'pixels or tokens'}"
     )
     if first.confused_with is not None:
         message += f", and mostly takes them for class {first.shown_confusion}"
     message += "."
     if others := [each.shown_name for each in classes[1:]]:
-        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
-        message += f" The same goes for {', '.join(others[:_MOST_NAMED])}{more}."
+        more = " and others" if len(others) > _MOST_NAMED else ""
+        message += (
+            f" The same goes for class{'es' * (len(others) > 1)} "
+            f"{', '.join(others[:_MOST_NAMED])}{more}."
+        )
     cause, evidence, advice = _cause(first, report)
-    if cause is None and (unchanged := unchanged_weights(series)):
-        cause, evidence, advice = unchanged
+    if cause is None and (sign := blown_up_weights(series) or unchanged_weights(series)):
+        cause, evidence, advice = sign
+    elif cause is None and len(classes) >= _SEVERAL:
+        advice = _MANY_ARE_LOST
     return Finding(
         "ignored_class", None, series[0].epoch, f"{message} {evidence}".strip(), advice, cause
     )
 
 
 def _ignored(report: ReportData) -> list[ClassError]:
-    """The largest first. A weak model of many classes misses some by chance, which is no sign."""
+    """The surest first. A weak model of many classes misses some by chance, which is no sign."""
     if report.is_language_model or not report.class_errors:  # rare words are rightly never named
         return []
     classes, found = report.class_errors, []
@@ -49,7 +59,7 @@ def _ignored(report: ReportData) -> list[ClassError]:
         is_rarely_named = each.n_predicted <= _ALMOST_NEVER * each.n
         if is_rarely_named and (each.recall_high or 1) < of_the_others / 3:
             found.append(each)
-    return sorted(found, key=lambda each: -each.n)
+    return sorted(found, key=lambda each: (each.recall_high or 1, each.recall))
 
 
 def _cause(ignored: ClassError, report: ReportData) -> tuple[str | None, str, str]:
@@ -81,6 +91,8 @@ def _cause(ignored: ClassError, report: ReportData) -> tuple[str | None, str, st
             "Weight it in the training loss (`weight=` or `pos_weight=`), or draw it more often "
             "with a WeightedRandomSampler."
         )
+        if report.n_positions is not None:
+            advice = "Weight it in the training loss (`weight=` or `pos_weight=`)."
         return "rare", evidence, advice
     if in_training is None:
         return None, "", 'Check that the training data has it; train_data="trainer" tests that.'

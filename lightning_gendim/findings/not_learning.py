@@ -1,11 +1,12 @@
 """A model that does no better than a constant prediction, and why."""
 
 import math
+import statistics
 from typing import NamedTuple
 
 from lightning_gendim.findings.data import wrong_training_share
 from lightning_gendim.findings.finding import Finding, Series, share_stderr, useful_probe_layer
-from lightning_gendim.findings.selection import report_to_keep
+from lightning_gendim.findings.selection import nearest_with_layers, report_to_keep
 from lightning_gendim.results.examples import WeightChange
 from lightning_gendim.results.records import (
     ReportData,
@@ -15,7 +16,7 @@ from lightning_gendim.results.records import (
     with_layers,
 )
 
-_DEVIATIONS = 3.0
+_DEVIATIONS, _MANY_CLASSES = 3.0, 256
 _HARDLY_MOVED, _BLOWN_UP = 0.02, 5.0
 """How far a typical weight matrix has moved, as a share of its size at the start."""
 
@@ -46,6 +47,8 @@ def shows_skill(report: ReportData) -> bool | None:
     if report.r2 is not None:  # by chance, R² is at most about χ² / n
         return report.r2 > min(_DEVIATIONS**2 / n, 0.15)
     loss, baseline = report.calibrated_loss, report.baseline_error
+    if (report.n_classes or 0) > _MANY_CLASSES:  # the calibrated loss is then from a small sample
+        loss = report.held_out_loss
     if loss is not None and n * ((report.baseline_loss or 0) - loss) > _DEVIATIONS**2 / 2:
         return True  # a likelihood-ratio test
     if report.error is not None and baseline is not None:
@@ -74,16 +77,17 @@ def _tells_the_classes_apart(report: ReportData) -> bool:
 
 def _is_right_by_luck(series: Series) -> bool:
     """Random weights can be a little better than guessing, as any random feature can."""
-    weights, last = _weights(series), with_layers(series)[-1]
-    if weights is None or weights.moved is None or not last.baseline_loss:
+    weights, kept = _weights(series), report_to_keep(series) or series[-1]
+    if weights is None or weights.moved is None or not kept.baseline_loss:
         return False
-    layer = useful_probe_layer(last)
-    is_beaten = layer is not None and (last[layer].probe_error or 0) < (last.error or 0) - 0.05
+    measured, gain = nearest_with_layers(series, kept), max(map(_gain, series))
+    layer, error = useful_probe_layer(measured), measured.error or 0
+    is_beaten = layer is not None and (measured[layer].probe_error or 0) < error - 0.05
     if weights.moved >= _HARDLY_MOVED:
-        return is_beaten and max(map(_gain, series)) < 0.03
-    if (last.held_out_loss or 0) < 0.8 * last.baseline_loss:
+        return is_beaten and gain < 0.03
+    if (kept.held_out_loss or 0) < 0.8 * kept.baseline_loss:
         return False
-    return is_beaten or _gain(last) < 0.15
+    return is_beaten or gain < 0.15
 
 
 def _gain(report: ReportData) -> float:
@@ -106,12 +110,37 @@ def _weights(series: Series) -> WeightChange | None:
 
 def not_learning(series: Series) -> Finding | None:
     if has_learned(series) is not False:
-        return None
+        return _unstable(series)
     best, cause = report_to_keep(series) or series[-1], _cause(series)
     how = "hardly" if any(map(shows_skill, series)) else "no"
     message = f"The model does {how} better than a constant prediction: {_against_baseline(best)}."
     message = f"{message} {cause.evidence}".strip()
     return Finding("not_learning", None, series[0].epoch, message, cause.advice, cause.name)
+
+
+def _unstable(series: Series) -> Finding | None:
+    """A model may get many examples right while its weights and its loss are out of all scale."""
+    losses, baseline = [r.held_out_loss or 0 for r in series], series[-1].baseline_loss
+    if not baseline or statistics.median(losses) < 3 * baseline or min(losses) < baseline / 2:
+        return None
+    if (cause := blown_up_weights(series)) is None:
+        return None
+    message = (
+        f"Training is unstable: the held-out loss is typically {statistics.median(losses):.3g}, "
+        f"where a constant prediction has {baseline:.3g}. {cause.evidence}"
+    )
+    return Finding("not_learning", None, series[0].epoch, message, cause.advice, cause.name)
+
+
+def blown_up_weights(series: Series) -> Cause | None:
+    weights = _weights(series)
+    if weights is None or weights.moved is None or weights.moved <= _BLOWN_UP:
+        return None
+    return Cause(
+        "blew_up",
+        f"Its weights have grown to about {weights.moved:,.0f} times their size at the start.",
+        "Lower the learning rate, to a tenth or less.",
+    )
 
 
 def _against_baseline(report: ReportData) -> str:
@@ -134,9 +163,8 @@ def _cause(series: Series) -> Cause:
     moved = None if weights is None else weights.moved
     has_probes = any(layer.probe_error is not None for r in measured for layer in r.layers)
     telling = [r for r in measured if useful_probe_layer(r, _DEVIATIONS + 0.5)]
-    if moved is not None and moved > _BLOWN_UP:
-        evidence = f"Its weights have grown to about {moved:,.0f} times their size at the start."
-        return Cause("blew_up", evidence, "Lower the learning rate, to a tenth or less.")
+    if blown_up := blown_up_weights(series):
+        return blown_up
     if moved == 0 and (unchanged := unchanged_weights(series)):
         return unchanged
     if moved is not None and moved < (_HARDLY_MOVED if telling or not has_probes else 0.005):
@@ -174,9 +202,9 @@ def unchanged_weights(series: Series) -> Cause | None:
     weights = _weights(series)
     if weights is None or 3 * (weights.frozen + weights.stuck) < weights.matrices:
         return None
-    count = weights.stuck or weights.frozen
+    count = max(weights.stuck, weights.frozen)
     which = f"{count} of its {weights.matrices} weight matrices, such as {weights.unchanged[0]},"
-    if weights.stuck:
+    if weights.stuck >= weights.frozen:
         evidence = f"{which} have never changed, although they require gradients."
         advice = "Give them to the optimizer, and look for a `detach` or `no_grad` behind them."
         return Cause("not_in_optimizer", evidence, advice)
@@ -187,12 +215,15 @@ def unchanged_weights(series: Series) -> Cause | None:
 
 
 def _training_does_not_teach_it(report: ReportData, wrong_share: float) -> Cause:
-    layer = report[useful_probe_layer(report) or "output"]
+    layer = report[report.best_probe_layer or "output"]
     evidence = (
         f"Yet the held-out labels can be predicted: a linear head on {layer.name} errs on "
         f"{layer.probe_error:.1%}."
     )
-    advice = "Check that each training input still has its own label"
+    advice = (
+        "Check that each training input still has its own label, and that both sets number the "
+        "classes alike"
+    )
     if wrong_share:
         evidence += (
             f" That head contradicts the training labels: about {wrong_share:.0%} look wrong."

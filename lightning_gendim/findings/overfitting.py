@@ -12,7 +12,7 @@ from lightning_gendim.findings.finding import (
     recent_layers,
     share_stderr,
 )
-from lightning_gendim.findings.selection import best_report
+from lightning_gendim.findings.selection import best_by_rule
 from lightning_gendim.results.records import ReportData, independent_labels, with_layers
 
 _RISE, _DEVIATIONS = 0.1, 2.0
@@ -47,12 +47,13 @@ def overfitting(series: Series, *, sets_differ: bool) -> Finding | None:
     if latest.temperature < _CLEARLY_TOO_SURE:  # label smoothing and mixup make a model unsure
         return None
     message += (
-        ". The predictions are no worse, but the model has grown too sure of them: with its logits "
+        ". The predictions are no worse, but the model has grown too sure of them: with "
+        "its last logits "
         f"divided by {latest.temperature:.2f} the loss is {latest.calibrated_loss:.3g}."
     )
     advice = (
-        "There is no need to stop earlier. If you use the probabilities, divide the logits by the "
-        "`temperature` in the report of the epoch that you keep."
+        "A rising loss of this kind is no reason to stop. If you use the probabilities, divide the "
+        "logits by `monitor.best_report.temperature`, which is that of the epoch to keep."
     )
     return Finding("overconfident", None, began.epoch, message, advice)
 
@@ -108,7 +109,7 @@ def _overfitting(series: Series, began: ReportData, message: str) -> Finding:
             f" Memorisation begins in {layer}, which fits the training labels {points:.0f} points "
             "better than it would without having seen them."
         )
-    best, advice = best_report(series), f"Train for less long, or with {_REMEDY}"
+    best, advice = best_by_rule(series), f"Train for less long, or with {_REMEDY}"
     if best is not None and latest.stage == "fit":
         advice = f"Keep {moment(best, series)}. To do better than that, use {_REMEDY}"
     if latest.train_loss is None:

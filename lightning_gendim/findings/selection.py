@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from lightning_gendim.findings.finding import Series
 from lightning_gendim.results import quantities
-from lightning_gendim.results.records import AnyReport, ReportData, guessing_error
+from lightning_gendim.results.records import AnyReport, ReportData, guessing_error, with_layers
 
 _DWARFING_SHARE = 0.8
 """If one class has this share of the labels, the plain error hardly shows the others."""
+_HOPELESS = 0.95
+"""With many labels an example, nearly every example has one wrong, however good the model is."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ def series_of(reports: Sequence[AnyReport]) -> list[list[AnyReport]]:
     return [found[key] for key in sorted(found, key=lambda key: (key[0] != "fit", key[1]))]
 
 
+def of_one_model(series: Sequence[AnyReport]) -> Sequence[AnyReport]:
+    """Several tests or validations outside a fit may each be of other weights."""
+    return series if series[-1].stage == "fit" else series[-1:]
+
+
 def rule_of(series: Series) -> Rule:
     """What `select_by` asked for, or the automatic rule if that has never had a value."""
     last = series[-1]
@@ -74,6 +81,8 @@ def automatic_rule(series: Series) -> Rule:
         return Rule("held_out_loss")
     first = next((report for report in scored if report.baseline_error is not None), scored[0])
     guessing = guessing_error(first)
+    if first.decisions is None and first.n_positions is None and (guessing or 0) > _HOPELESS:
+        return Rule("held_out_loss")
     if guessing is None or guessing > 1 - _DWARFING_SHARE + 1e-9:
         return Rule("error")
     if first.balanced_error is not None:
@@ -82,10 +91,9 @@ def automatic_rule(series: Series) -> Rule:
     return Rule("error" if first.held_out_loss is None else "held_out_loss")
 
 
-def best_report(series: Sequence[AnyReport]) -> AnyReport | None:
+def best_by_rule(series: Sequence[AnyReport]) -> AnyReport | None:
     """The best by the rule, and the earlier of two equals. None if the rule has no value."""
-    if series[-1].stage != "fit":  # these need not be of one model
-        series = series[-1:]
+    series = of_one_model(series)
     rule = rule_of(series)
     best = min(series, key=rule.order)
     return None if rule.order(best)[0] == math.inf else best
@@ -93,4 +101,8 @@ def best_report(series: Sequence[AnyReport]) -> AnyReport | None:
 
 def report_to_keep(series: Sequence[AnyReport]) -> AnyReport | None:
     """The best, or where nothing tells the validations apart, the latest that has not diverged."""
-    return best_report(series) or next((r for r in reversed(series) if not has_diverged(r)), None)
+    return best_by_rule(series) or next((r for r in reversed(series) if not has_diverged(r)), None)
+
+
+def nearest_with_layers(series: Series, report: ReportData) -> ReportData:
+    return min(with_layers(series), key=lambda other: abs(other.step - report.step))

@@ -1,10 +1,18 @@
 """The sentences that end a fit. All of them are about the one checkpoint to keep."""
 
 from lightning_gendim.findings.better_layer import layer_that_beats_the_model
+from lightning_gendim.findings.data import wrong_training_share
 from lightning_gendim.findings.finding import Series, leak_caveat, moment, useful_probe_layer
 from lightning_gendim.findings.not_learning import has_learned, shows_skill
-from lightning_gendim.findings.selection import Rule, best_report, report_to_keep, rule_of
-from lightning_gendim.results.records import ReportData, guessing_error, with_layers
+from lightning_gendim.findings.selection import (
+    Rule,
+    best_by_rule,
+    nearest_with_layers,
+    of_one_model,
+    report_to_keep,
+    rule_of,
+)
+from lightning_gendim.results.records import ReportData, guessing_error
 
 _MEANING = (
     "The bound estimates how far the held-out loss can be from the true loss; it is not a measure "
@@ -21,13 +29,12 @@ def is_worth_keeping(series: Series) -> bool:
 
 
 def verdict(series: Series) -> list[str]:
-    if series[-1].stage != "fit":
-        series = series[-1:]
+    series = of_one_model(series)
     kept, is_worth_it = report_to_keep(series) or series[-1], is_worth_keeping(series)
     lines = [_checkpoint_line(series, kept, is_worth_it)]
     if is_worth_it and _is_still_improving(series, kept):
         lines.append("The fit was still improving at its end, so more epochs should help.")
-    measured = min(with_layers(series), key=lambda report: abs(report.step - kept.step))
+    measured = nearest_with_layers(series, kept)
     if kept.has_layers:
         lines += layer_lines(kept, advises=is_worth_it)
     else:
@@ -48,9 +55,9 @@ def _checkpoint_line(series: Series, kept: ReportData, is_worth_it: bool) -> str
         return (
             "No epoch is worth keeping: in none does the model clearly beat a constant prediction."
         )
-    if best_report(series) is None:
+    if best_by_rule(series) is None:
         return (
-            "There is no error or loss to choose an epoch by, so this is about "
+            "There is no error or loss to choose an epoch by, so what follows is of "
             f"{moment(kept, series)}. To choose by a metric that you log, pass `select_by`."
         )
     rule = rule_of(series)
@@ -64,11 +71,12 @@ def figures(report: ReportData) -> str:
     if report.error is None or report.certified_error is None:
         if report.held_out_loss is None:
             return ""
-        text = f"loss {report.held_out_loss:.3g}{_beside(report.baseline_loss, '.3g')}"
+        name = "mean squared error" if report.loss == "mse" else "loss"
+        text = f"{name} {report.held_out_loss:.3g}{_beside(report.baseline_loss, '.3g')}"
         text += "" if report.r2 is None else f", R2 {report.r2:.2f}"
         return f"{text}.{leak_caveat(report)}"
     text = f"error {report.error:.1%}{_beside(guessing_error(report), '.1%')}"
-    if report.example_error is not None:
+    if report.example_error is not None and abs(report.example_error - report.error) >= 5e-4:
         text += f"; in an average example {report.example_error:.1%}"
     return f"{text}, certified at most {report.certified_error:.1%}.{leak_caveat(report)}"
 
@@ -83,6 +91,8 @@ def _reason(rule: Rule, kept: ReportData, series: Series) -> str:
     is_given = rule.name == ("held_out_loss" if kept.error is None else "error")
     if value is None or (is_given and not rule.is_a_key):
         return ""
+    if len(series) > 1 and len({rule.value(report) for report in series}) == 1:
+        return f"All epochs tie on the {rule.in_words.partition(' ')[2]}, so the loss decides."
     text = f"{value:.1%}" if rule.name.endswith("error") and not rule.is_a_key else f"{value:.3g}"
     if rule.name == "held_out_loss":
         text += _beside(kept.baseline_loss, ".3g")
@@ -96,9 +106,13 @@ def _reason(rule: Rule, kept: ReportData, series: Series) -> str:
 def _is_still_improving(series: Series, kept: ReportData) -> bool:
     """The best epoch is among the last, and the loss has fallen over the last quarter."""
     losses = [report.held_out_loss for report in series if report.held_out_loss is not None]
+    if series[-1].held_out_loss is None:
+        return False
     if len(losses) < 3 or losses[-1] > min(losses) or kept.step < 0.85 * series[-1].step:
         return False
     before = losses[-1 - max(1, len(losses) // 4)]
+    if wrong_training_share(with_layers(series)):  # more epochs would teach it those
+        return False
     return before - losses[-1] > max(_STILL_FALLING * before, 0.005 * (kept.baseline_loss or 0))
 
 
@@ -110,9 +124,14 @@ def layer_lines(report: ReportData, *, advises: bool = True) -> list[str]:
         lines.append(
             f"Take features from {name}: a head on it errs at most {certified:.1%}{unless}."
         )
-    elif report.probe_baseline_error and not useful_probe_layer(report) and not shows_skill(report):
+    elif _no_probe_beats_guessing(report) and not shows_skill(report):
         lines.append("No layer's features predict the labels.")
     return lines
+
+
+def _no_probe_beats_guessing(report: ReportData) -> bool:
+    is_certified = any(layer.certified_probe_error is not None for layer in report.layers)
+    return bool(is_certified and report.probe_baseline_error and not useful_probe_layer(report))
 
 
 def feature_layer(report: ReportData) -> str | None:

@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from lightning_gendim._support.faults import Failure
 from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson, empirical_bernstein
 from lightning_gendim.losses import LOSSES
@@ -61,6 +63,10 @@ def _with_losses(report: ReportData, outcomes: Outcomes, attempts: Attempts) -> 
     loss = attempts.number("held_out_loss", lambda: totals.mean_loss)
     certified = attempts.number("certified_loss", lambda: _certified_loss(outcomes, delta))
     report = replace(report, held_out_loss=loss, certified_loss=certified)
+    if len(broken := outcomes.rows["index"][~np.isfinite(outcomes.rows["loss"])]):
+        text = f"examples whose loss is NaN or inf: {len(broken):,}, the first at index {broken[0]}"
+        attempts.note(Code.SAMPLES, text)
+        report = replace(report, n_not_finite=len(broken))
     if loss is not None and math.isfinite(totals.example_loss_squares):
         variance = _variance(totals.example_loss, totals.example_loss_squares, n)
         report = replace(report, held_out_loss_stderr=math.sqrt(variance / n))

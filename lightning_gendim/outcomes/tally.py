@@ -85,7 +85,8 @@ class Tally:
             self._count("scores", 2 * _SCORE_BINS, truth * _SCORE_BINS + bins, counted)
 
     def start_batch(self, pairs: Pairs, examples: int) -> None:
-        if not self._task.is_one_class_each and self._classes <= _MOST_CONFUSED_CLASSES:
+        is_counted = not self.is_multi_label and self._classes <= _MOST_CONFUSED_CLASSES
+        if is_counted and not self._task.is_one_class_each:
             self._seen = pairs.scores.new_zeros(examples * self._classes, dtype=torch.long)
 
     def end_batch(self, pairs: Pairs, candidates: Tensor) -> None:

@@ -19,6 +19,7 @@ from lightning_gendim.results.records import ReportData
 
 Array = npt.NDArray[Any]
 _MOST_DECIDED_CLASSES = 2**17
+_FEWEST_TO_CALIBRATE = 500
 
 
 def with_yardsticks(
@@ -134,6 +135,8 @@ def _calibrated(report: ReportData, outcomes: Outcomes, attempts: Attempts) -> R
         if curve.min() < least * (1 - 1e-9):
             step, least = float(between[curve.argmin()]), curve.min()
     scaled, pairs = outcomes.sums["scaled of all pairs"]
+    if scaled < min(pairs, _FEWEST_TO_CALIBRATE):
+        raise Failure(f"with so many classes only {scaled:,} predictions are sampled for it")
     if scaled < pairs:
         text = f"calibrated_loss is estimated from {scaled:,} of the {pairs:,} predictions"
         attempts.note(Code.APPROXIMATE, text)

@@ -8,7 +8,7 @@ from lightning_gendim.display.comparison import RankedRun
 from lightning_gendim.display.names import common_prefix, short_names
 from lightning_gendim.findings.diagnosis import all_clear, diagnose, findings_of, series_name
 from lightning_gendim.findings.finding import Series
-from lightning_gendim.findings.selection import best_report, series_of
+from lightning_gendim.findings.selection import best_by_rule, of_one_model, series_of
 from lightning_gendim.findings.verdict import is_worth_keeping, verdict
 from lightning_gendim.page import charts
 from lightning_gendim.results.records import ReportData, bounded_error, class_name, with_layers
@@ -45,9 +45,8 @@ def _finite(values: tuple[float, ...]) -> list[float]:
 
 
 def _series_content(series: Series) -> dict[str, Any]:
-    if series[-1].stage != "fit":
-        series = series[-1:]
-    measured, best = with_layers(series), best_report(series) if is_worth_keeping(series) else None
+    series = of_one_model(series)
+    measured, best = with_layers(series), best_by_rule(series) if is_worth_keeping(series) else None
     latest = measured[-1]
     names, texts = list(latest), dict[str, int]()
     return {

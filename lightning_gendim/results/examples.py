@@ -108,7 +108,7 @@ class WeightChange:
     stuck: int
     """Those that require gradients, and yet have not changed at all."""
     unchanged: tuple[str, ...]
-    """The names of the first few that are stuck or frozen."""
+    """The names of the first few that are stuck, or frozen if those are more."""
 
 
 @dataclass(frozen=True)

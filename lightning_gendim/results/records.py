@@ -177,6 +177,7 @@ class ReportData:
     selects_by_key: bool = False
     select_value: float | None = None
     method_notes: tuple[str, ...] = ()
+    n_not_finite: int = 0
 
     def __getitem__(self, name: str) -> LayerResult:
         """Look a layer up by name, as in `report["output"]`.

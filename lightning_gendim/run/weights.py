@@ -1,6 +1,8 @@
 """Follows a fixed sample of each parameter, to tell whether training changes it."""
 
+import math
 import statistics
+from itertools import count
 
 import torch
 from torch import Tensor, nn
@@ -64,13 +66,14 @@ class WeightWatch:
             matrices=len(names),
             frozen=len(frozen),
             stuck=len(stuck),
-            unchanged=tuple(clean_name(name) for name in [*stuck, *frozen][:_MOST_NAMED]),
+            unchanged=tuple(clean_name(name) for name in max(stuck, frozen, key=len)[:_MOST_NAMED]),
         )
 
 
 def _sample(parameter: Tensor) -> Tensor:
     values = parameter.detach().reshape(-1)
-    stride = max(1, len(values) // _SAMPLED) | 1  # an even one might stay in a single column
+    strides = count(max(1, len(values) // _SAMPLED))
+    stride = next(s for s in strides if math.gcd(s, len(values)) == 1)  # or it stays in few columns
     return values[::stride][:_SAMPLED]
 
 

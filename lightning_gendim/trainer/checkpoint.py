@@ -15,12 +15,16 @@ _DECIDED_BY_THE_MONITOR = (
     "every_n_epochs",
     "train_time_interval",
     "save_on_train_epoch_end",
+    "save_last",  # Lightning would write it only when the best changes
 )
 
 
 class _Monitor(Protocol):
     @property
     def best_report(self) -> Report | None: ...
+
+    @property
+    def state_key(self) -> str: ...
 
 
 class BestCheckpoint(ModelCheckpoint):
@@ -38,8 +42,12 @@ class BestCheckpoint(ModelCheckpoint):
                 "one validation that the monitor picks. Use the monitor's `select_by`, or add a "
                 "ModelCheckpoint of your own."
             )
-        super().__init__(monitor="step", mode="max", **kwargs)
+        super().__init__(monitor="step", mode="max", save_on_train_epoch_end=False, **kwargs)
         self._chooser = chooser
+
+    @property
+    def state_key(self) -> str:
+        return f"BestCheckpoint of {self._chooser.state_key}"
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and not any(each is self._chooser for each in trainer.callbacks):

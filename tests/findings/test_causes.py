@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from lightning_gendim import GeneralizationMonitor, GeneralizationWarning, diagnose
+from lightning_gendim.results.examples import WeightChange
 from tests import made_up
 from tests.helpers import Wrapped, classification_step, digits, fit, loader, mlp, one_warning
 from tests.networks import Apply
@@ -242,3 +243,18 @@ def test_no_findings_is_not_said_without_a_baseline():
     fit(monitor)
     assert "No findings" not in monitor.verdict
     assert "no baseline to tell whether the model has learned" in " ".join(monitor.verdict.split())
+
+
+def test_one_held_out_input_with_nan_is_named_though_its_layers_were_not_kept():
+    x = X[900:].clone()
+    x[5, 3] = torch.nan
+    with one_warning("NaN"):
+        monitor = run(held=(x, Y[900:]), epochs=4, max_samples=16)
+    assert causes(monitor) == [("collapse", "diverged")]
+    assert any("1, the first at index 5" in note for note in monitor.report.notes)
+
+
+def test_a_loss_out_of_all_scale_is_named_though_the_model_beats_guessing():
+    grown = WeightChange(60.0, 2, 0, 0, ())
+    history = made_up.history(error=0.3, held_out_loss=[18.0, 60.0, 40.0], weight_change=grown)
+    assert [(f.kind, f.cause) for f in diagnose(history)] == [("not_learning", "blew_up")]

@@ -9,8 +9,9 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gendim import ClassError, GeneralizationMonitor, load_history
 from lightning_gendim.cli import main
-from lightning_gendim.findings.selection import best_report
+from lightning_gendim.findings.selection import best_by_rule
 from lightning_gendim.findings.verdict import verdict
+from lightning_gendim.results.examples import WeightChange
 from tests import made_up
 from tests.distributed_runs import tagged_sentences
 from tests.helpers import Wrapped, fit, loader, one_warning, validated
@@ -36,7 +37,7 @@ RARE = {
     ],
 )
 def test_the_rule(fields, epoch):
-    assert best_report(made_up.history(**fields)).epoch == epoch
+    assert best_by_rule(made_up.history(**fields)).epoch == epoch
 
 
 def test_a_language_model_is_told_by_its_vocabulary():
@@ -64,7 +65,7 @@ def weights_by_step(store):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"val_check_interval": 3}, {"check_val_every_n_epoch": 2}]
+    "settings", [{}, {"val_check_interval": 1}, {"check_val_every_n_epoch": 2}]
 )
 @pytest.mark.parametrize(
     "options", [{}, {"select_by": "calibrated_loss"}, {"every_n_validations": 2}]
@@ -126,7 +127,7 @@ def test_a_bad_rule_is_refused(bad):
 
 def test_a_checkpoint_that_could_keep_other_weights_is_refused():
     monitor = GeneralizationMonitor()
-    for arguments in ({"monitor": "val_loss"}, {"save_top_k": 3}, {"every_n_train_steps": 5}):
+    for arguments in ({"monitor": "val_loss"}, {"save_top_k": 3}, {"save_last": True}):
         with pytest.raises(ValueError, match=next(iter(arguments))):
             monitor.checkpoint(**arguments)
     with pytest.raises(ValueError, match="same Trainer"):
@@ -186,3 +187,15 @@ def test_features_are_advised_only_where_they_help():
     assert advice(**no_head, probe_baseline_error=0.6) == taken
     one_class = advice(**no_head, probe_baseline_error=0.05)
     assert one_class == ["No layer's features predict the labels."]
+
+
+def test_a_model_that_degrades_late_still_has_an_epoch_to_keep():
+    hardly_moved = WeightChange(0.01, 2, 0, 0, ())
+    errors, losses = [0.01, 0.02, 0.6], [0.05, 0.06, 1.2]
+    history = made_up.history(error=errors, held_out_loss=losses, weight_change=hardly_moved)
+    assert verdict(history)[0].startswith("Keep epoch 0")
+
+
+def test_two_monitors_each_have_their_own_checkpoint():
+    first, second = (GeneralizationMonitor(prefix=name).checkpoint() for name in "ab")
+    assert first.state_key != second.state_key

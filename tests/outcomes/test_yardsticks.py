@@ -137,8 +137,10 @@ def test_fifty_thousand_classes_take_bounded_room_and_say_what_is_sampled():
     assert (report.n_classes, len(report.class_errors)) == (1200, 1000)
     assert len(brief(report).class_errors) == 10
     assert "1,000 of 1,200 classes" in all_notes(report)
-    assert "calibrated_loss is estimated from 24 of the 1,200" in all_notes(report)
-    assert np.log(50_000) - 0.1 < report.calibrated_loss <= report.held_out_loss
+    assert report.calibrated_loss is None and "only 24 predictions" in all_notes(report)
+    fewer = validated(nn.Linear(4, 1000), loader(torch.randn(1200, 4), y % 1000, batch_size=200))
+    assert "calibrated_loss is estimated from 786 of the 1,200" in all_notes(fewer)
+    assert np.log(1000) - 0.1 < fewer.calibrated_loss <= fewer.held_out_loss
 
 
 def test_beyond_the_rows_limit_only_the_auroc_is_from_a_sample(monkeypatch):
