@@ -9,13 +9,14 @@ from pathlib import Path
 
 from lightning_gendim.display import comparison
 from lightning_gendim.display.frames import as_csv
+from lightning_gendim.display.names import printable
 from lightning_gendim.display.summary import summary
 from lightning_gendim.display.tables import as_text
 from lightning_gendim.findings.diagnosis import diagnose
 from lightning_gendim.page.document import as_document
 from lightning_gendim.report import as_report
 from lightning_gendim.storage.formats import encode_report, write_atomically
-from lightning_gendim.storage.loading import StoredRun, latest, read_all
+from lightning_gendim.storage.loading import StoredRun, latest, read_all, warnings_of
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,13 +55,14 @@ def _parser() -> argparse.ArgumentParser:
 def _complain(error: Exception) -> None:
     if isinstance(error, OSError) and error.filename:
         error = ValueError(f"{error.filename}: {error.strerror}")
-    print(f"gendim: {error}", file=sys.stderr)
+    print(f"gendim: {printable(str(error))}", file=sys.stderr)
 
 
 def _print(text: str) -> None:
-    """Escapes what the terminal's encoding lacks, as Python does on stderr."""
+    """Escapes what the terminal's encoding lacks, and what the terminal would obey."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    text = printable(text.rstrip("\n"), keep="\n")
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _show(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
@@ -76,7 +78,7 @@ def _show(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
     else:
         blocks = []
         for run, reports in shown:
-            blocks += [f"== {run.source}\n{summary(run.reports)}", *map(as_text, reports)]
+            blocks += [f"== {printable(run.source)}\n{summary(run.reports)}", *map(as_text, reports)]
         _print("\n\n".join(blocks))
     if arguments.plot:
         _plot(runs, arguments.plot)
@@ -112,6 +114,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Uses every run that can be read, and returns 1 if any could not."""
     arguments = _parser().parse_args(argv)
     runs, errors = read_all(arguments.runs)
+    if arguments.command != "show":  # which has no use for hyperparameters
+        errors += map(ValueError, warnings_of(runs))
     try:
         if runs:
             _COMMANDS[arguments.command](runs, arguments)

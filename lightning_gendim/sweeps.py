@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from os import PathLike, fspath
 from typing import TYPE_CHECKING
 
+from lightning_gendim._support.faults import Warner
 from lightning_gendim.display.frames import tidy_dataframe
 from lightning_gendim.page.document import as_document
 from lightning_gendim.results.records import ReportData
@@ -81,6 +82,8 @@ def _read(sources: Sequence[RunSource]) -> list[loading.StoredRun]:
     runs, errors = loading.read_all(s for s in sources if isinstance(s, str | PathLike))
     if errors:
         raise errors[0]
+    for warning in loading.warnings_of(runs):
+        Warner().warn(warning, warning)
     for number, source in enumerate(sources, start=1):
         if isinstance(source, str | PathLike):
             continue

@@ -1,13 +1,17 @@
 import csv
+import io
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gendim import GeneralizationMonitor, dashboard, runs_dataframe
 from lightning_gendim.cli import main
+from lightning_gendim.page.folders import LogFolders
+from lightning_gendim.page.server import Server
 from tests import made_up
 from tests.helpers import ROOT, Wrapped, blobs, fit, loader, one_warning
 
@@ -81,3 +85,75 @@ def test_the_frame_has_a_row_for_each_run_validation_and_layer(sweep):
 def test_what_is_no_run_is_refused(runs):
     with pytest.raises(ValueError, match="expected"):
         dashboard(*runs)
+
+
+def runs_with(name, *values):
+    for number, value in enumerate(values):
+        made_up.save_run(f"logs/{number}", made_up.history(error=[0.2]), **{name: value})
+
+
+def test_the_hyperparameters_are_those_at_the_start_of_the_fit():
+    module = Tuned(0.1, Path("scans/2024"))
+    module.hparams.rate = 0.2  # as a tuner does
+    decay = LambdaCallback(on_train_batch_end=lambda *_: module.hparams.update(rate=0.0))
+    fit(GeneralizationMonitor(), decay, module=module, logger=CSVLogger("logs"))
+    row = runs_dataframe("logs").iloc[0]
+    assert (row["hyperparameters.rate"], row["hyperparameters.note"]) == (0.2, "scans/2024")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [("2.1", "2.10"), ("7", "007"), (str(2**63), str(2**63 + 1)), (1e-5, 32), (0.5, "None")],
+)
+def test_the_frame_has_numbers_only_where_they_lose_nothing(values):
+    runs_with("value", *values)
+    assert tuple(runs_dataframe("logs")["hyperparameters.value"].unique()) == values
+
+
+@pytest.mark.parametrize(("ending", "is_shortened"), [("", True), ("/y" * 50, False)])
+def test_the_table_shortens_a_value_unless_that_hides_a_difference(ending, is_shortened, capsys):
+    runs_with("data", *("x/" * 50 + name + ending for name in ("first", "second")))
+    main(["compare", "logs"])
+    table = capsys.readouterr().out
+    assert "first" in table and "second" in table and ("..." in table) == is_shortened
+
+
+def test_csv_cells_are_neither_split_nor_run(capsys):
+    cells = {"x\r@A1": r"x\r@A1", " =A1": "' =A1", "\n+A1": "'\n+A1", "-e1": "'-e1"}
+    cells |= {"-1e-05": "-1e-05", 'a,"b"\nc': 'a,"b"\nc', "\x9b2J": r"\x9b2J"}
+    runs_with("a\rb", *cells)
+    main(["compare", "logs", "--csv"])
+    rows = csv.DictReader(io.StringIO(capsys.readouterr().out, newline=""))
+    assert [row[r"hyperparameters.a\rb"] for row in rows] == list(cells.values())
+
+
+@pytest.mark.parametrize("command", ["show", "compare", "show --csv", "compare --json"])
+def test_no_control_character_reaches_the_terminal(command, capsys):
+    runs_with("key\x1b[2J", "\x1b]0;title\a", "two\nlines\u202e")
+    Path("logs/0").rename("logs/\x1b[1m")
+    main([*command.split(), "logs", "missing\x1b[1m"])
+    printed = "".join(capsys.readouterr())
+    assert printed.replace("\n", "").isprintable() and "two\n" not in printed
+
+
+def test_a_run_whose_hparams_file_is_unreadable_is_shown_with_the_cause(capsys):
+    made_up.save_run("logs/a", made_up.history(error=[0.2]))
+    Path("logs/a/hparams.yaml").write_text("rate: [0.1")
+    assert main(["show", "logs"]) == 0
+    assert main(["compare", "logs"]) == 1
+    out, err = capsys.readouterr()
+    assert "20.0%" in out and err.startswith("gendim: logs/a/hparams.yaml: it is not valid YAML")
+    with one_warning("hparams.yaml"):
+        assert len(runs_dataframe("logs")) == 3
+    server = Server(LogFolders.of("logs", None))
+    answer = server.respond("/run", {"QUERY_STRING": "id=a"}).json
+    assert "not valid YAML" in answer["warning"] and answer["series"]
+
+
+def test_a_shared_folders_hparams_file_is_credited_to_neither_job():
+    made_up.save_run("logs", made_up.history(error=[0.2]))
+    shutil.copy("logs/gendim_history.json", "logs/gendim.fit-0123abcd_history.json")
+    Path("logs/hparams.yaml").write_text("rate: 0.1")
+    with one_warning("may be another's"):
+        frame = runs_dataframe("logs")
+    assert frame.run.nunique() == 2 and "hyperparameters.rate" not in frame

@@ -1,14 +1,12 @@
 """Runs side by side, each at its best epoch."""
 
-import csv
-import io
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from lightning_gendim.display.frames import no_formula
+from lightning_gendim.display.frames import csv_text
+from lightning_gendim.display.names import clipped, printable
 from lightning_gendim.display.summary import wrapped
 from lightning_gendim.display.tables import aligned, number
 from lightning_gendim.findings.diagnosis import diagnose
@@ -18,6 +16,7 @@ from lightning_gendim.findings.verdict import is_worth_keeping
 from lightning_gendim.results.records import bounded_error, guessing_error, with_layers
 from lightning_gendim.storage.loading import StoredRun, run_names
 
+_WIDEST_SETTING = 40
 _SEVERAL_RULES = (
     "These runs pick their epochs by different rules, so they are ranked by their error, or "
     "else their loss."
@@ -142,13 +141,21 @@ def differing(ranked: Sequence[RankedRun]) -> list[str]:
     return [key for key in keys if len({s.hyperparameters.get(key) for s in ranked}) > 1]
 
 
+def _settings(ranked: Sequence[RankedRun], key: str) -> list[str]:
+    """Long values are shortened, unless that would hide a difference."""
+    whole = [run.hyperparameters.get(key, "-") for run in ranked]
+    short = [clipped(value, _WIDEST_SETTING) for value in whole]
+    return short if len(set(short)) == len(set(whole)) else whole
+
+
 def comparison_text(ranked: Sequence[RankedRun]) -> str:
-    keys, rows = differing(ranked), []
-    for standing in ranked:
-        settings = (standing.hyperparameters.get(key, "-") for key in keys)
-        rows.append([standing.run, *settings, *standing.cells().values()])
-    columns = zip(["run", *keys, *ranked[0].cells()], *rows, strict=True)
-    filled = [column for column in columns if set(column[1:]) != {"-"}]
+    cells = [run.cells() for run in ranked]
+    columns = [
+        ["run", *(run.run for run in ranked)],
+        *([key, *_settings(ranked, key)] for key in differing(ranked)),
+        *([heading, *(row[heading] for row in cells)] for heading in cells[0]),
+    ]
+    filled = [list(map(printable, column)) for column in columns if set(column[1:]) != {"-"}]
     lines = aligned(list(zip(*filled, strict=True)))
     if not _have_one_rule(ranked):
         lines += ["", wrapped(_SEVERAL_RULES, later="")]
@@ -167,15 +174,12 @@ def comparison_records(ranked: Sequence[RankedRun]) -> list[dict[str, Any]]:
 
 def comparison_csv(ranked: Sequence[RankedRun]) -> str:
     names = ["rank", *(f.name for f in fields(RankedRun) if f.name != "hyperparameters")]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
     # Scripts may read the earlier columns by position, so the newer ones follow them all.
     end = names.index("findings") + 1
     names, newer = names[:end], names[end:]
-    writer.writerow([*names, *(f"hyperparameters.{key}" for key in differing(ranked)), *newer])
+    rows = [[*names, *(f"hyperparameters.{key}" for key in differing(ranked)), *newer]]
     for record in comparison_records(ranked):
         record["findings"] = " ".join(record["findings"])
         values = [*map(record.__getitem__, names), *record["hyperparameters"].values()]
-        values += map(record.__getitem__, newer)
-        writer.writerow(v if re.fullmatch(r"-[\d.e-]+", str(v)) else no_formula(v) for v in values)
-    return text.getvalue()
+        rows.append([*values, *map(record.__getitem__, newer)])
+    return csv_text(rows)

@@ -3,9 +3,11 @@
 import csv
 import dataclasses
 import io
+import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from lightning_gendim.display.names import printable
 from lightning_gendim.display.tables import marks
 from lightning_gendim.results import quantities
 from lightning_gendim.results.quantities import Display
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     import pandas
 
 _PLACE = ("stage", "dataloader_idx", "epoch", "step", "n")
+_NEGATIVE_NUMBER = re.compile(r"-(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 _RECORD_FIELDS = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
 
 
@@ -39,8 +42,12 @@ def dataframe(report: ReportData) -> "pandas.DataFrame":
 
 def tidy_dataframe(runs: Sequence[StoredRun]) -> "pandas.DataFrame":
     of_model, records = [quantity.name for quantity in quantities.of_model()], []
+    texts = {k for run in runs for k, v in run.hyperparameters.items() if _only_looks_numeric(v)}
     for name, run in zip(run_names([run.source for run in runs]), runs, strict=True):
-        settings = {f"hyperparameters.{key}": _parsed(v) for key, v in run.hyperparameters.items()}
+        settings = {
+            f"hyperparameters.{key}": value if key in texts else _parsed(value)
+            for key, value in run.hyperparameters.items()
+        }
         for report in run.reports:
             place = {"run": name} | {field: getattr(report, field) for field in _PLACE}
             shared = {
@@ -60,6 +67,12 @@ def _parsed(text: str) -> float | str:
         return text
 
 
+def _only_looks_numeric(text: str) -> bool:
+    """Whether a float would lose something, as of "1.10", "007" or a 64-bit seed."""
+    number = _parsed(text)
+    return isinstance(number, float) and text not in (str(number), f"{number:.0f}")
+
+
 def _split_after(names: list[str], last: str) -> tuple[list[str], list[str]]:
     end = names.index(last) + 1
     return names[:end], names[end:]
@@ -74,21 +87,27 @@ def as_csv(runs: Iterable[tuple[str, Sequence[ReportData]]]) -> str:
     later_of_report, newest = _split_after(later_of_report, "leaked")
     columns = ["run", *first_of_report, *first_of_layer, "marks"]
     columns += [*later_of_report, *later_of_layer, *newest]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
+    rows: list[Sequence[Any]] = [columns]
     for source, reports in runs:
         for report in reports:
             marked = marks(report)
             shared = {"run": source} | {name: getattr(report, name) for name in report_fields}
             for layer in report.layers:
                 values = shared | _record(layer) | {"marks": ", ".join(marked[layer.name])}
-                writer.writerow(no_formula(values[column]) for column in columns)
+                rows.append([values[column] for column in columns])
+    return csv_text(rows)
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    """CSV that is safe to print, and to open in a spreadsheet."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_safe_cell, row) for row in rows)
     return text.getvalue()
 
 
-def no_formula(value: Any) -> Any:
+def _safe_cell(value: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running the text."""
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"
-    return value
+    if not isinstance(value, str) or _NEGATIVE_NUMBER.fullmatch(value):
+        return value
+    text = printable(value, keep="\n")
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

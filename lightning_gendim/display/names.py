@@ -1,12 +1,15 @@
 """How layers and quantities are named for a reader."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 
 from lightning_gendim.results.quantities import Quantity
 from lightning_gendim.results.records import ReportData
 
 _SHORTEST_CUT_PREFIX = 8
+# Control characters, line separators, changes of direction, and halves of a surrogate pair.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def common_prefix(report: ReportData) -> str:
@@ -33,6 +36,15 @@ def clipped(name: str, length: int) -> str:
     if len(name) <= length:
         return name
     return f"{name[: length // 4]}...{name[length // 4 + 3 - length :]}"
+
+
+def printable(text: str, keep: str = "") -> str:
+    r"""Spell out the characters that a terminal would obey, except those in `keep`.
+
+    >>> print(printable("\x1b[31mred\n"))
+    \x1b[31mred\n
+    """
+    return _UNPRINTABLE.sub(lambda c: c[0] if c[0] in keep else ascii(c[0])[1:-1], text)
 
 
 @dataclass(frozen=True)

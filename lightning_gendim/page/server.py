@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 from typing import Any
 
 from werkzeug import Request, Response
@@ -86,7 +87,11 @@ def _content(history: Found) -> str:
         run = loading.run_from_json(history.name, history.path.read_bytes())
         if not run.reports:
             raise FormatError("it holds no report yet")
-        return json.dumps(run_content(run), separators=(",", ":"), allow_nan=False)
+        settings = history.path.with_name(loading.HPARAMS)
+        if not _leads_out(replace(history, path=settings)):
+            run = loading.with_hparams_file(run, settings)
+        content = {**run_content(run), "warning": run.warning}
+        return json.dumps(content, separators=(",", ":"), allow_nan=False)
     except FormatError as error:
         return json.dumps({"problem": str(error)})
     except Exception as error:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from lightning_gendim._support.faults import Warner
 from lightning_gendim.display.board import Board
+from lightning_gendim.display.names import printable
 from lightning_gendim.display.summary import summary
 from lightning_gendim.options import Options
 from lightning_gendim.report import Report
@@ -27,8 +28,16 @@ class Publisher:
         self._has_reports = False
 
     def start_fit(self) -> None:
-        step = self._runner.epoch_and_step()[1]
-        self._files.fit = self._history.start_fit(step, self._log_folders())
+        step, folders = self._runner.epoch_and_step()[1], self._log_folders()
+        self._files.fit = self._history.start_fit(step, folders)
+        self._open(folders)
+
+    def _open(self, folders: list[str]) -> None:
+        if self._files.lacks(folders):
+            hyperparameters = {}
+            with self._guard("read the hyperparameters"):
+                hyperparameters = self._runner.hyperparameters()
+            self._files.open(folders, hyperparameters, self._history.of_this_run)
 
     def _log_folders(self) -> list[str]:
         if self._runner.is_main:
@@ -54,10 +63,8 @@ class Publisher:
         if self._files.unstored:
             folders = self._log_folders()
             self._history.logged_to(folders)
-            hyperparameters = {}
-            with self._guard("read the hyperparameters"):
-                hyperparameters = self._runner.hyperparameters() if folders else {}
-            self._files.store(folders, hyperparameters)
+            self._open(folders)
+            self._files.store(folders)
 
     def conclude(self, *, with_figures: bool) -> None:
         if not self._has_reports:
@@ -74,6 +81,7 @@ class Publisher:
         if runner.stage == "fit" and self._options.verbose and not runner.is_quiet:
             with self._guard("print the summary"):
                 text = f"\n== {self._options.prefix}\n{summary(reports)}\n{_how_to_look(runner)}"
+                text = printable(text, keep="\n")
                 print(text.encode("ascii", "backslashreplace").decode())  # for any terminal
 
 

@@ -23,6 +23,8 @@ from lightning_gendim.results.records import AnyReport, LayerResult, ReportData
 VERSION = 1
 REPORT, HISTORY, STATE = (f"lightning_gendim.{kind}" for kind in ("report", "history", "state"))
 HISTORY_SUFFIX = "_history.json"
+APART = ".fit-"
+"""`<prefix>.fit-<identity>_history.json` is of a fit that found another at work in its folder."""
 _DERIVED = (*BEST_LAYERS, "min_bound", "leaked")
 _CLASSES_OF_AN_OLDER_REPORT = 10
 _OFTEN_THE_SAME = ("notes", "method_notes", "overlap", "step_bugs")
@@ -76,10 +78,10 @@ def report_json(report: ReportData, indent: int | None = None) -> str:
     return json.dumps(encode_report(report), indent=indent, allow_nan=False)
 
 
-def history_json(reports: Sequence[str], hyperparameters: Mapping[str, str] | None = None) -> str:
+def history_json(reports: Sequence[str], hyperparameters: Mapping[str, str] | None = None, fit: str = "") -> str:
     """Joins reports that are already JSON, so that a long run does not encode them again."""
     body = ",\n".join(reports)
-    head = {"format": HISTORY, "version": VERSION, "hyperparameters": hyperparameters or {}}
+    head = {"format": HISTORY, "version": VERSION, "fit": fit, "hyperparameters": hyperparameters or {}}
     return f'{json.dumps(head)[:-1]}, "reports": [\n{body}\n]}}\n'
 
 
@@ -118,6 +120,20 @@ def read_if_present(path: str) -> bytes | None:
         return bytes(filesystem.cat_file(target))
     except FileNotFoundError:
         return None
+
+
+def files_kept_apart(path: str) -> list[str]:
+    """The histories of the other fits that have shared this history's folder."""
+    from fsspec.core import url_to_fs
+
+    folder, name = os.path.split(path)
+    filesystem, target = url_to_fs(folder)
+    if not filesystem.isdir(target):
+        return []
+    start = name.removesuffix(HISTORY_SUFFIX) + APART
+    names = sorted(map(os.path.basename, filesystem.ls(target, detail=False)))
+    found = (name for name in names if name.startswith(start) and name.endswith(HISTORY_SUFFIX))
+    return [os.path.join(folder, name) for name in found]
 
 
 def move_to_first_free(path: str, names: Iterable[str]) -> str:

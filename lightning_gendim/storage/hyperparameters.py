@@ -1,47 +1,131 @@
 """A run's hyperparameters as flat text, to tell the runs of a sweep apart."""
 
-import re
-from collections.abc import Iterator, Mapping
+import argparse
+import dataclasses
+import datetime
+import enum
+import functools
+import hashlib
+import itertools
+import math
+import types
+from collections.abc import Iterator, Mapping, Sequence, Set
 from numbers import Number
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
-_DEEPEST, _LONGEST, _MOST = 4, 80, 200
+from lightning_gendim.storage.formats import FormatError
+
+_DEEPEST_KEY, _LARGEST_GROUP = 4, 200
+_LONGEST, _DIGEST = 500, 12
+_DEEPEST_VALUE, _MOST_PIECES = 8, 200_000  # a value may be a whole data set, or contain itself
 
 
 def flattened(values: Any) -> dict[str, str]:
-    """Only plain values: the text of an object may be huge, or differ in every run.
+    """Each value as text that is the same in every run that has this value.
 
     >>> flattened({"optimizer": {"lr": 0.1}, "widths": [8, 4], "model": object()})
-    {'optimizer.lr': '0.1', 'widths': '8,4'}
+    {'optimizer.lr': '0.1', 'widths': '8,4', 'model': '<object>'}
     """
+    values = _opened(values)
     if not isinstance(values, Mapping):
         return {}
-    return dict(item for item, _ in zip(_items(values, ()), range(_MOST), strict=False))
+    return dict(_items(values, ()))
 
 
 def _items(values: Mapping[Any, Any], path: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        parts = list(value[:_LONGEST]) if isinstance(value, list | tuple) else [value]
-        if isinstance(value, Mapping) and len(path) < _DEEPEST:
-            yield from _items(value, (*path, str(key)))
-        elif all(isinstance(part, Number | str | None) for part in parts):
-            yield ".".join([*path, str(key)]), ",".join(map(str, parts))[:_LONGEST]
+    for key, given in values.items():
+        value, place = _opened(given), (*path, str(key))
+        is_a_group = isinstance(value, Mapping) and len(value) <= _LARGEST_GROUP
+        if is_a_group and len(path) < _DEEPEST_KEY:
+            yield from _items(value, place)
+        else:
+            text = "".join(itertools.islice(_pieces(value, 0), _MOST_PIECES))
+            yield ".".join(place), _shortened(text)
 
 
-def beside(history: Path) -> dict[str, str]:
-    """From the `hparams.yaml` of Lightning's loggers, for a history that holds none itself."""
+def _opened(value: Any) -> Any:
+    """A configuration object as a mapping, and a small array as a list."""
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value) if f.repr}
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, **value.keywords}
+    if hasattr(type(value), "tolist") and hasattr(value, "shape") and not isinstance(value, Number):
+        return value.tolist() if math.prod(value.shape) <= _MOST_PIECES else value
+    return value
+
+
+def _pieces(value: Any, depth: int) -> Iterator[str]:
+    value = _opened(value)
+    if isinstance(value, Mapping):
+        parts: Any = value.items()
+    elif isinstance(value, Set):
+        parts = sorted(value, key=str)
+    elif isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
+        parts = value
+    else:
+        yield _text(value)
+        return
+    yield "[" if depth else ""
+    for number, part in enumerate(parts if depth < _DEEPEST_VALUE else ()):
+        yield "," if number else ""
+        yield from _pieces(part, depth + 1)
+    yield "]" if depth else ""
+
+
+def _text(value: Any) -> str:
+    """Of an unknown object only its class, since its own text may differ in every run."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, PurePath):
+        return value.as_posix()
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        return value.__name__
+    is_plain = isinstance(value, Number | str | bytes | range | datetime.date | None)
+    if is_plain or type(value).__name__ in ("dtype", "device"):
+        return str(value)
+    return f"<{type(value).__name__}>"
+
+
+def _shortened(text: str) -> str:
+    """A long text ends in a digest of the whole, so that two which differ still do."""
+    if len(text) <= _LONGEST:
+        return text
+    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:_DIGEST]
+    return f"{text[: _LONGEST - _DIGEST - 3]}...{digest}"
+
+
+def from_yaml(path: Path) -> dict[str, str]:
+    """Read the `hparams.yaml` of Lightning's loggers. No object is made, whatever its tags say."""
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        """Reads Python's tags as plain values."""
+
+    Loader.add_multi_constructor("", _untagged)
     try:
-        # This loader makes no object, whatever the tags say.
-        texts = yaml.load(history.with_name("hparams.yaml").read_bytes(), yaml.BaseLoader)
-    except (OSError, yaml.YAMLError):
-        return {}
-    return {key: _as_in_python(text) for key, text in flattened(texts).items()}
+        values = yaml.load(path.read_bytes(), Loader)
+    except OSError as error:
+        raise FormatError(str(error.strerror)) from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise FormatError(f"it is not valid YAML at line {line}: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise FormatError("it is not text in UTF-8 or UTF-16") from error
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"it is not valid YAML: {error}") from error
+    if not isinstance(values, Mapping | None):
+        raise FormatError("it has no lines of the form `name: value`")
+    return flattened(values)
 
 
-def _as_in_python(text: str) -> str:
-    if re.fullmatch(r"-?\d+\.0e[-+]\d+", text):
-        return str(float(text))
-    return {"true": "True", "false": "False", "null": "None"}.get(text, text)
+def _untagged(loader: Any, tag: str, node: Any) -> Any:
+    name = tag.rpartition(":")[2]
+    if node.id == "mapping":
+        return loader.construct_mapping(node, deep=True)
+    if node.id == "scalar":
+        return node.value or name.rpartition(".")[2]  # a class or a function has only its tag
+    parts = loader.construct_sequence(node, deep=True)
+    return PurePosixPath(*map(str, parts)) if name.startswith("pathlib.") else parts

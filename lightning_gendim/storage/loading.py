@@ -11,6 +11,7 @@ from typing import Any
 from lightning_gendim.results.records import AnyReport, ReportData, with_layers
 from lightning_gendim.storage import hyperparameters
 from lightning_gendim.storage.formats import (
+    APART,
     HISTORY,
     HISTORY_SUFFIX,
     REPORT,
@@ -19,6 +20,7 @@ from lightning_gendim.storage.formats import (
     decode,
 )
 
+HPARAMS = "hparams.yaml"
 _CHECKPOINT_STARTS = (b"PK", b"\x80")  # a zip archive, or a bare pickle
 
 
@@ -29,6 +31,10 @@ class StoredRun:
     source: str
     reports: list[ReportData]
     hyperparameters: dict[str, str] = field(default_factory=dict)
+    fit: str = ""
+    """The identity of the fit that last wrote to the history file, if it has one."""
+    warning: str | None = None
+    """Why the hyperparameters are missing."""
 
 
 def history_files(path: str | PathLike[str]) -> list[Path]:
@@ -92,9 +98,22 @@ def read_runs(path: Path) -> list[StoredRun]:
 
 def run_from_json(source: str, content: bytes) -> StoredRun:
     document = parse_json(content)
-    return StoredRun(
-        source, decode(document), hyperparameters.flattened(document.get("hyperparameters"))
-    )
+    reports = decode(document)
+    settings = hyperparameters.flattened(document.get("hyperparameters"))
+    return StoredRun(source, reports, settings, str(document.get("fit", "")))
+
+
+def with_hparams_file(run: StoredRun, file: Path) -> StoredRun:
+    """A run that holds no hyperparameters takes those of Lightning's file, if that exists."""
+    if run.hyperparameters or not file.exists():
+        return run
+    try:
+        found = hyperparameters.from_yaml(file)
+        if found and any(file.parent.glob(f"*{APART}*{HISTORY_SUFFIX}")):
+            raise FormatError("several fits have shared this folder, and it may be another's")
+    except FormatError as error:
+        return replace(run, warning=f"{file}: {error}; the run is shown without hyperparameters")
+    return replace(run, hyperparameters=found)
 
 
 def read_all(paths: Iterable[str | PathLike[str]]) -> tuple[list[StoredRun], list[Exception]]:
@@ -107,12 +126,14 @@ def read_all(paths: Iterable[str | PathLike[str]]) -> tuple[list[StoredRun], lis
             errors.append(error)
     for file in files.values():
         try:
-            for run in read_runs(file):
-                known = run.hyperparameters or hyperparameters.beside(file)
-                runs.append(replace(run, hyperparameters=known))
+            runs += [with_hparams_file(run, file.with_name(HPARAMS)) for run in read_runs(file)]
         except (OSError, FormatError) as error:
             errors.append(error)
     return runs, errors
+
+
+def warnings_of(runs: Iterable[StoredRun]) -> list[str]:
+    return list(dict.fromkeys(run.warning for run in runs if run.warning))
 
 
 def run_names(sources: Sequence[str]) -> list[str]:

@@ -115,7 +115,8 @@ def hyperparameters(trainer: "Trainer") -> dict[str, str]:
     found: dict[str, str] = {}
     for owner in (getattr(trainer, "datamodule", None), trainer.lightning_module):
         if private.logs_hyperparameters(owner):  # the user may have kept them from loggers
-            found |= flattened(getattr(owner, "hparams_initial", None))
+            # Not `hparams_initial`, which lacks what a tuner has set since.
+            found |= flattened(getattr(owner, "hparams", None))
     return found
 
 

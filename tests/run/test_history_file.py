@@ -9,7 +9,8 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gendim import GeneralizationMonitor, load_history
 from lightning_gendim.run.history import History
-from lightning_gendim.storage import formats
+from lightning_gendim.page.folders import LogFolders
+from lightning_gendim.storage import formats, loading
 from tests.helpers import Wrapped, analyzed, blobs, fit, loader, mlp, one_warning, trainer
 
 SMALL = loader(*blobs(48))
@@ -148,3 +149,57 @@ def test_a_worker_answers_only_the_copy_that_it_ran():
     worker.join()
     assert original.reports == []
     assert copy.deepcopy(used).reports == used.reports == [report]
+
+
+def at_the_start_of_epoch(epoch, job):
+    return LambdaCallback(on_train_epoch_start=lambda t, _: t.current_epoch == epoch and job())
+
+
+def stored_runs(folder):
+    runs, errors = loading.read_all([folder])
+    assert not errors
+    return runs
+
+
+def histories(folder):
+    return [load_history(run.source) for run in stored_runs(folder)]
+
+
+def overlapping(epoch, **settings):
+    """An outer job of two epochs, and an inner one of one that runs before the outer's `epoch`."""
+    inner = GeneralizationMonitor()
+    job = at_the_start_of_epoch(epoch, lambda: fitted("a", 1, monitor=inner, **settings))
+    with one_warning(r"another fit is writing .* now .*gendim\.fit-\w+_history\.json"):
+        outer, runner = fitted("a", 2, job)
+    return outer, inner, runner
+
+
+@pytest.mark.parametrize("epoch", [0, 1])
+@pytest.mark.parametrize("seed", [0, 5], ids=["the same reports", "another model"])
+def test_two_jobs_in_one_folder_are_two_runs(epoch, seed):
+    outer, inner, _ = overlapping(epoch, module=Wrapped(mlp(seed=seed)))
+    assert histories("a") == [outer.history, inner.history]
+    assert len({run.fit for run in stored_runs("a")}) == 2
+    assert len({found.name for found in LogFolders.of("a", None).histories()}) == 2
+
+
+def test_a_job_that_was_kept_apart_tests_and_resumes_in_its_own_file():
+    outer, inner, runner = overlapping(1, module=Wrapped(mlp(seed=5)))
+    runner.save_checkpoint("outer.ckpt")
+    evaluate("test", "a", outer)
+    evaluate("validate", "a", ckpt_path="outer.ckpt")
+    fitted("a", 3, ckpt_path="outer.ckpt")
+    evaluate("test", "a", inner)
+    assert [stages(run.source) for run in stored_runs("a")] == [
+        ["fit", "fit", "test", "validate", "fit"],
+        ["fit", "test"],
+    ]
+
+
+def test_two_jobs_that_resume_from_one_checkpoint_both_keep_its_past():
+    fitted("a", 1)[1].save_checkpoint("start.ckpt")
+    inner = GeneralizationMonitor()
+    job = at_the_start_of_epoch(1, lambda: fitted("a", 3, monitor=inner, ckpt_path="start.ckpt"))
+    with one_warning("another fit"):
+        outer, _ = fitted("a", 2, job, ckpt_path="start.ckpt")
+    assert histories("a") == [outer.history, inner.history]

@@ -45,7 +45,7 @@ export async function render() {
       const key = JSON.stringify([state.runs.map(({ id, stamp }) => [id, stamp]), state.problems]);
       if (key !== drawn) {
         const damaged = state.runs.filter((run) => run.problem).map((run) => `${run.name}: ${run.problem}.`);
-        page.show(state.runs.filter((run) => !run.problem), [...state.problems, ...damaged]);
+        page.show(state.runs.filter((run) => !run.problem), [...state.problems, ...damaged, ...new Set(state.runs.flatMap((run) => run.warning ?? []))]);
         drawn = key;
       }
     }
