@@ -78,7 +78,10 @@ def _show(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
     else:
         blocks = []
         for run, reports in shown:
-            blocks += [f"== {printable(run.source)}\n{summary(run.reports)}", *map(as_text, reports)]
+            blocks += [
+                f"== {printable(run.source)}\n{summary(run.reports)}",
+                *map(as_text, reports),
+            ]
         _print("\n\n".join(blocks))
     if arguments.plot:
         _plot(runs, arguments.plot)

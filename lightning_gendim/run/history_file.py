@@ -153,6 +153,7 @@ class HistoryFiles:
         self.fit: FitStart | None = None
         self._name, self._warner = prefix + formats.HISTORY_SUFFIX, warner
         self._files: dict[str, HistoryFile] = {}
+        self._waiting: dict[str, list[Report]] = {}
         self._stored_at = 0.0
         self.unstored: list[Report] = []
 
@@ -176,6 +177,8 @@ class HistoryFiles:
 
     def store(self, folders: Sequence[str]) -> None:
         reports, self.unstored, self._stored_at = self.unstored, [], time.perf_counter()
-        for folder in filter(self._files.__contains__, folders):
-            with self._warner.guard(*_UNWRITABLE):
-                self._files[folder].add(reports)
+        for folder in folders:
+            self._waiting.setdefault(folder, []).extend(reports)  # until the file can be opened
+            if folder in self._files:
+                with self._warner.guard(*_UNWRITABLE):
+                    self._files[folder].add(self._waiting.pop(folder))

@@ -78,10 +78,17 @@ def report_json(report: ReportData, indent: int | None = None) -> str:
     return json.dumps(encode_report(report), indent=indent, allow_nan=False)
 
 
-def history_json(reports: Sequence[str], hyperparameters: Mapping[str, str] | None = None, fit: str = "") -> str:
+def history_json(
+    reports: Sequence[str], hyperparameters: Mapping[str, str] | None = None, fit: str = ""
+) -> str:
     """Joins reports that are already JSON, so that a long run does not encode them again."""
     body = ",\n".join(reports)
-    head = {"format": HISTORY, "version": VERSION, "fit": fit, "hyperparameters": hyperparameters or {}}
+    head = {
+        "format": HISTORY,
+        "version": VERSION,
+        "fit": fit,
+        "hyperparameters": hyperparameters or {},
+    }
     return f'{json.dumps(head)[:-1]}, "reports": [\n{body}\n]}}\n'
 
 

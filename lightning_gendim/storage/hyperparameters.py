@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import math
 import types
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Set
 from numbers import Number
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
@@ -63,8 +63,8 @@ def _pieces(value: Any, depth: int) -> Iterator[str]:
         parts: Any = value.items()
     elif isinstance(value, Set):
         parts = sorted(value, key=str)
-    elif isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
-        parts = value
+    elif isinstance(value, list | tuple) or type(value).__name__ == "ListConfig":  # Hydra's
+        parts = value  # not any sequence: to read a data set may draw random numbers
     else:
         yield _text(value)
         return
@@ -101,7 +101,7 @@ def from_yaml(path: Path) -> dict[str, str]:
     """Read the `hparams.yaml` of Lightning's loggers. No object is made, whatever its tags say."""
     import yaml
 
-    class Loader(yaml.SafeLoader):
+    class Loader(yaml.SafeLoader):  # type: ignore[misc]
         """Reads Python's tags as plain values."""
 
     Loader.add_multi_constructor("", _untagged)
@@ -114,7 +114,7 @@ def from_yaml(path: Path) -> dict[str, str]:
         raise FormatError(f"it is not valid YAML at line {line}: {error.problem}") from error
     except yaml.YAMLError as error:
         raise FormatError("it is not text in UTF-8 or UTF-16") from error
-    except (ValueError, RecursionError) as error:
+    except (ValueError, KeyError, AttributeError, RecursionError) as error:
         raise FormatError(f"it is not valid YAML: {error}") from error
     if not isinstance(values, Mapping | None):
         raise FormatError("it has no lines of the form `name: value`")
@@ -128,4 +128,4 @@ def _untagged(loader: Any, tag: str, node: Any) -> Any:
     if node.id == "scalar":
         return node.value or name.rpartition(".")[2]  # a class or a function has only its tag
     parts = loader.construct_sequence(node, deep=True)
-    return PurePosixPath(*map(str, parts)) if name.startswith("pathlib.") else parts
+    return PurePosixPath(*map(str, parts)) if name.startswith("pathlib.") else tuple(parts)

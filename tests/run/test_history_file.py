@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gendim import GeneralizationMonitor, load_history
-from lightning_gendim.run.history import History
 from lightning_gendim.page.folders import LogFolders
+from lightning_gendim.run.history import History
 from lightning_gendim.storage import formats, loading
 from tests.helpers import Wrapped, analyzed, blobs, fit, loader, mlp, one_warning, trainer
 
@@ -117,6 +117,14 @@ def test_a_failed_write_is_made_up_for(monkeypatch):
     monkeypatch.setattr(formats, "write_atomically", refuse_once)
     with one_warning("disk full"):
         monitor, _ = fitted("a", 2)
+    assert load_history("a") == monitor.history
+
+
+def test_a_file_that_cannot_be_opened_at_first_is_made_up_for():
+    blocked = Path("a/gendim_history.json")
+    blocked.mkdir(parents=True)
+    with one_warning("could not write the history file"):
+        monitor, _ = fitted("a", 2, at_the_start_of_epoch(1, blocked.rmdir))
     assert load_history("a") == monitor.history
 
 
