@@ -111,7 +111,10 @@ def from_yaml(path: Path) -> dict[str, str]:
         raise FormatError(str(error.strerror)) from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise FormatError(f"it is not valid YAML at line {line}: {error.problem}") from error
+        cause = error.problem
+        if "\xa0" in (getattr(error.problem_mark, "buffer", None) or ""):
+            cause = f"{cause} (the file has a non-breaking space, which YAML takes for a letter)"
+        raise FormatError(f"it is not valid YAML at line {line}: {cause}") from error
     except yaml.YAMLError as error:
         raise FormatError("it is not text in UTF-8 or UTF-16") from error
     except (ValueError, KeyError, AttributeError, RecursionError) as error:

@@ -73,6 +73,7 @@ def test_a_yaml_tag_runs_nothing():
     ("content", "cause"),
     [
         (b"a: 1\n\tb: 2\n", "at line 2"),
+        ("a:\xa01\nb: 2\n".encode(), "non-breaking space"),
         (b"a=1\n", "name: value"),
         (b"a: caf\xe9\n", "UTF-8"),
         (b"a: 2024-13-01\n", "month"),
