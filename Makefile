@@ -5,10 +5,14 @@ DEVICE ?= cpu
 DATA ?= data
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The environment of `test-oldest`. One that exists is used, so it may bring a smaller torch.
+OLDEST ?= .venv-oldest
+OLDEST_PYTHON ?= python3.10
+WORKERS ?= 2
 # One thread for each worker, in NumPy and in the processes that tests start too.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
 
-.PHONY: demo test test-slow lint bench gpu-check
+.PHONY: demo test test-slow test-oldest lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/quickstart.py
@@ -18,6 +22,11 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow
+
+# The examples are left out, since `datasets` needs newer libraries than the package does.
+test-oldest: BIN := $(OLDEST)/bin
+test-oldest: $(OLDEST)/.installed-floors
+	$(PYTEST) -m "not slow" --ignore tests/examples
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -40,4 +49,15 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@
+
+$(OLDEST)/bin/python:
+	$(OLDEST_PYTHON) -m venv $(OLDEST)
+
+# Each `>=` of the dependencies becomes `==`, and Lightning's two packages get the same version.
+$(OLDEST)/.installed-floors: pyproject.toml | $(OLDEST)/bin/python
+	sed -n '/^dependencies/,/^]/s/^ *"\([a-z-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml \
+		| sed '/^lightning==/{p;s/^/pytorch-/;}' > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/python -m pip install -r $(OLDEST)/floors.txt -e ".[pandas]" \
+		hypothesis "jsonargparse[signatures]" playwright psutil pytest pytest-xdist transformers
 	touch $@
