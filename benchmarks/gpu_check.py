@@ -124,7 +124,7 @@ def memory(sizes: Sizes) -> Iterator[Row]:
     }
     for name, (options, limit) in cases.items():
         with patch.object(running, "make_report", watched):
-            analyze(net.to(sizes.device), made_up(sizes), names, progress=False, **options)
+            analyze(net, made_up(sizes), names, progress=False, device=sizes.device, **options)
         size = peaks[-1] / 2**20
         yield (
             f"Working memory {name}",

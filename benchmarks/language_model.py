@@ -70,7 +70,7 @@ def peak_memory(case: Case, device: str, monitored: bool) -> int:
     tokens = torch.randint(case.vocabulary, (case.batches, case.batch_size, case.tokens))
     data = DataLoader([{"input_ids": ids, "labels": ids} for ids in tokens], batch_size=None)
     warm_up = [(torch.randn(9, 2), torch.zeros(9))]  # pays for imports and first kernels
-    analyze(nn.Linear(2, 2).to(device), warm_up, progress=False)
+    analyze(nn.Linear(2, 2), warm_up, progress=False, device=device)
     monitors = [GeneralizationMonitor()] if monitored else []
     trainer = models.quiet_trainer(*monitors, accelerator=device)
     with _resident_sizes() as resident:

@@ -73,7 +73,7 @@ def validate(case: Case, device: str, monitored: bool) -> tuple[float, int]:
     command.quieten_and_seed()
     module, data, layers = _set_up(case)
     warm_up = [(torch.randn(9, 2), torch.zeros(9))]  # pays for imports and first kernels
-    analyze(nn.Linear(2, 2).to(device), warm_up, progress=False)
+    analyze(nn.Linear(2, 2), warm_up, progress=False, device=device)
     monitors = [GeneralizationMonitor(layers, max_samples=case.max_samples)] if monitored else []
     trainer = models.quiet_trainer(*monitors, accelerator=device)
 

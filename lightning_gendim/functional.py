@@ -9,7 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gendim._support.isolation import evaluation_mode, private_randomness
-from lightning_gendim._support.precision import at_least_float32, rounding_of
+from lightning_gendim._support.precision import (
+    at_least_float32,
+    float64_device,
+    rounding_of,
+    to_float64,
+)
 from lightning_gendim.geometry.cloud import make_cloud
 from lightning_gendim.geometry.dimension import estimate_dimension
 from lightning_gendim.geometry.distances import cross_distances
@@ -119,7 +124,7 @@ def wasserstein(x: Any, y: Any, method: TransportMethod = "auto") -> Transport:
         raise ValueError(
             f"expected rows of equal size, received {first.shape[1]} and {second.shape[1]}"
         )
-    return solve([cross_distances(first, second.to(first.device))], method)[0]
+    return solve([cross_distances(first, second.to(float64_device(first)))], method)[0]
 
 
 def suffix_lipschitz(
@@ -202,7 +207,7 @@ def _as_points(values: Any, name: str) -> tuple[Tensor, float]:
         raise ValueError(f"expected `{name}` to be real, of shape (n, ...), received {shape}")
     if points.is_floating_point() and not torch.stack(points.aminmax()).isfinite().all():
         raise ValueError(f"expected `{name}` to be finite, but it holds NaN or inf")
-    dtype = torch.float64
-    if points.is_floating_point():
-        dtype = at_least_float32(points.dtype)
-    return points.reshape(len(points), -1).to(dtype), rounding_of(points.dtype)
+    rows = points.reshape(len(points), -1)
+    if not rows.is_floating_point():
+        return to_float64(rows), 0.0
+    return rows.to(at_least_float32(rows.dtype)), rounding_of(rows.dtype)

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 from tqdm.auto import tqdm
 
+from lightning_gendim._support.devices import Device, choose_device, placed_on
 from lightning_gendim._support.isolation import evaluation_mode, private_randomness
+from lightning_gendim._support.precision import converted
 from lightning_gendim._support.structures import KeyPath, map_tensors
 from lightning_gendim.options import LayerPattern, Options
 from lightning_gendim.outcomes.numbering import Numbering
@@ -34,15 +36,17 @@ def checked_options(layers: Sequence[LayerPattern] | None, options: Mapping[str,
 
 
 class Standalone(Runner):
-    """Does what a Trainer would: it sets the mode, moves the batches and calls the model."""
+    """Does what a Trainer would: it sets the mode, moves the model and batches, and calls it."""
 
     stage = "analyze"
 
-    def __init__(self, model: nn.Module, dataloader: Iterable[Any], options: Options) -> None:
+    def __init__(
+        self, model: nn.Module, dataloader: Iterable[Any], options: Options, device: Device = None
+    ) -> None:
         if isinstance(dataloader, Dataset) and not isinstance(dataloader, IterableDataset):
             raise ValueError("expected `dataloader` to give batches, received a Dataset")
         self.model, self.options = model, options
-        self._host, self._dataloader = _host_of(model), dataloader
+        self._host, self._dataloader = _host_of(model, choose_device(model, device)), dataloader
         self._called = _callable_part(model)
 
     def host(self) -> Host:
@@ -53,8 +57,9 @@ class Standalone(Runner):
 
     @contextmanager
     def batches(self, activity: str, progress: bool) -> Iterator[Iterator[Any]]:
-        """The batches, in eval mode. The modes and the random state are restored afterwards."""
+        """The batches, in eval mode. The device, modes and random state are restored afterwards."""
         with (
+            placed_on(self.model, self._host.device),
             evaluation_mode(self.model),
             private_randomness(self.options.seed, self._host.device),
             torch.no_grad(),
@@ -86,15 +91,13 @@ def _callable_part(model: nn.Module) -> nn.Module:
     return model
 
 
-def _host_of(model: nn.Module) -> Host:
-    tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
-    device = next((tensor.device for tensor in tensors), torch.device("cpu"))
+def _host_of(model: nn.Module, device: torch.device) -> Host:
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
 
     def move(_: KeyPath, tensor: Tensor) -> Tensor:
         if tensor.is_floating_point() and len(dtypes) == 1:
-            return tensor.to(device, next(iter(dtypes)))
-        return tensor.to(device)
+            return converted(tensor, device, next(iter(dtypes)))
+        return converted(tensor, device, tensor.dtype)
 
     return Host(device, lambda batch: map_tensors(batch, move))
 
@@ -105,19 +108,22 @@ def analyze(
     layers: Sequence[LayerPattern] | None = None,
     *,
     progress: bool = True,
+    device: Device = None,
     **options: Any,
 ) -> Report:
     """Measure any module on held-out data, without a Trainer.
 
-    The model runs in eval mode on its own device, through `forward_fn(model, batch)`; by default
-    `model(batch[0])`, `model(**batch)` or `model(batch)`. Each module's mode and the random
-    state are restored.
+    The model runs in eval mode, through `forward_fn(model, batch)`; by default `model(batch[0])`,
+    `model(**batch)` or `model(batch)`. Its device, each module's mode and the random state are
+    restored.
 
     Args:
         model: The network.
         dataloader: Batches of held-out data.
         layers: Module names, globs or classes. By default they are chosen from the model.
         progress: Whether to show a progress bar.
+        device: Where to run. By default a model on the CPU goes to the GPU that Lightning would
+            take, and any other stays where it is.
         **options: Any other option of `GeneralizationMonitor`.
 
     Returns:
@@ -133,7 +139,7 @@ def analyze(
     >>> [layer.name for layer in analyze(model, batches, progress=False).layers]
     ['1', 'output']
     """
-    runner = Standalone(model, dataloader, checked_options(layers, options))
+    runner = Standalone(model, dataloader, checked_options(layers, options), device)
     run = Run(model, runner.options, runner)
     with runner.batches("Analyzing", progress) as batches:
         run.start_validation()

@@ -3,6 +3,7 @@ import gc
 import logging
 import os
 from importlib.metadata import entry_points
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -30,6 +31,15 @@ def pytest_collection_finish():
     registry.entry_points = functools.cache(entry_points)
     # Each full garbage collection would walk all of torch, Lightning and transformers.
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _on_the_cpu_by_default():
+    """Also where there is a GPU, which `analyze` would take."""
+    from lightning_gendim._support import devices
+
+    with patch.object(devices, "accelerator", lambda: devices.CPU):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_gendim._support import precision
 from lightning_gendim._support.structures import map_tensors, tensors_in
 
 DEVICE, HOST = torch.device("meta"), torch.device("cpu")
@@ -20,6 +21,7 @@ _WAITING = {"_local_scalar_dense", "nonzero", "equal", "_unique2", "bincount", "
 _WAITING |= {"_linalg_check_errors", "_linalg_eigh", "unique_dim"}
 _TAKING_HOST_INDICES = {"index", "index_put_", "index_put", "_index_put_impl_"}
 _NOT_DETERMINISTIC = {"kthvalue", "histc", "put_", "nll_loss2d_forward"}
+_NOT_ON_MPS = {"avg_pool3d", "_linalg_eigh", "_linalg_svd", "linalg_cholesky_ex", "unique_dim"}
 
 
 class OnDevice(torch.Tensor):
@@ -40,6 +42,9 @@ class OnDevice(torch.Tensor):
 
     def tolist(self):
         return self.cpu().tolist()
+
+    def new_tensor(self, data):
+        return OnDevice(self.values_on_host.new_tensor(data))
 
     def __repr__(self):
         return f"OnDevice{tuple(self.shape)}"
@@ -117,6 +122,49 @@ class StandIn(TorchDispatchMode):
 
     def _free(self, size):
         self.live -= size
+
+
+class StandInMps(StandIn):
+    """No float64, not even in a copy to or from the host, and none of the kernels that MPS lacks.
+
+    Of the host's tensors it takes only scalars and indices.
+    """
+
+    def __enter__(self):
+        def tensor(data, *, device=None, original=torch.tensor, **kwargs):
+            return original(data, **kwargs).to(device)  # on the meta device it would drop the data
+
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(patch.object(precision, "DEVICES_WITHOUT_FLOAT64", {"meta"}))
+        self._patches.enter_context(patch.object(torch, "tensor", tensor))
+        self.refused = []  # the monitor may catch the error and go on
+        return super().__enter__()
+
+    def __exit__(self, *exception):
+        self._patches.close()
+        return super().__exit__(*exception)
+
+    def run(self, func, args, kwargs):
+        given, name = tensors_in([*args, *kwargs.values()]), func.overloadpacket.__name__
+        try:
+            result = super().run(func, args, kwargs)
+        except RuntimeError as error:
+            self.refused.append(str(error))
+            raise
+        if not any(isinstance(t, OnDevice) for t in [*given, *tensors_in(result)]):
+            return result
+        is_copy = name in ("_to_copy", "copy_")
+        used = [t for t in given if is_copy or t.ndim or isinstance(t, OnDevice)]
+        used += tensors_in(result)
+        if any(t.dtype in (torch.float64, torch.complex128) for t in used):
+            self._refuse(f"{name} needs float64")
+        if name in _NOT_ON_MPS or (name == "avg_pool2d" and any(args[4:5])):  # `ceil_mode`
+            self._refuse(f"{name} is missing or wrong")
+        return result
+
+    def _refuse(self, reason):
+        self.refused.append(reason)
+        raise RuntimeError(f"on MPS, {reason}")
 
 
 def moved(net):

@@ -9,9 +9,13 @@ from torch import Tensor
 DEVICES_WITHOUT_FLOAT64 = frozenset({"mps", "xla", "hpu"})
 
 
+def has_float64(device: torch.device) -> bool:
+    return device.type not in DEVICES_WITHOUT_FLOAT64
+
+
 def float64_device(tensor: Tensor) -> torch.device:
     """The tensor's device, or the CPU if that device has no float64."""
-    if tensor.device.type in DEVICES_WITHOUT_FLOAT64:
+    if not has_float64(tensor.device):
         return torch.device("cpu")
     return tensor.device
 
@@ -21,9 +25,16 @@ def to_float64(tensor: Tensor) -> Tensor:
     return tensor.detach().to(float64_device(tensor)).double()
 
 
+def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Move and cast in two steps: in one, MPS would do the cast, and it has no float64."""
+    if has_float64(device):
+        return tensor.to(device).to(dtype)
+    return tensor.to(torch.float32 if dtype == torch.float64 else dtype).to(device)
+
+
 def multiplies_in_float32(device: torch.device) -> bool:
     """False if the run has chosen TF32 or a lower matmul precision. We never change that choice."""
-    if device.type in DEVICES_WITHOUT_FLOAT64:  # these hand all such work to the CPU
+    if not has_float64(device):  # these hand all such work to the CPU
         return False
     backend = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
     setting = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
@@ -40,7 +51,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 def widest_float(tensor: Tensor) -> Tensor:
     """Float64 if the tensor's device has it, else float32. It stays on that device."""
-    if tensor.device.type in DEVICES_WITHOUT_FLOAT64:
+    if not has_float64(tensor.device):
         return tensor.float()
     return tensor.double()
 

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_gendim._support.limits import SKETCH_WIDTH
@@ -82,11 +81,10 @@ def _signs(width: int, seed: int, device: torch.device) -> Tensor:
 
 
 _MOST_VALUES = 2048
-_POOLS = {4: F.avg_pool2d, 5: F.avg_pool3d}
 
 
 def is_a_large_map(tensor: Tensor) -> bool:
-    return tensor.ndim in _POOLS and math.prod(tensor.shape[1:]) > _MOST_VALUES
+    return tensor.ndim in (4, 5) and math.prod(tensor.shape[1:]) > _MOST_VALUES
 
 
 def coarsened(maps: Tensor) -> Tensor:
@@ -101,10 +99,20 @@ def coarsened(maps: Tensor) -> Tensor:
     grid, window = maps.shape[2:], 1
     while window < max(grid) and _size(maps, window) > _MOST_VALUES:
         window += 1
-    windows = [min(window, side) for side in grid]
     maps = maps.to(at_least_float32(maps.dtype))
-    pooled: Tensor = _POOLS[maps.ndim](maps, windows, ceil_mode=True)
-    return pooled.flatten(1)
+    for axis, side in enumerate(grid, start=2):
+        maps = _averaged(maps, axis, min(window, side))
+    return maps.flatten(1)
+
+
+def _averaged(maps: Tensor, axis: int, window: int) -> Tensor:
+    """Average pooling with `ceil_mode`, which older torch lacks or gets wrong on MPS."""
+    whole, rest = divmod(maps.shape[axis], window)
+    front, end = maps.split([whole * window, rest], axis)
+    means = torch.unflatten(front, axis, (whole, window)).mean(dim=axis + 1)
+    if rest == 0:
+        return means
+    return torch.cat([means, end.mean(dim=axis, keepdim=True)], dim=axis)
 
 
 def _size(maps: Tensor, window: int) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
-from lightning_gendim._support.precision import rounding_of, to_float64
+from lightning_gendim._support.precision import converted, rounding_of, to_float64
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import cross_distances, row_blocks
 from lightning_gendim.lipschitz.suffix import Spectral
@@ -47,7 +47,8 @@ class StretchCheck:
     def refute(self, spectral: Spectral, cloud: Cloud, sketched: bool) -> bool:
         """Whether outputs are further apart than the constant, rounding and sketching allow."""
         assert spectral.value is not None
-        norms = torch.linalg.vector_norm(cloud.points, dim=1).to(cloud.distances)
+        norms = torch.linalg.vector_norm(cloud.points, dim=1)
+        norms = converted(norms, cloud.distances.device, cloud.distances.dtype)
         errors = spectral.value * _ERROR * norms
         if spectral.link_rounding:  # a probability near 0 or 1 keeps few digits of its logit
             rounding = _ROUNDINGS * max(spectral.link_rounding, self._rounding)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_gendim._support.devices import Device
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import at
 from lightning_gendim.capture.masks import MaskFinder, may_reveal_padding
@@ -22,6 +23,7 @@ def features(
     layer: str,
     *,
     progress: bool = True,
+    device: Device = None,
     **options: Any,
 ) -> Tensor:
     """Take one layer's vector for every example of a loader.
@@ -34,6 +36,7 @@ def features(
         dataloader: Batches of data, which need no labels.
         layer: Any name that a report shows, such as "encoder.3", "act#1", "input" or "output".
         progress: Whether to show a progress bar.
+        device: Where to run, as in `analyze`.
         **options: Those of `analyze`, such as `reduce` and `forward_fn`.
 
     Returns:
@@ -49,7 +52,9 @@ def features(
     """
     if layer is None:
         raise ValueError("expected `layer` to be a layer's name, received None")
-    runner = Standalone(model, dataloader, options_for(layer, options | {"unit": "example"}))
+    runner = Standalone(
+        model, dataloader, options_for(layer, options | {"unit": "example"}), device
+    )
     parts: list[Tensor] = []
     with runner.batches("Taking features", progress) as batches:
         first = TrialRun.of(runner, batches)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_gendim._support.devices import Device, device_of, move
 from lightning_gendim._support.faults import Failure, Warner, or_raise
 from lightning_gendim._support.snapshot import reachable
 from lightning_gendim._support.structures import leaves
@@ -44,6 +45,7 @@ def fit_probe(
     layer: str | None = None,
     *,
     progress: bool = True,
+    device: Device = None,
     **options: Any,
 ) -> Probe:
     """Cut a copy of the model at a layer, and put a linear head with a certified error on it.
@@ -58,10 +60,11 @@ def fit_probe(
         layer: Any name that a report shows. By default, the one with the least certified error.
             A named layer's certificate holds even if it was picked among eight on this data.
         progress: Whether to show a progress bar.
+        device: Where to run, as in `analyze`.
         **options: Those of `analyze`, such as `layers`, `targets`, `max_samples` and `delta`.
 
     Returns:
-        A `Probe`, from the model's input to class scores.
+        A `Probe`, from the model's input to class scores, on the model's own device.
 
     Raises:
         TypeError: If an option is unknown, or the model cannot be called in the default way.
@@ -73,7 +76,8 @@ def fit_probe(
     >>> probe(x).shape, probe.certified_error < 0.2
     (torch.Size([400, 2]), True)
     """
-    runner = Standalone(model, dataloader, options_for(layer, options))
+    runner = Standalone(model, dataloader, options_for(layer, options), device)
+    home = device_of(model)
     with runner.batches("Fitting a probe", progress) as batches:
         first = TrialRun.of(runner, batches)
         names = first.samples.captured_layers[::-1]  # a tie goes to the deepest
@@ -96,7 +100,7 @@ def fit_probe(
                     raise Failure("it has collapsed")
                 if len(results[name].judged.predicted.unique()) == 1:
                     Warner().warn("one class", _ONE_CLASS)
-                return _probe(runner, first, name, results[name])
+                return _probe(runner, first, name, results[name], home)
             except Failure as error:
                 problems[name] = str(error)
     reasons = "; ".join(f"on {name!r}, {problem}" for name, problem in problems.items())
@@ -128,7 +132,9 @@ def _is_collapsed(split: ProbeSplit, name: str, neighbors: int) -> bool:
     return make_cloud(split.samples[name], neighbors, rounding).has_few_points
 
 
-def _probe(runner: Standalone, first: TrialRun, name: str, result: ProbeResult) -> Probe:
+def _probe(
+    runner: Standalone, first: TrialRun, name: str, result: ProbeResult, home: torch.device
+) -> Probe:
     """The probe's model is the outermost module around the layer."""
     tap, call = first.tap(name)
     outer = _outermost(call or first.calls[first.plan.output.key])
@@ -147,7 +153,11 @@ def _probe(runner: Standalone, first: TrialRun, name: str, result: ProbeResult) 
     found = cut.vectors(model, *arguments)
     if len(first.samples) and not _holds(found, first.samples[probe_column(first.samples, name)]):
         raise Failure(_NOT_REPRODUCED)
-    return Probe(model, cut, result.head, name, result.error, result.certified_error)
+    probe = Probe(model, cut, result.head, name, result.error, result.certified_error)
+    if home != runner.host().device:
+        move(model, home)  # a LightningModule notes its device only when it is moved itself
+        move(probe, home)
+    return probe
 
 
 def _are_the_batchs(arguments: object, batch: Any) -> bool:
@@ -194,4 +204,4 @@ def _holds(found: Tensor, kept: Tensor) -> bool:
         return False
     found = found[found.isfinite().all(dim=1)]  # padding may hold NaN
     misses = cross_distances(kept, found).amin(dim=1)
-    return bool((misses <= 1e-3 * torch.linalg.vector_norm(kept, dim=1).max()).all())
+    return float(misses.max()) <= 1e-3 * float(torch.linalg.vector_norm(kept, dim=1).max())
