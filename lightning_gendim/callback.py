@@ -22,10 +22,10 @@ from lightning_gendim.options import (
     TransportMethod,
     Unit,
 )
-from lightning_gendim.outcomes.leaks import TrainingInputs
 from lightning_gendim.report import Report
 from lightning_gendim.run.history import History
 from lightning_gendim.run.run import Run
+from lightning_gendim.run.training import Training
 from lightning_gendim.trainer.checkpoint import BestCheckpoint
 from lightning_gendim.trainer.packages import accept_pytorch_lightning
 from lightning_gendim.trainer.runner import TrainerRunner
@@ -80,6 +80,8 @@ class GeneralizationMonitor(Callback):
             that you log with its direction, such as ("val_f1", "max"). "auto" is the error; the
             balanced error if one class has 80% of the labels; and the loss for a regression or a
             language model. Ties go to the lower loss.
+        groups: An index, key or function that takes from a batch each example's patient, speaker
+            or clip. The certificates then count groups, and a group on both sides is a leak.
 
     Raises:
         ValueError: If an option has a wrong value. Names that the model lacks, and requests past
@@ -125,6 +127,7 @@ class GeneralizationMonitor(Callback):
         time_budget: float | None = None,
         class_names: Sequence[str] | Mapping[int, str] | None = None,
         select_by: str | tuple[str, str] = "auto",
+        groups: int | str | Callable[[Any], Any] | None = None,
     ) -> None:
         given = {k: v for k, v in locals().items() if k in Options.__dataclass_fields__}
         accept_pytorch_lightning(GeneralizationMonitor, "Callback")
@@ -133,7 +136,7 @@ class GeneralizationMonitor(Callback):
         self._stage = "fit"
         self._runner: TrainerRunner | None = None
         self._run: Run | None = None
-        self._training_inputs: WeakKeyDictionary[nn.Module, TrainingInputs] = WeakKeyDictionary()
+        self._trainings: WeakKeyDictionary[nn.Module, Training] = WeakKeyDictionary()
 
     @property
     def report(self) -> Report | None:
@@ -192,10 +195,10 @@ class GeneralizationMonitor(Callback):
         self._history.load_state_dict(state_dict, resuming=self._stage == "fit")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_runner": None, "_run": None, "_training_inputs": None}
+        return {**vars(self), "_runner": None, "_run": None, "_trainings": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _run=None, _runner=None, _training_inputs=WeakKeyDictionary())
+        vars(self).update(state, _run=None, _runner=None, _trainings=WeakKeyDictionary())
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stage, self._run = str(getattr(stage, "value", stage)), None
@@ -213,10 +216,10 @@ class GeneralizationMonitor(Callback):
             )
             self._stage = stage
             # A later `test` of the module compares with the fit's training inputs.
-            if self._stage == "fit" or module not in self._training_inputs:
-                self._training_inputs[module] = TrainingInputs()
-            inputs = self._training_inputs[module]
-            self._run = Run(module, self._options, self._runner, self._history, inputs)
+            if self._stage == "fit" or module not in self._trainings:
+                self._trainings[module] = Training()
+            training = self._trainings[module]
+            self._run = Run(module, self._options, self._runner, self._history, training)
         return self._run
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

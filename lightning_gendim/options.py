@@ -31,6 +31,7 @@ Unit = Literal["auto", "example", "position"]
 ScoredFunction = Callable[[Any, Any], tuple[Any, Any]]
 LayerPattern = str | type[nn.Module]
 Targets = int | str | Callable[[Any], Any]
+Groups = int | str | Callable[[Any], Any]
 DataSource = Iterable[Any] | Callable[[], Iterable[Any]]
 ForwardFunction = Callable[[Any, Any], Any]
 _WORD = "letters, digits, '_', '-' and '.'"
@@ -78,12 +79,14 @@ class Options:
     time_budget: float | None = None
     class_names: Sequence[str] | Mapping[int, str] | None = None
     select_by: str | tuple[str, str] = "auto"
+    groups: Groups | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", check_layers(self.layers))
         _expect("output", self.output, isinstance(self.output, str | None), "a module name")
-        is_key = isinstance(self.targets, int | str | None) or callable(self.targets)
-        _expect("targets", self.targets, is_key, "an index, a key or a function")
+        for name, place in (("targets", self.targets), ("groups", self.groups)):
+            is_key = isinstance(place, int | str | None) or callable(place)
+            _expect(name, place, is_key, "an index, a key or a function of a batch")
         if not isinstance(self.loss, LossConstants):
             check_choice("loss", self.loss, get_args(LossName), "a LossConstants")
         self._check_reducers()

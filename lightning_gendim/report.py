@@ -91,6 +91,9 @@ class Report(ReportData):
         select_value: That key's value after this validation.
         method_notes: Those of the notes, also the layers', that only say how the monitor measured.
         n_not_finite: The number of held-out examples whose loss is NaN or inf.
+        n_independent: What the certificates and the bound count, if that is less than `n`: the
+            number of `groups`, or of distinct inputs.
+        clean: If there is a leak, the `CleanFigures` of the examples that have not leaked.
     """
 
     def to_dict(self) -> dict[str, Any]:

@@ -12,4 +12,6 @@ MAX_LOGGED_EXAMPLES = 2**20
 """So many held-out examples, drawn at random, keep a row. The others count only in the sums."""
 MAX_FINGERPRINTS = 2**22
 """The most fingerprints that a rank keeps. Each tensor of a training example has one."""
+MAX_REMEMBERED = 8192
+"""So many training fingerprints go into a checkpoint, in under 100 KB."""
 MAX_LISTED_CLASSES = 1000

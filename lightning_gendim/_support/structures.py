@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
+from itertools import count
 from typing import Any
 
 from torch import Tensor, nn
@@ -98,3 +100,8 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return []
+
+
+def spread_stride(length: int, wanted: int) -> int:
+    """A stride that takes about `wanted` values of a flattened array, and not from few columns."""
+    return next(s for s in count(max(1, length // wanted)) if math.gcd(s, length) == 1)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.faults import Failure, attempt
-from lightning_gendim._support.structures import KeyPath, at, leaves
+from lightning_gendim._support.structures import at, leaves
 from lightning_gendim.capture.masks import MaskFinder
 from lightning_gendim.capture.pixels import Points
 from lightning_gendim.capture.reducing import Activation, ActivationReader
 from lightning_gendim.capture.sampling import HostIndices, Reservoir
 from lightning_gendim.capture.sketch import Sketcher
-from lightning_gendim.outcomes.fingerprints import Fingerprinter
+from lightning_gendim.options import Options
+from lightning_gendim.outcomes.identities import BatchIdentities, IdentityReader
 from lightning_gendim.outcomes.numbering import Indices, Numbering, position_keys
 from lightning_gendim.planning.plan import BatchParts, InputPlan
 from lightning_gendim.results.records import INPUT
@@ -34,7 +35,7 @@ class OpenBatch:
     points: Points
     masks: MaskFinder
     reader: ActivationReader
-    fingerprints: dict[KeyPath, Tensor]
+    identities: BatchIdentities
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,11 @@ class CapturedBatch:
 class Sampler:
     """Numbers the examples of a pass, and holds the reservoir that they compete for."""
 
-    def __init__(self, capacity: int, seed: int, numbering: Numbering) -> None:
-        self.numbering, self.seed = numbering, seed
-        self.reservoir = Reservoir(capacity)
-        self.sketcher = Sketcher(seed)
-        self._fingerprinter = Fingerprinter()
+    def __init__(self, options: Options, numbering: Numbering) -> None:
+        self.numbering, self.seed = numbering, options.seed
+        self.reservoir = Reservoir(options.max_samples)
+        self.sketcher = Sketcher(options.seed)
+        self._identities = IdentityReader(options.groups)
         self.real_batches = 0
         """Those that were not just a sampler's padding."""
         self._examples = self._batches = 0
@@ -103,7 +104,7 @@ class Sampler:
         )
         masks = MaskFinder(batch)
         reader = ActivationReader(rows_for, size == 1, self.sketcher, points, masks, graph_of)
-        return OpenBatch(graph_of, points, masks, reader, self._fingerprinter(batch))
+        return OpenBatch(graph_of, points, masks, reader, self._identities(batch, self._examples))
 
 
 def read_classes(parts: BatchParts, batch: Any, size: int) -> Tensor | None:

@@ -229,6 +229,7 @@ class LayerCollector:
             self._task.by_position,
             self._label_width,
             self._has_inputs,
+            self._sampler.seed,
         )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_gendim.capture.sampling import EXAMPLE_BITS
 from lightning_gendim.losses import DECISIONS
-from lightning_gendim.outcomes.numbering import Indices
+from lightning_gendim.outcomes.numbering import Indices, position_keys
 from lightning_gendim.outcomes.table import Outcomes
 
 LABELS, LABELLED, SAMPLE_LOSSES = ("labels",), ("labelled",), ("losses",)
@@ -54,23 +54,42 @@ class Samples:
     """Whether an example may have several kept samples."""
     label_width: int = 1
     has_inputs: bool = False
+    seed: int = 0
+
+    def _keys_of(self, positions: Indices) -> Indices:
+        """An example's key, as far as the keys of its samples hold it."""
+        return position_keys(positions, self.seed) >> (63 - EXAMPLE_BITS if self.by_position else 0)
+
+    @property
+    def _example_keys(self) -> Indices:
+        return self.keys % 2**EXAMPLE_BITS if self.by_position else self.keys
+
+    @cached_property
+    def rows(self) -> Indices:
+        """For each slot, its example's row of the outcomes, or -1."""
+        keys, wanted = self._keys_of(self.outcomes.rows["position"]), self._example_keys
+        order = keys.argsort()
+        rows = order.take(keys.searchsorted(wanted, sorter=order), mode="clip")
+        return np.where(keys[rows] == wanted, rows, -1)
+
+    @cached_property
+    def _unit_keys(self) -> Indices:
+        """The same for samples that depend on each other: by an example, a group or a repeat."""
+        if (units := self.outcomes.units) is None:
+            return self._example_keys
+        keys = self._keys_of(self.outcomes.rows["position"][units[self.rows]])
+        return np.where(self.rows >= 0, keys, self._example_keys)
 
     @cached_property
     def order(self) -> Tensor:
-        """The slots in a random order that is the same for any batching, example by example."""
-        if self.by_position:
-            return torch.from_numpy(np.lexsort((self.keys, self.keys % 2**EXAMPLE_BITS)))
-        return torch.from_numpy(np.argsort(self.keys))
+        """The slots in a random order that is the same for any batching, group by group."""
+        return torch.from_numpy(np.lexsort((self.keys, self._unit_keys)))
 
     @cached_property
     def groups(self) -> Tensor | None:
-        """In that order, a number for each sample's example; None if no two share one."""
-        if not self.by_position:
-            return None
-        examples, groups = np.unique(np.sort(self.keys % 2**EXAMPLE_BITS), return_inverse=True)
-        if len(examples) == len(groups):
-            return None
-        return torch.from_numpy(groups)
+        """In that order, a number for each set of dependent samples. None if there is no such."""
+        units, groups = np.unique(np.sort(self._unit_keys), return_inverse=True)
+        return None if len(units) == len(groups) else torch.from_numpy(groups)
 
     def __len__(self) -> int:
         return len(self.keys)

@@ -11,9 +11,16 @@ from lightning_gendim.display.summary import wrapped
 from lightning_gendim.display.tables import aligned, number
 from lightning_gendim.findings.diagnosis import diagnose
 from lightning_gendim.findings.finding import Finding, useful_probe_layer
-from lightning_gendim.findings.selection import report_to_keep, rule_of, series_of
+from lightning_gendim.findings.selection import (
+    nearest_with_layers,
+    report_to_keep,
+    rule_of,
+    series_of,
+    without_leaks,
+)
 from lightning_gendim.findings.verdict import is_worth_keeping
-from lightning_gendim.results.records import bounded_error, guessing_error, with_layers
+from lightning_gendim.results.examples import CleanFigures
+from lightning_gendim.results.records import bounded_error, guessing_error
 from lightning_gendim.storage.loading import StoredRun, run_names
 
 _WIDEST_SETTING = 40
@@ -49,12 +56,14 @@ class RankedRun:
     select_by: str
     select_mode: str
     select_value: float | None
+    is_without_leaks: bool
+    """Whether the run has a leak, and its figures are those of the clean examples."""
 
     @classmethod
     def of(cls, name: str, run: StoredRun, findings: Sequence[Finding]) -> "RankedRun":
         series = series_of(run.reports)[0]
         best, rule = report_to_keep(series) or series[-1], rule_of(series)
-        measured = min(with_layers(series), key=lambda report: abs(report.step - best.step))
+        best, measured = without_leaks(best), nearest_with_layers(series, best)
         return cls(
             name,
             run.hyperparameters,
@@ -74,6 +83,7 @@ class RankedRun:
             rule.name,
             rule.mode,
             rule.value(best),
+            best.clean is not None and best.clean.n > 0,
         )
 
     @property
@@ -84,25 +94,27 @@ class RankedRun:
     def order(self) -> tuple[float, ...]:
         """By the rule that has picked its epoch."""
         value = self.select_value
-        return self._order(-value if value and self.select_mode == "max" else value)
+        value = -value if value and self.select_mode == "max" else value
+        return self._order(value, self.is_without_leaks and hasattr(CleanFigures, self.select_by))
 
     @property
     def plain_order(self) -> tuple[float, ...]:
-        return self._order(self.error)
+        return self._order(self.error, self.is_without_leaks)
 
-    def _order(self, value: float | None) -> tuple[float, ...]:
-        """A run with a leak only looks good."""
+    def _order(self, value: float | None, is_clean: bool) -> tuple[float, ...]:
+        """A run with a leak only looks good, unless its value is that of the clean examples."""
         values = (math.inf if each is None else each for each in (value, self.held_out_loss))
-        return float(bool(self.leaked)), float(not self.is_worth_keeping), *values
+        return float(bool(self.leaked) and not is_clean), float(not self.is_worth_keeping), *values
 
     def cells(self) -> dict[str, str]:
         certified = _share(self.certified_error)
-        if self.leaked and self.certified_error is not None:
+        if self.leaked and self.certified_error is not None and not self.is_without_leaks:
             certified += " (leak)"
         return {
             "epoch": str(self.epoch) if self.is_worth_keeping else "none",
             "ranked by": self._ranking_in_words(),
-            "error": _share(self.error),
+            "error": _share(self.error)
+            + (" (clean)" if self.is_without_leaks and self.error is not None else ""),
             "guessing": _share(self.baseline_error),
             "at most": certified,
             "loss": number(self.held_out_loss),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lightning_gendim.display.names import Shown, clipped, common_prefix, short_names, shown
 from lightning_gendim.display.summary import TEXT_WIDTH, wrapped
-from lightning_gendim.findings.finding import leak_caveat, useful_probe_layer
+from lightning_gendim.findings.finding import clean_figures, leak_caveat, useful_probe_layer
 from lightning_gendim.findings.verdict import layer_lines
 from lightning_gendim.results import quantities
 from lightning_gendim.results.examples import UnlabeledResult
@@ -183,6 +183,8 @@ def _lead(report: ReportData) -> list[_Text]:
         add(" ".join(f"{by_name[name].title} {values[name]}." for name in known), *known)
     if caveat and not lines:
         add(caveat.strip(), "leaked")
+    if report.clean is not None and report.clean.n:
+        add(clean_figures(report).strip(), "leaked")
     if report.gap_score is not None and report.gap is None:
         add(
             f"Gap score {values['gap_score']}, a heuristic: {report.gap_score_formula}.",

@@ -1,4 +1,4 @@
-"""Troubles with the data: leaks, wrong labels, and sets that differ."""
+"""Troubles with the data: wrong labels, and sets that differ."""
 
 import math
 import statistics
@@ -11,31 +11,6 @@ _FEWEST_WRONG_LABELS = 0.005
 _FEWEST_WRONG_IN_TRAINING, _FEWEST_WRONG_IF_AUGMENTED = 0.03, 0.08
 _LEVEL, _FEWEST_EXAMPLES = 0.6, 400
 _SMALLEST_SHIFT, _BY_AUGMENTATION = 0.08, 0.75
-
-
-def leak(series: Series) -> Finding | None:
-    overlap, parts = series[-1].overlap, []
-    if overlap is None or not overlap.leaked:
-        return None
-    for search, what in ((overlap.copies, "copies"), (overlap.near_copies, "near-copies")):
-        if search is None or not search.leaked(overlap.training_size):
-            continue
-        text = (
-            f"{search.found:,} of {search.compared:,} held-out inputs are {what} of training ones"
-        )
-        if search.by_chance >= 2:
-            text += f", where chance gives {search.by_chance:,.0f}"
-        if overlap.training_size and search.searched < 0.95 * overlap.training_size:
-            text += (
-                f"; {search.searched / overlap.training_size:.0%} of the training set was searched"
-            )
-        parts.append(f"{text}.")
-    advice = (
-        "Until they are removed, the held-out figures read too well and no certificate holds. "
-        "report.suspects lists them."
-    )
-    epoch = series[onset(series, lambda report: report.leaked)].epoch
-    return Finding("leak", None, epoch, " ".join(parts), advice)
 
 
 def mislabeled(series: Series) -> Finding | None:

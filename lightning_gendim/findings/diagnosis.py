@@ -8,6 +8,7 @@ from lightning_gendim.findings.better_layer import better_layer
 from lightning_gendim.findings.collapse import collapse
 from lightning_gendim.findings.finding import Finding, Series
 from lightning_gendim.findings.ignored_class import ignored_class
+from lightning_gendim.findings.leak import leak
 from lightning_gendim.findings.not_learning import has_learned, not_learning
 from lightning_gendim.findings.overfitting import overfitting
 from lightning_gendim.findings.selection import of_one_model, series_of
@@ -55,7 +56,7 @@ def findings_of(series: Series) -> list[Finding]:
     series = of_one_model(series)
     measured, bugs = with_layers(series), step_bugs(series)
     failure, shift = _collapse_or_not_learning(series), data.training_shift(measured)
-    found = [data.leak(series), *bugs]
+    found = [leak(series), *bugs]
     has_a_wrong_loss = any(bug.cause != "dropout" for bug in bugs)
     if shift is not None and failure is not None and failure.kind == "not_learning":
         failure = None if failure.cause in (None, "training_labels") else failure
@@ -97,7 +98,7 @@ def _of_a_model_that_learns(series: Series, is_shifted: bool) -> list[Finding | 
 def urgent_findings(series: Series) -> list[Finding]:
     """Those for which a fit is worth stopping."""
     collapsed = collapse(series) and _collapse_or_not_learning(series)
-    found = [data.leak(series), collapsed]
+    found = [leak(series), collapsed]
     return [finding for finding in found if finding and finding.kind != "not_learning"]
 
 

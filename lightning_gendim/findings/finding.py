@@ -95,3 +95,18 @@ def leak_caveat(report: ReportData) -> str:
     return (
         f" NOT VALID: {report.leaked:.1%} of the held-out inputs were found in the training data."
     )
+
+
+def clean_figures(report: ReportData) -> str:
+    """What is left when the leaks are taken out."""
+    if (clean := report.clean) is None:
+        return ""
+    if not clean.n:
+        return f" There are no figures without them, since {clean.reason}."
+    text = f" On {clean.n:,} clean examples the "
+    if clean.error is None:
+        return "" if clean.held_out_loss is None else f"{text}loss is {clean.held_out_loss:.3g}."
+    text += f"error is {clean.error:.1%}"
+    if clean.certified_error is None:
+        return f"{text}, which is not certified, since {clean.reason}."
+    return f"{text}, certified at most {clean.certified_error:.1%}."

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_gendim.findings.finding import Series
 from lightning_gendim.results import quantities
@@ -24,14 +24,14 @@ class Rule:
 
     def value(self, report: ReportData) -> float | None:
         if not self.is_a_key:
-            found: float | None = getattr(report, self.name, None)
+            found: float | None = getattr(without_leaks(report), self.name, None)
             return found
         return report.select_value if report.select_by == self.name else None
 
     def order(self, report: ReportData) -> tuple[float, float]:
         """Lower is better. Ties go to the lower loss."""
-        value, loss = self.value(report), report.held_out_loss
-        if value is None or has_diverged(report):
+        value, loss = self.value(report), without_leaks(report).held_out_loss
+        if value is None or has_diverged(report) or _hides_its_leaks(report):
             return math.inf, math.inf
         return value if self.mode == "min" else -value, math.inf if loss is None else loss
 
@@ -43,6 +43,28 @@ class Rule:
         titles = {quantity.name: quantity.title for quantity in quantities.of_model()}
         title = titles.get(self.name, self.name)
         return f"{best} {title if title[1:2].isupper() or len(title) < 3 else title.lower()}"
+
+
+def without_leaks(report: AnyReport) -> AnyReport:
+    """With the figures of the clean examples in place of those of all, where there are any."""
+    if (clean := report.clean) is None or not clean.n:
+        return report
+    return replace(
+        report,
+        error=clean.error,
+        example_error=None,
+        certified_error=clean.certified_error,
+        held_out_loss=clean.held_out_loss,
+        balanced_error=report.balanced_error
+        if clean.balanced_error is None
+        else clean.balanced_error,
+    )
+
+
+def _hides_its_leaks(report: ReportData) -> bool:
+    """Only a validation with layers can tell which examples are near-copies."""
+    overlap = report.overlap
+    return not report.has_layers and overlap is not None and "near_copies" in overlap.leaks()
 
 
 def has_diverged(report: ReportData) -> bool:

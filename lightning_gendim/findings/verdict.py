@@ -2,7 +2,13 @@
 
 from lightning_gendim.findings.better_layer import layer_that_beats_the_model
 from lightning_gendim.findings.data import wrong_training_share
-from lightning_gendim.findings.finding import Series, leak_caveat, moment, useful_probe_layer
+from lightning_gendim.findings.finding import (
+    Series,
+    clean_figures,
+    leak_caveat,
+    moment,
+    useful_probe_layer,
+)
 from lightning_gendim.findings.not_learning import has_learned, shows_skill
 from lightning_gendim.findings.selection import (
     Rule,
@@ -12,7 +18,7 @@ from lightning_gendim.findings.selection import (
     report_to_keep,
     rule_of,
 )
-from lightning_gendim.results.records import ReportData, guessing_error
+from lightning_gendim.results.records import ReportData, guessing_error, with_layers
 
 _MEANING = (
     "The bound estimates how far the held-out loss can be from the true loss; it is not a measure "
@@ -68,17 +74,18 @@ def _checkpoint_line(series: Series, kept: ReportData, is_worth_it: bool) -> str
 
 def figures(report: ReportData) -> str:
     """The error or the loss, beside its baseline and its certificate."""
+    leak = leak_caveat(report) + clean_figures(report)
     if report.error is None or report.certified_error is None:
         if report.held_out_loss is None:
             return ""
         name = "mean squared error" if report.loss == "mse" else "loss"
         text = f"{name} {report.held_out_loss:.3g}{_beside(report.baseline_loss, '.3g')}"
         text += "" if report.r2 is None else f", R2 {report.r2:.2f}"
-        return f"{text}.{leak_caveat(report)}"
+        return f"{text}.{leak}"
     text = f"error {report.error:.1%}{_beside(guessing_error(report), '.1%')}"
     if report.example_error is not None and abs(report.example_error - report.error) >= 5e-4:
         text += f"; in an average example {report.example_error:.1%}"
-    return f"{text}, certified at most {report.certified_error:.1%}.{leak_caveat(report)}"
+    return f"{text}, certified at most {report.certified_error:.1%}.{leak}"
 
 
 def _beside(baseline: float | None, form: str) -> str:

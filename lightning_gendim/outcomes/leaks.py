@@ -1,126 +1,156 @@
-"""Finds held-out inputs that are training inputs, more often than the data repeats itself."""
+"""Looks for held-out examples in the training data, and tells a leak from chance."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import numpy.typing as npt
-import torch
-from torch import Tensor
 
-from lightning_gendim._support.limits import MAX_FINGERPRINTS
-from lightning_gendim._support.structures import KeyPath
-from lightning_gendim.outcomes.fingerprints import Fingerprinter, combined
+from lightning_gendim._support.limits import MAX_REMEMBERED
 from lightning_gendim.outcomes.numbering import Indices
-from lightning_gendim.outcomes.table import Outcomes
-from lightning_gendim.results.examples import Search
+from lightning_gendim.outcomes.table import Flags, Outcomes
+from lightning_gendim.outcomes.training_inputs import NONE, TrainingInputs, group_keys
+from lightning_gendim.results.examples import FEWEST_LEAKED, Search
 
-Flags = npt.NDArray[np.bool_]
-_UNSEEN_PAIRS = 3
-"""Where no pair of equal inputs is seen, up to so many may be expected."""
-_JOINED_AT_ONCE = 1024
+_FEWEST_OTHERS, _CLEARLY = 20, 2.5
 
 
 @dataclass(frozen=True)
 class Matches:
-    """Which held-out examples were found among `searched` training inputs."""
+    """The result of one search, with a flag for each row of the outcomes."""
 
     searched: int
+    """The number of training examples."""
     found: Flags
-    by_chance: float
-
-    @staticmethod
-    def joined(parts: Sequence["Matches"]) -> "Matches | None":
-        """Each rank has trained on its own share, and looked for all held-out inputs in that."""
-        if not parts:
-            return None
-        found = np.logical_or.reduce([part.found for part in parts])
-        chance = min(float(len(found)), sum(part.by_chance for part in parts))
-        return Matches(sum(part.searched for part in parts), found, chance)
+    by_chance: float = 0.0
+    compared: Flags | None = None
+    """Those that could have been found, if that is not all."""
+    later: Flags = field(default_factory=lambda: np.zeros(0, bool))
+    """Which of some inputs of a later training epoch the same search finds."""
+    nearness: npt.NDArray[np.float64] | float = 1.0
+    """1 for a copy, and less for a near one."""
 
     @property
     def search(self) -> Search:
-        return Search(len(self.found), self.searched, int(self.found.sum()), self.by_chance)
+        compared = len(self.found) if self.compared is None else int(self.compared.sum())
+        return Search(compared, self.searched, int(self.found.sum()), self.by_chance)
+
+    def without(self, other: "Matches | None") -> "Matches":
+        return self if other is None else replace(self, found=self.found & ~other.found)
+
+    def coverage(self, training_size: int | None) -> float:
+        """The share of the training data that was searched, or 0 if that is not known."""
+        shares = [] if training_size is None else [min(1.0, self.searched / training_size)]
+        if len(self.later):
+            shares.append(float(self.later.mean()))
+        return min(shares, default=0.0)
+
+    @staticmethod
+    def joined(parts: Sequence["Matches | None"]) -> "Matches | None":
+        """Each rank has trained on its own share, and looked for all held-out inputs in that."""
+        made = [part for part in parts if part is not None]
+        if not made:
+            return None
+        found = np.logical_or.reduce([part.found for part in made])
+        later = np.logical_or.reduce([part.later for part in made])
+        partial = [part.compared for part in made if part.compared is not None]
+        compared = np.logical_or.reduce(partial) if len(partial) == len(made) else None
+        chance = min(float(len(found)), sum(part.by_chance for part in made))
+        searched = sum(part.searched for part in made)
+        return Matches(searched, found, chance, compared, later)
 
 
 @dataclass(frozen=True)
-class NearCopies:
-    """The result of the search for near-copies, which the layers' track makes."""
+class Searches:
+    """Each is None if it was not made. `Overlap` has their counts."""
 
-    search: Search
-    scores: npt.NDArray[np.float64]
-    """For each row of the outcomes: 0 for no near-copy, and towards 1 for an ever nearer one."""
-
-
-@dataclass(frozen=True)
-class KnownInputs:
-    """Sorted fingerprints, and how often they repeat."""
-
-    fingerprints: Indices
-    repeating: int
-    """How many have an equal among the others."""
-    pairs: float
+    copies: Matches | None = None
+    near_copies: Matches | None = None
+    groups: Matches | None = None
+    earlier: Matches | None = None
 
     @classmethod
-    def of(cls, fingerprints: Indices) -> "KnownInputs":
-        values, counts = np.unique(fingerprints, return_counts=True)
-        pairs = float((counts * (counts - 1)).sum()) / 2
-        return cls(values.repeat(counts), int(counts[counts > 1].sum()), pairs)
+    def in_training(cls, trained_on: TrainingInputs, held: Outcomes, later: Indices) -> "Searches":
+        """`later` are inputs of a later epoch, from all ranks."""
+        return cls(
+            copies=copies_in(trained_on.of_the_first_epoch(held.input_paths), held, later),
+            groups=groups_in(trained_on.groups(), held),
+            earlier=_copies_in_earlier_fits(trained_on.earlier, held),
+        )
 
-    def _holds(self, fingerprints: Indices) -> Flags:
-        places = self.fingerprints.searchsorted(fingerprints)
-        found: Flags = self.fingerprints.take(places, mode="clip") == fingerprints
-        return found
+    @classmethod
+    def in_subset(cls, train: Outcomes, held: Outcomes) -> "Searches":
+        inputs = np.sort(train.rows["identity"]) if train.input_paths else NONE
+        groups = np.sort(group_keys(train.rows["group"])) if train.has_groups else NONE
+        return cls(copies=copies_in(inputs, held), groups=groups_in(groups, held))
 
-    def look_for(self, held: Outcomes) -> Matches | None:
-        if not held.input_paths or len(self.fingerprints) < 2:
-            return None
-        wanted = held.rows["identity"]
-        chance = len(wanted) * self._chance(KnownInputs.of(wanted))
-        return Matches(len(self.fingerprints), self._holds(wanted), chance)
+    @classmethod
+    def joined(cls, of_ranks: Sequence["Searches"]) -> "Searches":
+        by_kind = zip(*(vars(searches).values() for searches in of_ranks), strict=True)
+        return cls(*map(Matches.joined, by_kind))
 
-    def _chance(self, held: "KnownInputs") -> float:
-        """A new input has an equal here as often as one of these has among the others.
-
-        Repeats that the held-out data does not share are a sampler's, and do not count.
-        """
-        size, held_size = len(self.fingerprints), len(held.fingerprints)
-        expected = self.pairs * held_size * (held_size - 1) / (size * (size - 1))
-        return self.repeating / size * min(1, (held.pairs + _UNSEEN_PAIRS) / max(expected, 1))
+    def or_else(self, other: "Searches") -> "Searches":
+        """Of each kind, the search that has found more."""
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Searches(
+            *(max(filter(None, pair), key=lambda m: m.found.sum(), default=None) for pair in pairs)
+        )
 
 
-class TrainingInputs:
-    """The fingerprints of one training epoch. They stay on the device until they are asked for."""
+def _are_among(wanted: Indices, known: Indices) -> Flags:
+    found: Flags = known.take(known.searchsorted(wanted), mode="clip") == wanted
+    return found
 
-    def __init__(self) -> None:
-        self._fingerprinter = Fingerprinter()
-        self._latest: list[dict[KeyPath, Tensor]] = []
-        self._joined: dict[KeyPath, Tensor] = {}
-        self._count = 0
-        self._known: dict[tuple[KeyPath, ...], KnownInputs] = {}
 
-    def add(self, batch: Any) -> None:
-        if self._count >= MAX_FINGERPRINTS or not (found := self._fingerprinter(batch)):
-            return
-        self._latest.append(found)
-        self._count += sum(column.shape[0] for column in found.values())
-        if len(self._latest) == _JOINED_AT_ONCE:  # a tensor takes far more room than one number
-            self._join()
+def copies_in(known: Indices, held: Outcomes, later: Indices = NONE) -> Matches | None:
+    """`known` are sorted fingerprints."""
+    if not held.input_paths or len(known) < 2:
+        return None
+    found, chance = _are_among(held.rows["identity"], known), 0.0
+    if found.any() and held.can_recur:
+        # Good and Turing: a new input has an equal here as often as one of these has another.
+        is_repeated = np.diff(known) == 0
+        chance = len(found) * float((np.r_[is_repeated, False] | np.r_[False, is_repeated]).mean())
+    return Matches(len(known), found, chance, later=_are_among(later, known))
 
-    def _join(self) -> None:
-        parts, self._latest, self._known = [self._joined, *self._latest], [], {}
-        self._joined = {
-            path: torch.cat([part[path] for part in parts if part]) for path in parts[-1]
-        }
 
-    def known(self, paths: tuple[KeyPath, ...]) -> KnownInputs | None:
-        """None if the training batches lack one of these tensors."""
-        if self._latest:
-            self._join()
-        if not paths or not set(paths) <= self._joined.keys():
-            return None
-        if paths not in self._known:
-            columns = {path: self._joined[path].cpu().numpy() for path in paths}
-            self._known[paths] = KnownInputs.of(combined(columns, paths))
-        return self._known[paths]
+def groups_in(known: Indices, held: Outcomes) -> Matches | None:
+    if not held.has_groups or held.holds_training_examples or not len(known):
+        return None
+    return Matches(len(known), _are_among(group_keys(held.rows["group"]), known))
+
+
+def _copies_in_earlier_fits(known: Indices, held: Outcomes) -> Matches | None:
+    if not held.input_paths or not len(known):
+        return None
+    identities = held.rows["identity"]
+    found = _are_among(identities, known)
+    if found.any() and held.can_recur:  # a sample does not tell how often they do by chance
+        return None
+    compared = None if len(known) < MAX_REMEMBERED else identities <= known[-1]
+    return Matches(len(known), found, compared=compared)
+
+
+def allowing_for_chance(copies: Matches | None, held: Outcomes) -> Matches | None:
+    """Put all copies down to chance, if they are of a kind that recurs and has done no harm."""
+    if copies is None or not copies.found.any():
+        return copies
+    count = int(copies.found.sum())
+    distinct = len(np.unique(held.rows["identity"][copies.found]))
+    is_a_placeholder = distinct < FEWEST_LEAKED <= count  # such as a blank image, or an empty text
+    if is_a_placeholder or (held.can_recur and _do_no_better(copies.found, held)):
+        return replace(copies, by_chance=max(copies.by_chance, float(count)))
+    return copies
+
+
+def _do_no_better(found: Flags, held: Outcomes) -> bool:
+    """False if there are too few other examples to tell."""
+    is_labelled = held.rows["pairs"] > 0
+    rows = held.rows[is_labelled]
+    values = rows["loss" if held.has_losses else "mistakes"] / rows["pairs"]
+    copies, others = values[found[is_labelled]], values[~found[is_labelled]]
+    if len(others) < _FEWEST_OTHERS or not len(copies) or not np.isfinite(values).all():
+        return False
+    noise = math.sqrt(copies.var() / len(copies) + others.var() / len(others))
+    return bool(others.mean() - copies.mean() <= _CLEARLY * noise)

@@ -1,6 +1,6 @@
 """Turns each step's predictions and labels into rows of `Outcomes`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +10,9 @@ from torch import Tensor
 from lightning_gendim._support.faults import Failure, on_failure
 from lightning_gendim._support.limits import MAX_LOGGED_EXAMPLES, SKETCH_WIDTH
 from lightning_gendim._support.precision import widest_float
-from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.losses import DECISIONS, LOSSES, Loss, class_logits
 from lightning_gendim.options import Options
-from lightning_gendim.outcomes.fingerprints import combined, input_paths
+from lightning_gendim.outcomes.identities import BatchIdentities, IdentityWriter
 from lightning_gendim.outcomes.labels import (
     Labels,
     blocks,
@@ -42,11 +41,9 @@ class OutcomeWriter:
         self._plan, self._options, self._numbering = plan, options, numbering
         self._scorer: _Scorer | None = None
         self._label_problem = ""
-        # Where a mask picks the held-out examples, the batch holds the training examples too.
-        self._has_identities = plan.task.has_positions or not plan.task.masks
-        self._input_paths: tuple[KeyPath, ...] = ()
+        picks_by_mask = bool(plan.task.masks) and not plan.task.has_positions
+        self._identities = IdentityWriter(plan.parts.fed, holds_training_examples=picks_by_mask)
         self._positions: list[Indices] = []
-        self._fingerprints: list[Tensor] = []
         self._on_the_device = 0
         self._is_finite: Tensor | bool = True
         self._rows, self._totals = np.zeros(0, ROW), Totals()
@@ -58,16 +55,10 @@ class OutcomeWriter:
         """Without labels there is no loss that would show NaN or inf."""
         self._is_finite = output.isfinite().all() & self._is_finite
 
-    def add(
-        self, positions: Indices, pairs: Pairs | None, fingerprints: Mapping[KeyPath, Tensor]
-    ) -> None:
+    def add(self, positions: Indices, pairs: Pairs | None, identities: BatchIdentities) -> None:
         """Add one batch. A position of -1 stands for an example that only pads it."""
         self._positions.append(positions)
-        self._input_paths = input_paths(self._plan.parts.fed, fingerprints)
-        columns = [fingerprints[path] for path in self._input_paths]
-        self._has_identities &= {len(column) for column in columns} == {len(positions)}
-        if self._has_identities:
-            self._fingerprints.append(torch.stack(columns, dim=1))
+        self._identities.add(identities, len(positions))
         if pairs is not None and pairs.labels is not None and not self._label_problem:
             with on_failure(self.give_up_labels):
                 if self._scorer is None:
@@ -80,14 +71,11 @@ class OutcomeWriter:
     def _move_to_the_host(self) -> None:
         rows = np.zeros(self._on_the_device, ROW)
         rows["position"], rows["label"] = np.concatenate(self._positions), -1
-        if self._has_identities:
-            columns = torch.cat(self._fingerprints).cpu().numpy().T
-            by_path = dict(zip(self._input_paths, columns, strict=True))
-            rows["identity"] = combined(by_path, self._input_paths)
+        self._identities.fill(rows)
         if self._scorer is not None and not self._label_problem:
             with on_failure(self.give_up_labels):
                 self._scorer.fill(rows)
-        self._positions, self._fingerprints, self._on_the_device = [], [], 0
+        self._positions, self._on_the_device = [], 0
         rows = rows[rows["position"] >= 0]
         self._totals += Totals.of(rows)
         self._rows = np.concatenate([self._rows, rows])
@@ -112,10 +100,10 @@ class OutcomeWriter:
             task.predictor,
             label_problem=problem,
             has_positions=task.has_positions,
-            input_paths=self._input_paths if self._has_identities else (),
             knows_indices=order is not None,
             diverged=not self._is_finite,
         )
+        outcomes = self._identities.describe(outcomes)
         if scorer is None:
             return outcomes
         steepest = scorer.steepest()

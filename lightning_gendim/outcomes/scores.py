@@ -1,16 +1,55 @@
 """The error, the loss and their certificates, from the outcomes alone."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lightning_gendim._support.faults import Failure
 from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson, empirical_bernstein
 from lightning_gendim.losses import LOSSES
-from lightning_gendim.outcomes.table import Outcomes
+from lightning_gendim.outcomes.table import SUMS, Outcomes, Totals
 from lightning_gendim.results.notes import NO_ERROR, Attempts, Code
 from lightning_gendim.results.records import ReportData
+
+
+@dataclass(frozen=True)
+class _Independent:
+    """What a certificate may count: examples, distinct inputs or groups."""
+
+    totals: Totals
+    """With one row for each of them."""
+    n: int
+    what: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.n:,} {self.what}"
+
+    def mean(self, name: str, of_all: Totals) -> float:
+        """The larger of the means over these and over all examples, so that a bound covers both."""
+        means = (getattr(totals, name) / totals.labelled for totals in (self.totals, of_all))
+        return float(max(means))
+
+    def variance(self, name: str) -> float:
+        total, squares = getattr(self.totals, name), getattr(self.totals, f"{name}_squares")
+        return float(max(squares - total**2 / self.totals.labelled, 0) / max(self.n - 1, 1))
+
+
+def _independent(outcomes: Outcomes) -> _Independent:
+    rows, units, totals = outcomes.rows, outcomes.units, outcomes.totals
+    found = _Independent(totals, int(totals.labelled) or outcomes.n)
+    if units is not None:
+        is_counted = rows["pairs"] > 0 if totals.labelled else np.ones(len(rows), bool)
+        rows = rows[is_counted]
+        _, firsts, numbers = np.unique(units[is_counted], return_index=True, return_inverse=True)
+        merged = rows[firsts]
+        for name in SUMS if outcomes.has_groups else ():
+            merged[name] = np.bincount(numbers, rows[name])
+        what = "groups" if outcomes.has_groups else "distinct inputs, since some are repeated"
+        found = _Independent(Totals.of(merged), len(merged), what)
+    if outcomes.drawn_from and outcomes.drawn_from < found.n:  # augmentation hides the repeats
+        return _Independent(found.totals, outcomes.drawn_from, "examples, which all are drawn from")
+    return found
 
 
 def with_scores(report: ReportData, outcomes: Outcomes, attempts: Attempts) -> ReportData:
@@ -25,6 +64,10 @@ def with_scores(report: ReportData, outcomes: Outcomes, attempts: Attempts) -> R
     if outcomes.label_problem or (outcomes.is_scored and not totals.labelled):
         reason = outcomes.label_problem or "every label is ignored"
         attempts.note(Code.LABEL_FREE, f"{NO_ERROR}: {reason}", warns=True)
+    independent = _independent(outcomes)
+    if independent.n < (totals.labelled or outcomes.n) and independent.what:
+        report = replace(report, n_independent=independent.n)
+        attempts.note(Code.SAMPLES, f"the certificates and the bound count {independent}")
     if not outcomes.is_scored or not totals.labelled:
         return report
     n = int(totals.labelled)
@@ -37,49 +80,52 @@ def with_scores(report: ReportData, outcomes: Outcomes, attempts: Attempts) -> R
             kind = "examples with no labelled position"
         attempts.note(Code.SAMPLES, f"{kind}, left out of label terms: {outcomes.n - n}")
     if LOSSES[outcomes.loss].mistake is not None:
-        report = _with_error(report, outcomes)
+        report = _with_error(report, outcomes, independent)
     if outcomes.has_losses and report.loss != "custom":
-        report = _with_losses(report, outcomes, attempts)
+        report = _with_losses(report, outcomes, independent, attempts)
     return report
 
 
-def _variance(total: float, squares: float, n: float) -> float:
-    return max(squares - total**2 / n, 0) / max(n - 1, 1)
+def _with_error(report: ReportData, outcomes: Outcomes, independent: _Independent) -> ReportData:
+    """The tokens or pixels of one example depend on each other, as do the examples of a group."""
+    totals, delta, n = outcomes.totals, report.certificate_delta, independent.n
+    report, mean = (
+        replace(report, error=totals.mistakes / totals.pairs),
+        independent.mean("error", totals),
+    )
+    if report.n_positions is not None:
+        report = replace(report, example_error=totals.error / totals.labelled)
+    if independent.totals.pairs > independent.totals.labelled:
+        certified = bounded_mean(mean, independent.variance("error"), n, delta)
+    else:
+        certified = clopper_pearson(round(mean * n, 6), n, delta)
+    return replace(report, certified_error=certified)
 
 
-def _with_error(report: ReportData, outcomes: Outcomes) -> ReportData:
-    """The tokens or pixels of one example depend on each other, so certificates count examples."""
-    totals, delta, n = outcomes.totals, report.certificate_delta, outcomes.totals.labelled
-    report = replace(report, error=totals.mistakes / totals.pairs)
-    if report.n_positions is None:
-        return replace(report, certified_error=clopper_pearson(totals.mistakes, n, delta))
-    mean, variance = totals.error / n, _variance(totals.error, totals.error_squares, n)
-    certified = bounded_mean(mean, variance, n, delta)
-    return replace(report, example_error=mean, certified_error=certified)
-
-
-def _with_losses(report: ReportData, outcomes: Outcomes, attempts: Attempts) -> ReportData:
-    totals, delta, n = outcomes.totals, report.certificate_delta, outcomes.totals.labelled
+def _with_losses(
+    report: ReportData, outcomes: Outcomes, independent: _Independent, attempts: Attempts
+) -> ReportData:
+    totals, delta = outcomes.totals, report.certificate_delta
     loss = attempts.number("held_out_loss", lambda: totals.mean_loss)
-    certified = attempts.number("certified_loss", lambda: _certified_loss(outcomes, delta))
+    certified = attempts.number("certified_loss", _certified_loss, outcomes, independent, delta)
     report = replace(report, held_out_loss=loss, certified_loss=certified)
     if len(broken := outcomes.rows["index"][~np.isfinite(outcomes.rows["loss"])]):
         text = f"examples whose loss is NaN or inf: {len(broken):,}, the first at index {broken[0]}"
         attempts.note(Code.SAMPLES, text)
         report = replace(report, n_not_finite=len(broken))
     if loss is not None and math.isfinite(totals.example_loss_squares):
-        variance = _variance(totals.example_loss, totals.example_loss_squares, n)
-        report = replace(report, held_out_loss_stderr=math.sqrt(variance / n))
+        stderr = math.sqrt(independent.variance("example_loss") / independent.n)
+        report = replace(report, held_out_loss_stderr=stderr)
     if certified is not None and outcomes.loss_clip is not None:
         report = replace(report, loss_clip=float(outcomes.loss_clip))
     return report
 
 
-def _certified_loss(outcomes: Outcomes, delta: float) -> float:
-    totals, n = outcomes.totals, outcomes.totals.labelled
+def _certified_loss(outcomes: Outcomes, independent: _Independent, delta: float) -> float:
+    totals = outcomes.totals
     if outcomes.loss_clip is None:
         raise Failure("squared error has no natural ceiling; pass `loss_clip`")
     if math.isnan(totals.clipped):
         raise Failure("the loss is NaN")
-    variance = _variance(totals.clipped, totals.clipped_squares, n)
-    return empirical_bernstein(totals.clipped / n, variance, n, outcomes.loss_clip, delta)
+    mean, variance = independent.mean("clipped", totals), independent.variance("clipped")
+    return empirical_bernstein(mean, variance, independent.n, outcomes.loss_clip, delta)

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
+import numpy.typing as npt
 
 from lightning_gendim._support.limits import MIN_SAMPLES
-from lightning_gendim.outcomes.leaks import Flags, Matches, NearCopies
-from lightning_gendim.outcomes.table import Outcomes, Rows
-from lightning_gendim.results.examples import Decisions, Overlap, Suspect
+from lightning_gendim.outcomes.table import Flags, Outcomes, Rows
+from lightning_gendim.results.examples import Decisions, Suspect
 from lightning_gendim.results.records import ReportData
 
 _MOST_SUSPECTS = 100
@@ -61,28 +61,13 @@ def _is_telling(mistakes: Rows, rows: Rows) -> Flags:
     return flags
 
 
-def with_leaks(
-    report: ReportData,
-    outcomes: Outcomes,
-    copies: Matches | None,
-    near: NearCopies | None,
-    training_size: int | None,
-    is_augmented: bool | None,
-) -> ReportData:
-    """Add the counts of both searches, and the examples that they found beyond chance."""
-    if copies is None and near is None:
-        return report
-    scores = np.zeros(len(outcomes.rows))
-    if near is not None and near.search.is_beyond_chance:
-        scores = near.scores
-    if copies is not None and copies.search.is_beyond_chance:
-        scores = np.where(copies.found, 1.0, scores)
-    leaked, suspects = np.flatnonzero(scores), []
-    for place in leaked[np.argsort(-scores[leaked], kind="stable")[:_MOST_SUSPECTS]]:
-        index, label, predicted = outcomes.rows[["index", "label", "predicted"]][place].tolist()
-        if report.decisions is None or label < 0:
+def leak_suspects(
+    rows: Rows, nearness: npt.NDArray[np.float64], has_classes: bool
+) -> list[Suspect]:
+    leaked, suspects = np.flatnonzero(nearness), []
+    for place in leaked[np.argsort(-nearness[leaked], kind="stable")[:_MOST_SUSPECTS]]:
+        index, label, predicted = rows[["index", "label", "predicted"]][place].tolist()
+        if not has_classes or label < 0:
             label = predicted = None
-        suspects.append(Suspect("leak", index, label, predicted, float(scores[place])))
-    exact, nearly = (None if found is None else found.search for found in (copies, near))
-    overlap = Overlap(exact, nearly, training_size, is_augmented)
-    return replace(report, overlap=overlap, suspects=(*report.suspects, *suspects))
+        suspects.append(Suspect("leak", index, label, predicted, float(nearness[place])))
+    return suspects

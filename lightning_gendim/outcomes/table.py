@@ -10,12 +10,15 @@ import numpy.typing as npt
 
 from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.losses import DECISIONS
+from lightning_gendim.outcomes.numbering import Indices
+from lightning_gendim.outcomes.recurrence import can_recur
 
 ROW = np.dtype(
     [
         ("position", "i8"),  # its place in the pass
         ("index", "i8"),  # its index in the data set if the sampler tells, and else that place
         ("identity", "i8"),  # a fingerprint of its input
+        ("group", "i8"),  # the number of its group, if `groups` is given
         # Sums over its labelled pairs. An example has one pair, or one for each token or pixel.
         ("pairs", "i4"),
         ("invalid", "i4"),  # labels that are out of range
@@ -35,6 +38,7 @@ DECISION = ("label", "predicted", "margin", "lead")
 DIFFERENT_STEPS = "the ranks' steps score different things; pass `scored`"
 Rows = npt.NDArray[Any]
 """A structured array of `ROW`."""
+Flags = npt.NDArray[np.bool_]
 Sums = dict[str, npt.NDArray[Any]]
 
 
@@ -107,6 +111,42 @@ class Outcomes:
     """By class, by output and by temperature: see `Tally`."""
     is_multi_label: bool = False
     is_language_model: bool = False
+    input_sample: npt.NDArray[np.float32] | None = None
+    """Some values of the first inputs."""
+    has_groups: bool = False
+    group_problem: str = ""
+    holds_training_examples: bool = False
+    """Whether a mask picks the held-out examples from batches that hold all."""
+    drawn_from: int | None = None
+    """The size of the data set, if its examples are drawn with replacement."""
+
+    @functools.cached_property
+    def can_recur(self) -> bool:
+        """Whether two independent inputs may be equal."""
+        return self.input_sample is None or can_recur(self.input_sample)
+
+    @functools.cached_property
+    def units(self) -> Indices | None:
+        """For each row, the first row that depends on it by a group or as a repeat.
+
+        None if all are independent.
+        """
+        links = [_first_equal(self.rows["group"])] if self.has_groups else []
+        own = np.arange(len(self.rows))
+        if self.knows_indices:
+            links.append(_first_equal(self.rows["index"]))
+        if self.input_paths:
+            repeats = _first_equal(self.rows["identity"])
+            if (repeats != own).any() and (self.drawn_from or not self.can_recur):
+                links.append(repeats)
+        links = [link for link in links if (link != own).any()]
+        if len(links) < 2:
+            return next(iter(links), None)
+        return _first_equal(_components(links))
+
+    def only(self, rows: Rows) -> "Outcomes":
+        """Those of some of the rows, without the sums by class."""
+        return replace(self, n=len(rows), rows=rows, totals=Totals.of(rows), sums={})
 
     @property
     def is_scored(self) -> bool:
@@ -137,6 +177,7 @@ class Outcomes:
             label_problem=problem,
             has_classes=all(part.has_classes for part in parts),
             input_paths=first.input_paths if all(part.input_paths for part in parts) else (),
+            has_groups=all(part.has_groups for part in parts),
             diverged=any(part.diverged for part in parts),
             skipped_batches=sum(part.skipped_batches for part in parts),
         )
@@ -145,3 +186,21 @@ class Outcomes:
 def _added(parts: Sequence[Sums]) -> Sums:
     names = dict.fromkeys(name for part in parts for name in part)
     return {name: np.sum([p[name] for p in parts if name in p], axis=0) for name in names}
+
+
+def _first_equal(values: Indices) -> Indices:
+    if (values[1:] > values[:-1]).all():  # as indices usually are
+        return np.arange(len(values))
+    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return firsts[inverse]
+
+
+def _components(links: Sequence[Indices]) -> Indices:
+    """Rows get the same number if any chain of links joins them."""
+    from scipy.sparse import coo_array, csgraph
+
+    size, targets = len(links[0]), np.concatenate(links)
+    sources = np.tile(np.arange(size), len(links))
+    graph = coo_array((np.ones(len(targets)), (sources, targets)), shape=(size, size))
+    numbers: Indices = csgraph.connected_components(graph, directed=False)[1]
+    return numbers

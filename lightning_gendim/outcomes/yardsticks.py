@@ -50,7 +50,8 @@ def with_yardsticks(
     report = replace(report, baseline_error=baseline, is_language_model=outcomes.is_language_model)
     if "labelled" not in sums:
         return report
-    classes = _class_errors(outcomes, sums, train, names, attempts)
+    independent_share = (report.n_independent or report.n_labeled) / report.n_labeled
+    classes = _class_errors(outcomes, sums, independent_share, train, names, attempts)
     report = replace(
         report, class_errors=classes, n_classes=int(np.count_nonzero(sums["labelled"]))
     )
@@ -165,6 +166,7 @@ def _auroc(outcomes: Outcomes) -> float:
 def _class_errors(
     outcomes: Outcomes,
     sums: Sums,
+    independent_share: float,
     train: Outcomes | None,
     names: Mapping[int, str],
     attempts: Attempts,
@@ -183,7 +185,9 @@ def _class_errors(
         n, named, right = (int(sums[name][label]) for name in ("labelled", "named", "right"))
         low = high = n_train = None
         # The tokens or pixels of one example depend on each other, so the interval counts examples.
-        independent = int(sums["examples"][label]) if "examples" in sums else n
+        independent = independent_share * (
+            int(sums["examples"][label]) if "examples" in sums else n
+        )
         if "examples" in sums or not outcomes.has_positions:
             hits = independent * right / n
             low = 1 - clopper_pearson(independent - hits, independent, 0.025)

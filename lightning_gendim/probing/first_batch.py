@@ -55,7 +55,7 @@ class TrialRun:
         monitored, loader = MonitoredModel(runner.model, options), runner.loader(0, Ranks())
         if batch is None:
             raise Failure("the loader gave no samples")
-        sampler = Sampler(options.max_samples, options.seed, loader.numbering)
+        sampler = Sampler(options, loader.numbering)
         used = copy_of(batch)
         step = FirstStep(
             monitored.selection, options, runner.host(), sampler, used, loader.batch_size

@@ -6,7 +6,7 @@ from typing import Literal
 
 CHANGES = ("none", "class_shares", "inputs")
 Change = Literal["none", "class_shares", "inputs"]
-_SMALLEST_LEAK, _FEWEST_LEAKED = 0.01, 3
+_SMALLEST_LEAK, FEWEST_LEAKED = 0.01, 3
 _DEVIATIONS = 3.5
 
 
@@ -151,7 +151,7 @@ class Search:
         """The share that is found beyond chance, or 0 if that is too little to matter."""
         covered = min(1.0, self.searched / (training_size or self.searched))
         excess = self.found - self.by_chance
-        if excess < max(_FEWEST_LEAKED, _SMALLEST_LEAK * covered * self.compared):
+        if excess < max(FEWEST_LEAKED, _SMALLEST_LEAK * covered * self.compared):
             return 0.0
         if not self.is_beyond_chance:
             return 0.0
@@ -168,7 +168,41 @@ class Overlap:
     is_augmented: bool | None = None
     """Whether training inputs differ from one reading to the next. Needs `train_data`."""
 
+    groups: Search | None = None
+    """Of the examples that are no copies, those whose group is in the training data."""
+    earlier: Search | None = None
+    """The copies of what only an earlier fit of the same weights was trained on."""
+
+    def leaks(self) -> dict[str, Search]:
+        """The searches that show a leak, by the names of their fields."""
+        searches = {kind: found for kind, found in vars(self).items() if isinstance(found, Search)}
+        return {kind: found for kind, found in searches.items() if self._share(kind, found)}
+
+    def _share(self, kind: str, search: Search) -> float:
+        return search.leaked(None if kind == "earlier" else self.training_size)
+
     @property
     def leaked(self) -> float:
-        searches = filter(None, (self.copies, self.near_copies))
-        return min(1.0, sum(search.leaked(self.training_size) for search in searches))
+        return min(1.0, sum((self._share(*leak) for leak in self.leaks().items()), 0.0))
+
+
+@dataclass(frozen=True)
+class CleanFigures:
+    """The model's figures on the held-out examples that have not leaked.
+
+    Attributes:
+        n: How many they come from. If some classes have leaked more than others, the others are
+            thinned out, so that the classes keep their held-out shares.
+        error: As in the report.
+        certified_error: An upper confidence bound on the true error, which holds despite the leak.
+        held_out_loss: As in the report.
+        balanced_error: As in the report.
+        reason: Why there are no figures, or why there is no certificate.
+    """
+
+    n: int = 0
+    error: float | None = None
+    certified_error: float | None = None
+    held_out_loss: float | None = None
+    balanced_error: float | None = None
+    reason: str = ""

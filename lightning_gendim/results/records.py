@@ -10,6 +10,7 @@ from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson
 from lightning_gendim.bound.theorem import LABEL_FREE, LossConstants, Terms, Theorem
 from lightning_gendim.results.examples import (
     ClassError,
+    CleanFigures,
     Decisions,
     Overlap,
     Suspect,
@@ -178,6 +179,8 @@ class ReportData:
     select_value: float | None = None
     method_notes: tuple[str, ...] = ()
     n_not_finite: int = 0
+    n_independent: int | None = None
+    clean: CleanFigures | None = None
 
     def __getitem__(self, name: str) -> LayerResult:
         """Look a layer up by name, as in `report["output"]`.
@@ -285,13 +288,16 @@ class ReportData:
         if n == self.n:
             return self
         growth, labelled = int(n) / self.n, self.n_labeled * int(n) / self.n
-        certified = positions = None
+        certified = positions = independent = None
+        if self.n_independent is not None:
+            independent = max(1, round(self.n_independent * growth))
+        units = min(labelled, independent or labelled)
         if self.n_positions is not None:
             positions = round(self.n_positions * growth)
         if self.example_error is not None:
-            certified = bounded_mean(self.example_error, None, labelled, self.certificate_delta)
+            certified = bounded_mean(self.example_error, None, units, self.certificate_delta)
         elif self.error is not None:
-            certified = clopper_pearson(self.error * labelled, labelled, self.certificate_delta)
+            certified = clopper_pearson(self.error * units, units, self.certificate_delta)
         note = (
             f"a forecast from {self.n:,} samples: it certifies nothing, and has no certified_loss"
         )
@@ -300,6 +306,8 @@ class ReportData:
             n=int(n),
             n_labeled=labelled,
             n_positions=positions,
+            n_independent=independent,
+            clean=None,
             transport_size=self.transport_size * growth,
             layers=tuple(self._forecast_layer(layer, growth) for layer in self.layers),
             certified_error=certified,
@@ -323,10 +331,13 @@ class ReportData:
 
     @property
     def _theorem(self) -> Theorem:
+        n, size = self.n, self.transport_size
+        if self.n_independent is not None:
+            n, size = self.n_independent, min(size, self.n_independent / 2)
         return Theorem(
-            self.n,
-            self.n_labeled,
-            self.transport_size,
+            n,
+            min(self.n_labeled, n),
+            size,
             len(self.layers),
             self.delta,
             self.rate_epsilon,
@@ -387,8 +398,9 @@ def labelled_pairs(report: ReportData) -> float:
 
 
 def independent_labels(report: ReportData) -> float:
-    """For judging noise, roughly: the tokens or pixels of one example count as a few at most."""
-    return min(labelled_pairs(report), _MOST_LABELS_AN_EXAMPLE * max(report.n_labeled, 1))
+    """For judging noise, roughly: the labels of one example or group count as a few at most."""
+    units = report.n_independent or max(report.n_labeled, 1)
+    return min(labelled_pairs(report), _MOST_LABELS_AN_EXAMPLE * units)
 
 
 def class_name(report: ReportData, label: int | None) -> str:

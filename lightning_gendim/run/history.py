@@ -11,6 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from lightning_gendim.outcomes.training_inputs import NONE
 from lightning_gendim.report import Report, as_report
 from lightning_gendim.run.history_file import FitStart
 from lightning_gendim.storage import formats
@@ -22,6 +25,10 @@ class History:
     def __init__(self) -> None:
         self.validations = 0
         """Of the current fit, measured or not: the t in δ / (t (t + 1))."""
+        self.trained_on = NONE
+        """A sample of the inputs that the weights have been trained on, for a checkpoint."""
+        self.loaded_inputs = NONE
+        """The same, from the checkpoint that the current call has loaded."""
         self._reports: list[Report] = []
         self._run_start = 0
         self._folders: list[str] = []
@@ -39,7 +46,8 @@ class History:
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_folders": [], "_resumed": False, "_letter_read": (0, 0), **state})
+        newer = {"_folders": [], "_resumed": False, "_letter_read": (0, 0)}
+        vars(self).update({**newer, "trained_on": NONE, "loaded_inputs": NONE, **state})
         if os.getpid() == self._owner:  # a copy, not a worker: it must not get another's reports
             self._open_mailbox()
 
@@ -74,7 +82,8 @@ class History:
         return FitStart(step, None)
 
     def state_dict(self) -> dict[str, Any]:
-        return formats.encode_state(self.of_this_run, self.validations)
+        state = formats.encode_state(self.of_this_run, self.validations)
+        return {**state, "trained_on": self.trained_on.tolist()}
 
     def load_state_dict(self, state: dict[str, Any], resuming: bool) -> None:
         """Only a resumed fit goes back in time; testing an earlier checkpoint does not."""
@@ -86,6 +95,7 @@ class History:
         if resuming or not self.reports:
             self._reports, self._run_start = reports, 0
         self._resumed = resuming
+        self.trained_on = self.loaded_inputs = np.array(state.get("trained_on", ()), np.int64)
         # Validations after the checkpoint have been looked at, so their share of δ stays spent.
         self.validations = max(self.validations, int(state["validations"]))
 
@@ -116,7 +126,7 @@ class History:
         self.validations, self._run_start = letter["validations"], letter["run_start"]
 
     def start_call(self) -> None:
-        self._resumed = False
+        self._resumed, self.loaded_inputs = False, NONE
         self._read_the_mailbox()  # a new worker starts from memory that may predate the last one
 
 

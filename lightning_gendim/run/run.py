@@ -13,13 +13,12 @@ from lightning_gendim._support.faults import Failure, Warner, attempt, or_raise
 from lightning_gendim.findings.diagnosis import urgent_findings
 from lightning_gendim.findings.selection import rule_of, series_of
 from lightning_gendim.options import Options
-from lightning_gendim.outcomes.leaks import TrainingInputs
 from lightning_gendim.report import Report
 from lightning_gendim.run.history import History
 from lightning_gendim.run.publishing import Publisher
 from lightning_gendim.run.runner import Runner
 from lightning_gendim.run.time_budget import TimeBudget
-from lightning_gendim.run.weights import WeightWatch
+from lightning_gendim.run.training import Training
 from lightning_gendim.tracing.hooks import close_all_watches
 from lightning_gendim.validation.loader_pass import LoaderPass
 from lightning_gendim.validation.monitored_model import MonitoredModel
@@ -47,14 +46,14 @@ class Run:
         options: Options,
         runner: Runner,
         history: History | None = None,
-        trained_on: TrainingInputs | None = None,
+        training: Training | None = None,
     ) -> None:
         self._monitored, self._options, self._runner = (
             MonitoredModel(model, options),
             options,
             runner,
         )
-        self._history, self._trained_on = history or History(), trained_on or TrainingInputs()
+        self._history, self._training = history or History(), training or Training()
         self._warner = Warner(silent=not runner.is_main)
         self._publisher = Publisher(runner, options, self._history, self._warner)
         self._is_a_fit = runner.stage == "fit"
@@ -63,9 +62,7 @@ class Run:
         """Of the running validation, by loader. Empty if it is not measured."""
         self._fresh: list[Report] = []
         self._validations, self._seconds = 0, 0.0
-        self._first_epoch: int | None = None
-        self._looks_for_leaks = True
-        self._weights: WeightWatch | None = None
+        self._looks_for_copies = self._looks_for_groups = True
         self._budget: TimeBudget | None = None
         if self._is_a_fit and options.time_budget is not None:
             self._budget = TimeBudget(options.time_budget, bool(attempt(runner.tensorboard_folder)))
@@ -82,7 +79,8 @@ class Run:
         with self._guard("start the history"):
             self._publisher.start_fit()
         with self._guard("sample the weights"):
-            self._weights = WeightWatch(self._monitored.model)
+            self._training.start(self._monitored.model, self._history.loaded_inputs)
+            self._history.trained_on = self._training.remember()
         if not self._runner.will_validate():
             self._warner.warn(
                 "no validation",
@@ -93,17 +91,25 @@ class Run:
     def see_training_batch(self, batch: Any) -> None:
         """Remember the inputs of the first epoch, to find them among the held-out ones."""
         epoch, started = self._runner.epoch_and_step()[0], time.perf_counter()
-        if self._first_epoch is None:
-            self._first_epoch = epoch
-        if epoch == self._first_epoch and self._looks_for_leaks:
-            if failure := attempt(self._trained_on.add, batch):
-                self._looks_for_leaks = False
-                self._warner.warn("leaks", f"could not look for leaks: {failure}")
-            self._seconds += time.perf_counter() - started
+        if self._looks_for_copies and (failure := attempt(self._training.see_inputs, batch, epoch)):
+            self._looks_for_copies = False
+            self._warner.warn("leaks", f"could not look for leaks: {failure}")
+        see_groups, groups = self._training.see_groups, self._options.groups
+        if self._looks_for_groups and (failure := attempt(see_groups, batch, epoch, groups)):
+            self._looks_for_groups = False
+            self._warner.warn(
+                "groups", f"could not look for groups in the training data: {failure}"
+            )
+        self._seconds += time.perf_counter() - started
 
     def start_validation(self) -> None:
         self._passes, self._fresh = {}, []
         self._validations += 1
+        if not self._is_a_fit and self._runner.stage != "analyze":
+            with self._guard("sample the weights"):
+                self._training = self._training.behind(
+                    self._monitored.model, self._history.loaded_inputs
+                )
         if self._is_a_fit:
             self._history.count_validation()
         is_due = (self._history.validations - 1) % self._options.every_n_validations == 0
@@ -171,6 +177,9 @@ class Run:
             with nullcontext() if strict else self._guard(f"measure loader {index}"):
                 self._fresh.append(self._report(index))
         self._history.add(self._fresh)
+        if self._is_a_fit:
+            with self._guard("remember the training inputs"):
+                self._history.trained_on = self._training.remember()
         if any(report.has_layers for report in self._fresh):
             self._monitored.norms.forget_unused()
         if self._fresh:
@@ -185,12 +194,12 @@ class Run:
         found, (epoch, step) = self._passes.pop(index), self._runner.epoch_and_step()
         number = self._history.validations if self._is_a_fit else None
         change = None
-        if self._weights is not None and index == 0:
+        if self._is_a_fit and index == 0:
             with self._warner.guard("sample the weights"):
-                change = self._weights.change()
+                change = self._training.weight_change()
         occasion = Occasion(self._options, self._runner.stage, index, epoch, step, number, change)
         own = found if isinstance(found, Failure) else found.result()
-        shared = or_raise(make_report(self._ranks, own, self._trained_on, occasion))
+        shared = or_raise(make_report(self._ranks, own, self._training.inputs, occasion))
         for note in shared.notes:
             if note.warns:
                 self._warner.warn(note.topic, note.warning)
@@ -258,5 +267,8 @@ class Run:
         with self._guard("remove the hooks"):
             close_all_watches()
         self._passes = {}
+        if self._is_a_fit:
+            with self._guard("sample the weights"):
+                self._training.finish()
         with self._guard("write the history file"):
             self._publisher.store()

@@ -2,16 +2,16 @@
 
 import math
 import statistics
-from itertools import count
 
 import torch
 from torch import Tensor, nn
 
+from lightning_gendim._support.structures import spread_stride
 from lightning_gendim.results.examples import WeightChange
 from lightning_gendim.tracing.naming import clean_name
 from lightning_gendim.tracing.tracer import is_sharded
 
-_SAMPLED, _MOST_NAMED = 64, 3
+_SAMPLED, _MOST_NAMED, _MOST_CHECKSUMS = 64, 3, 16
 
 
 class WeightWatch:
@@ -20,6 +20,9 @@ class WeightWatch:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._first = {} if is_sharded(model) else self._samples()
+        self.first_checksums = set(map(_checksum, self._first.values()))
+        self.changed_checksums: set[int] = set()
+        """Of some of the matrices that had changed at any call of `change`."""
 
     def _matrices(self) -> dict[str, nn.Parameter]:
         """Biases and gains are few, and start at 0 or 1, so they tell little."""
@@ -49,10 +52,11 @@ class WeightWatch:
         ]
         if not names:
             return None
-        matrices, moves, frozen, stuck = self._matrices(), [], [], []
+        matrices, moves, frozen, stuck, changed = self._matrices(), [], [], [], []
         for name in names:
             before, after = self._first[name], now[name]
             if not torch.equal(before, after):
+                changed.append(after)
                 size = float(before.norm())
                 if size:  # one that starts at zero has no scale to compare with
                     moves.append(float(((after - before).norm() / size).nan_to_num(1e30, 1e30)))
@@ -60,6 +64,7 @@ class WeightWatch:
                 frozen.append(name)
             elif not _is_a_table(self._model, name):
                 stuck.append(name)
+        self._note_checksums(changed)
         has_moved = len(frozen) + len(stuck) < len(names)
         return WeightChange(
             moved=statistics.median(moves) if moves else (None if has_moved else 0.0),
@@ -69,12 +74,19 @@ class WeightWatch:
             unchanged=tuple(clean_name(name) for name in max(stuck, frozen, key=len)[:_MOST_NAMED]),
         )
 
+    def _note_checksums(self, changed: list[Tensor]) -> None:
+        for sample in changed[:: math.ceil(len(changed) / _MOST_CHECKSUMS) or 1]:
+            if sample.isfinite().all() and sample.any():  # zeros and NaN are no fit's own
+                self.changed_checksums.add(_checksum(sample))
+
+
+def _checksum(sample: Tensor) -> int:
+    return hash(sample.numpy().tobytes())
+
 
 def _sample(parameter: Tensor) -> Tensor:
     values = parameter.detach().reshape(-1)
-    strides = count(max(1, len(values) // _SAMPLED))
-    stride = next(s for s in strides if math.gcd(s, len(values)) == 1)  # or it stays in few columns
-    return values[::stride][:_SAMPLED]
+    return values[:: spread_stride(len(values), _SAMPLED)][:_SAMPLED]
 
 
 def _is_a_table(model: nn.Module, name: str) -> bool:

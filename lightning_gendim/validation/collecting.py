@@ -1,6 +1,5 @@
 """Hands each captured batch to the two tracks: the outcomes always, and the layers if wanted."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +16,7 @@ from lightning_gendim.outcomes.table import Outcomes
 from lightning_gendim.planning.plan import Plan
 from lightning_gendim.results.records import OUTPUT
 from lightning_gendim.scoring.pairs import Pairs
+from lightning_gendim.validation.host import LoaderFacts
 from lightning_gendim.validation.merging import checksum_of
 
 
@@ -60,7 +60,7 @@ class Collector:
             pairs = pairs.of_the_first(len(positions))
         counted = self._counted_rows(pairs, len(positions))
         self.n += len(counted)
-        self._outcomes.add(padded, pairs, captured.opened.fingerprints)
+        self._outcomes.add(padded, pairs, captured.opened.identities)
         if self._layers is not None:
             self._layers.add(replace(captured, pairs=pairs), positions, counted)
         elif pairs is None and not isinstance(outputs := captured.layers.get(OUTPUT, ""), str):
@@ -76,11 +76,13 @@ class Collector:
         on_the_host: Indices = rows.cpu().numpy()
         return on_the_host
 
-    def outcomes(self, order: Sequence[int] | None = None) -> Outcomes:
+    def outcomes(self, loader: LoaderFacts | None = None) -> Outcomes:
+        loader = loader or LoaderFacts()
         skipped = self.sampler.real_batches - self._scored_batches
-        return replace(self._outcomes.outcomes(self.n, order), skipped_batches=skipped)
+        found = self._outcomes.outcomes(self.n, loader.order)
+        return replace(found, skipped_batches=skipped, drawn_from=loader.drawn_from)
 
-    def samples(self, order: Sequence[int] | None = None) -> Samples:
+    def samples(self, loader: LoaderFacts | None = None) -> Samples:
         """The kept samples, which hold the outcomes too."""
         assert self._layers is not None
-        return self._layers.samples(self.outcomes(order))
+        return self._layers.samples(self.outcomes(loader))

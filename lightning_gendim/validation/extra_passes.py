@@ -112,7 +112,7 @@ class ExtraPasses:
 
     def _new_pass(self, replay: Replay, reads_labels: bool = True) -> StepSetup:
         options, selection = self._options, self._monitored.selection
-        sampler = Sampler(options.max_samples, options.seed, Numbering())
+        sampler = Sampler(options, Numbering())
         collector = Collector(self._plan, options, sampler)
         return StepSetup(
             collector, selection, options.scored, replay=replay, reads_labels=reads_labels

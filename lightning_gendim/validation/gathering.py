@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from lightning_gendim._support.faults import Failure, attempt, or_raise
 from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.measure.inputs import ExtraData
@@ -117,7 +119,8 @@ def _agree(
         text = "several ranks read the same samples, so those are counted once"
         notes.append(Note(Code.SAMPLES, text))
     lead, outcomes = min(usable), Outcomes.joined([part.outcomes for part in distinct.values()])
-    whole = replace(usable[lead].result, outcomes=outcomes, notes=tuple(notes))
+    later = np.concatenate([offer.result.later_inputs for offer in usable.values()])
+    whole = replace(usable[lead].result, outcomes=outcomes, notes=tuple(notes), later_inputs=later)
     if whole.held is None:
         return whole, None, lead
     by_rank = {rank: part.held for rank, part in distinct.items() if part.held is not None}

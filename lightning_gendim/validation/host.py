@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_gendim.outcomes.numbering import Numbering
-from lightning_gendim.validation.subsets import reading_order
+from lightning_gendim.validation.subsets import drawn_from, reading_order
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,12 @@ class LoaderFacts:
     order: Sequence[int] | None = None
     """The data set's indices as the loader reads them, where its sampler tells."""
     expected_batches: float = 0
+    drawn_from: int | None = None
+    """The size of the data set, if the sampler draws from it with replacement."""
 
     @classmethod
     def of(cls, loader: Any, numbering: Numbering, expected_batches: float = 0) -> "LoaderFacts":
         owners = loader, getattr(loader, "batch_sampler", None)
         sizes = (getattr(owner, "batch_size", None) for owner in owners)
         size = next((size for size in sizes if isinstance(size, int)), None)
-        return cls(numbering, size, reading_order(loader), expected_batches)
+        return cls(numbering, size, reading_order(loader), expected_batches, drawn_from(loader))

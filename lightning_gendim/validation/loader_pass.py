@@ -1,7 +1,7 @@
 """One pass over one held-out loader, on one rank."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_gendim._support.faults import Failure, attempt, on_failure
@@ -12,8 +12,9 @@ from lightning_gendim.capture.batch import CapturedBatch, Sampler
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.lipschitz.suffix import Tail
 from lightning_gendim.measure.inputs import ExtraData
-from lightning_gendim.outcomes.numbering import Numbering
+from lightning_gendim.outcomes.numbering import Indices, Numbering
 from lightning_gendim.outcomes.table import Outcomes
+from lightning_gendim.outcomes.training_inputs import NONE
 from lightning_gendim.planning.planner import PlanningResult
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.tracing.tracer import is_sharded
@@ -52,6 +53,8 @@ class PassResult:
     checksum: Checksum | None
     may_split_layers: bool
     """Whether tensor parallelism may leave this rank with only a part of a layer."""
+    later_inputs: Indices = field(default_factory=lambda: NONE)
+    """Fingerprints from the start of the second training epoch."""
 
 
 class LoaderPass:
@@ -77,7 +80,7 @@ class LoaderPass:
             self._options = self._options.without_layers()
             self._selection = replace(self._selection, layers=())
         self._runs_extra_passes = with_layers and monitored.needs_extra_passes
-        self._sampler = Sampler(self._options.max_samples, self._options.seed, loader.numbering)
+        self._sampler = Sampler(self._options, loader.numbering)
         self._step: FirstStep | LaterStep | None = None
         self._first_batch: Any = None
         self._random_state: list[bytes] = []
@@ -192,8 +195,10 @@ class LoaderPass:
         if self._setup is None or not self._setup.collector.n:
             raise Failure(NO_SAMPLES)
         collector, loader = self._setup.collector, self._loader
-        held = collector.samples(loader.order) if self._with_layers else None
-        outcomes = collector.outcomes(loader.order) if held is None else held.outcomes
+        held = collector.samples(loader) if self._with_layers else None
+        outcomes = collector.outcomes(loader) if held is None else held.outcomes
+        if outcomes.group_problem:  # without the groups, every certificate would be too low
+            raise Failure(outcomes.group_problem)
         if outcomes.label_problem and held is not None and len(held) < MIN_SAMPLES:
             raise Failure(outcomes.label_problem)
         notes = (*self._notes, *self._notes_on_ranks)

@@ -15,9 +15,11 @@ from lightning_gendim.measure.layers import MeasuredLayer, measure_layers, unmea
 from lightning_gendim.measure.near_copies import near_copies
 from lightning_gendim.measure.whole_model import with_layer_results
 from lightning_gendim.options import Options
-from lightning_gendim.outcomes.leaks import KnownInputs, Matches, TrainingInputs
+from lightning_gendim.outcomes.clean import with_leaks
+from lightning_gendim.outcomes.leaks import Searches
 from lightning_gendim.outcomes.scores import with_scores
-from lightning_gendim.outcomes.suspects import with_decisions, with_leaks
+from lightning_gendim.outcomes.suspects import with_decisions
+from lightning_gendim.outcomes.training_inputs import TrainingInputs
 from lightning_gendim.outcomes.yardsticks import with_yardsticks
 from lightning_gendim.report import Report, as_report
 from lightning_gendim.results.examples import WeightChange
@@ -53,8 +55,8 @@ class Measured:
     """One rank's part of the work."""
 
     layers: dict[str, MeasuredLayer]
-    copies: Matches | Failure | None
-    """The held-out inputs that are among this rank's training inputs."""
+    searches: Searches | Failure
+    """For the held-out examples in this rank's training data."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,9 @@ def make_report(
     ranks: Ranks, own: PassResult | Failure, trained_on: TrainingInputs, occasion: Occasion
 ) -> Shared | Failure:
     """Every rank must call this, and all get the same result."""
+    if isinstance(own, PassResult):
+        later = attempt(trained_on.of_a_later_epoch, own.outcomes.input_paths)
+        own = own if isinstance(later, Failure) else replace(own, later_inputs=later)
     gathered = gather(ranks, own, occasion.options.max_samples)
     if isinstance(gathered, Failure):
         return gathered
@@ -78,17 +83,13 @@ def make_report(
 def measure(gathered: Gathered, trained_on: TrainingInputs, occasion: Occasion) -> Measured:
     """Do this rank's work. A failure takes the place of the part that it has cost."""
     whole, names = gathered.whole, gathered.own_layers
-
-    def copies() -> Matches | None:
-        known = trained_on.known(whole.outcomes.input_paths)
-        return None if known is None else known.look_for(whole.outcomes)
-
     layers: dict[str, MeasuredLayer] | Failure = {}
     if names:
         layers = gathered.lost or attempt(measure_layers, _inputs(whole, occasion), names)
     if isinstance(layers, Failure):
         layers = {name: unmeasured_layer(name, layers.reason) for name in names}
-    return Measured(layers, attempt(copies))
+    searches = attempt(Searches.in_training, trained_on, whole.outcomes, whole.later_inputs)
+    return Measured(layers, searches)
 
 
 def share(ranks: Ranks, gathered: Gathered, own: Measured, occasion: Occasion) -> Shared | Failure:
@@ -185,11 +186,12 @@ def _with_leaks(
 ) -> ReportData:
     """Copies count in the first epoch's inputs, or in `train_data` if that shows more of them."""
     outcomes, train = whole.outcomes, whole.extra.train
-    for failure in (part.copies for part in parts if isinstance(part.copies, Failure)):
+    for failure in (part.searches for part in parts if isinstance(part.searches, Failure)):
         attempts.note(Code.NO_VALUE, f"could not look for leaks: {failure.reason}", warns=True)
-    searches = [Matches.joined([p.copies for p in parts if isinstance(p.copies, Matches)])]
-    if train is not None and train.outcomes.input_paths:
-        searches.append(KnownInputs.of(train.outcomes.rows["identity"]).look_for(outcomes))
-    copies = max(filter(None, searches), key=lambda matches: matches.found.sum(), default=None)
-    near = None if inputs is None else attempts.value("near-copies", lambda: near_copies(inputs))
-    return with_leaks(report, outcomes, copies, near, whole.training_size, whole.extra.is_augmented)
+    searches = Searches.joined([p.searches for p in parts if isinstance(p.searches, Searches)])
+    if train is not None:
+        searches = searches.or_else(Searches.in_subset(train.outcomes, outcomes))
+    if inputs is not None:
+        near = attempts.value("near-copies", near_copies, inputs)
+        searches = replace(searches, near_copies=near)
+    return with_leaks(report, outcomes, searches, whole.training_size, whole.extra.is_augmented)

@@ -73,6 +73,16 @@ def sample_count(loader: Any) -> int | None:
         return None
 
 
+def drawn_from(loader: Any) -> int | None:
+    """The number of examples, if the loader's sampler may give one of them several times."""
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    sampler = private.wrapped_sampler(sampler)
+    if not isinstance(sampler, RandomSampler | WeightedRandomSampler):
+        return None
+    count = sample_count(loader)
+    return count if sampler.replacement or len(sampler) > (count or 0) else None
+
+
 class FixedSubset:
     """The same samples at every validation."""
 

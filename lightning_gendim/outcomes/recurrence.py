@@ -1,0 +1,55 @@
+"""Tells inputs that can be equal by chance, such as a few categories, from those that cannot."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_gendim._support.structures import spread_stride
+
+SAMPLED_EXAMPLES, _SAMPLED_VALUES = 256, 512
+_FEWEST_BITS = 60
+"""Far more than any data set could exhaust, since columns that go together are counted twice."""
+_MOST_CATEGORIES = 8
+
+
+def some_values(inputs: Tensor) -> Tensor:
+    """A copy of up to 512 values of each example."""
+    rows = inputs.detach().reshape(len(inputs), -1)[:SAMPLED_EXAMPLES]
+    rows = rows[:, :: spread_stride(rows.shape[1], _SAMPLED_VALUES)][:, :_SAMPLED_VALUES]
+    return rows.to(torch.float32, copy=True)
+
+
+def as_one_table(batches: Sequence[Sequence[Tensor]]) -> npt.NDArray[np.float32]:
+    """Join the values of each batch's inputs. Shorter texts are padded with zeros."""
+    columns = []
+    for parts in zip(*batches, strict=True):
+        width = max(part.shape[1] for part in parts)
+        columns.append(torch.cat([F.pad(p, (0, width - p.shape[1])) for p in parts]).cpu())
+    return torch.cat(columns, dim=1).nan_to_num()[:SAMPLED_EXAMPLES].numpy()
+
+
+def can_recur(sample: npt.NDArray[np.float32]) -> bool:
+    """Whether two independent inputs may well be equal.
+
+    It adds up, in bits, how unlikely two different inputs are to agree in each column. How often
+    whole inputs repeat plays no part, since a leak repeats them too.
+    """
+    rows = np.array(list({row.tobytes(): row for row in sample}.values()))
+    if len(rows) < _MOST_CATEGORIES:
+        return True
+    return sum(map(_bits, rows.T)) < _FEWEST_BITS
+
+
+def _bits(column: npt.NDArray[np.float32]) -> float:
+    values, counts = np.unique(column, return_counts=True)
+    size = len(column)
+    agreement = float(counts @ (counts - 1)) / (size * (size - 1))
+    least = float(size) ** -5  # real numbers that never agree: two such columns suffice
+    if (values == values.round()).all():
+        least = max(least, 1 / (float(values[-1]) - float(values[0]) + 1))
+    bits = -float(np.log2(max(agreement, least)))
+    return bits / 2 if len(values) == 2 else bits  # one category sets several one-hot columns
