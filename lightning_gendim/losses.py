@@ -6,6 +6,7 @@ Outputs are (n, C). Labels are class indices (n,) or vectors (n, C).
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -90,5 +91,29 @@ LOSSES: dict[str, Loss] = {
         label_gradient=_constant(lambda _: 0.0),
         label_diameter=lambda *_: 0.0,
         default_clip=lambda _: None,
+    ),
+}
+
+
+Decision = Literal["plain", "top class", "rank"]
+"""How a mistake is told: "plain" by the loss's own `mistake`, the others by `VECTOR_RULES`."""
+
+
+@dataclass(frozen=True)
+class VectorRule:
+    """For vectors of binary labels that each stand for one answer: which do, and the mistakes."""
+
+    fits: Callable[[Tensor], Tensor]
+    mistake: _PerSample
+
+
+VECTOR_RULES: dict[Decision, VectorRule] = {
+    "top class": VectorRule(
+        fits=lambda y: (y > 0.5).sum(dim=1) == 1,
+        mistake=lambda u, y: u.max(dim=1).indices != class_of(y),
+    ),
+    "rank": VectorRule(
+        fits=lambda y: ((y[:, :-1] > 0.5) | (y[:, 1:] <= 0.5)).all(dim=1),
+        mistake=lambda u, y: (u > 0).sum(dim=1) != (y > 0.5).sum(dim=1),
     ),
 }

@@ -11,7 +11,7 @@ from lightning_gendim._support.faults import Failure, on_failure
 from lightning_gendim._support.limits import MAX_LOGGED_EXAMPLES, SKETCH_WIDTH
 from lightning_gendim._support.precision import widest_float
 from lightning_gendim._support.structures import KeyPath
-from lightning_gendim.losses import DECISIONS, LOSSES, Loss, class_logits
+from lightning_gendim.losses import DECISIONS, LOSSES, VECTOR_RULES, Decision, Loss, class_logits
 from lightning_gendim.options import Options
 from lightning_gendim.outcomes.fingerprints import combined, input_paths
 from lightning_gendim.outcomes.labels import (
@@ -155,12 +155,54 @@ def _why_not_its_own(outcomes: Outcomes, width: int) -> str:
 
 
 class _Scorer:
-    """Computes the numbers of each example on the device."""
+    """Computes the numbers of each example on the device.
+
+    Whether binary labels all stand for one class or rank shows only at the end. Until then it keeps
+    the numbers of each way to decide that the first batch allowed.
+    """
 
     def __init__(self, task: Task, width: int, clip: float | None) -> None:
-        self._task, self._loss, self.width = task, LOSSES[task.loss], width
-        self.clip = clip or self._loss.default_clip(width)
-        self.tally = Tally(task, width)
+        self.width, self.clip = width, clip or LOSSES[task.loss].default_clip(width)
+        self._ways = [_Table(task, width, self.clip, decision) for decision in task.decisions]
+
+    @property
+    def tally(self) -> Tally:
+        return self._ways[0].tally
+
+    @property
+    def is_multi_label(self) -> bool:
+        return self._ways[0].is_multi_label
+
+    @property
+    def has_classes(self) -> bool:
+        return self._ways[0].has_classes
+
+    def add(self, pairs: Pairs, examples: int) -> None:
+        for way in self._ways:
+            way.add(pairs, examples)
+
+    def fill(self, rows: Rows) -> None:
+        """Write the examples that were added since the last call into `rows`."""
+        fitting = next((way for way in self._ways if way.fits_all_labels()), None)
+        if fitting is None:
+            raise Failure("the first labels each stand for one class or rank, but later ones do not")
+        self._ways = [fitting]
+        fitting.fill(rows)
+
+    def steepest(self) -> tuple[float, float]:
+        return self._ways[0].steepest()
+
+
+class _Table:
+    """The numbers of each example, under one way to decide."""
+
+    def __init__(self, task: Task, width: int, clip: float | None, decision: Decision) -> None:
+        self._task, self._loss, self.clip = task, LOSSES[task.loss], clip
+        self._rule = VECTOR_RULES.get(decision)
+        self._fits: Tensor | bool = True
+        if self._rule is not None:
+            self._loss = replace(self._loss, mistake=self._rule.mistake)
+        self.tally = Tally(task, width, decision)
         self.is_multi_label = self.tally.is_multi_label or (task.loss == DECISIONS and width > 1)
         self.has_classes = task.is_one_class_each and not self.is_multi_label
         self._waiting: list[Pairs] = []
@@ -204,6 +246,9 @@ class _Scorer:
             sums.index_add_(1, owners[block], terms.to(sums))
             self.tally.add(logits, labels, terms[SUMS.index("mistakes")] > 0, owners[block])
             self._note_the_gradients(logits, labels)
+            if self._rule is not None:
+                fits = self._rule.fits(labels.values) & (labels.present_share(logits) == 1)
+                self._fits = (fits | ~labels.labelled).all() & self._fits
             if is_scored_once and self.has_classes:
                 decisions[:, block] = _decisions(logits, labels, pairs.labels[block]).to(table)
             elif is_scored_once and not task.has_positions:
@@ -220,8 +265,11 @@ class _Scorer:
             found = torch.maximum(found, self._steepest.to(found))
         self._steepest = found
 
+    def fits_all_labels(self) -> bool:
+        self._score_the_waiting()
+        return bool(self._fits)
+
     def fill(self, rows: Rows) -> None:
-        """Write the examples that were added since the last call into `rows`."""
         self._score_the_waiting()
         tables, self._tables = self._tables, []
         columns = torch.cat(tables, dim=1).cpu().numpy()

@@ -126,6 +126,8 @@ class Outcomes:
         problem = next((part.label_problem for part in parts if part.label_problem), "")
         if len({(part.loss, part.has_positions) for part in parts}) > 1:
             problem = DIFFERENT_STEPS
+        if len({part.is_multi_label for part in parts if part.totals.labelled}) > 1:
+            problem = problem or "only some ranks' labels have one class each; pass `scored`"
         prediction, label = np.max([part.steepest for part in parts], axis=0).tolist()
         return replace(
             first,

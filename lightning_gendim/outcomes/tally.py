@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.precision import at_least_float32, widest_float
-from lightning_gendim.losses import DECISIONS, LOSSES, class_logits
+from lightning_gendim.losses import DECISIONS, LOSSES, Decision, class_logits
 from lightning_gendim.outcomes.labels import Labels, labels_of, pair_losses, to_logits
 from lightning_gendim.outcomes.table import Sums
 from lightning_gendim.planning.task import Task
@@ -27,9 +27,10 @@ _SCORE_BINS, _BINS_A_UNIT = 8192, 512
 class Tally:
     """Takes the pairs of a pass in blocks, and never waits for the device until `sums`."""
 
-    def __init__(self, task: Task, width: int) -> None:
+    def __init__(self, task: Task, width: int, decision: Decision) -> None:
         self._task, self._width, self._classes = task, width, max(width, 2)
-        self.is_multi_label = task.loss == "binary_cross_entropy" and width > 1
+        is_binary = task.loss == "binary_cross_entropy"
+        self.is_multi_label = is_binary and width > 1 and decision != "top class"
         self._sums: dict[str, Tensor] = {}
         self._centre: Tensor | None = None
         self._seen: Tensor | None = None

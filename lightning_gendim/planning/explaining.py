@@ -131,6 +131,9 @@ def task_notes(survey: Survey, reading: Reading, has_rivals: bool) -> list[Note]
     if task.source == "step":
         notes += _loss_differences(batch.step, first)
     notes += _step_bugs(survey, batch.step, first)
+    if task.decisions[0] != "plain":
+        text = f"the error is that of the {task.decisions[0]}, unless a later batch has other labels"
+        notes.append(Note(Code.CHOICE, f"the binary labels each stand for one answer, so {text}"))
     if has_rivals:
         text = "the step has several losses; pass `output` or `scored` to follow another"
         notes.append(Note(Code.CHOICE, text))

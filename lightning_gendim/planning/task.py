@@ -10,13 +10,14 @@ from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath
-from lightning_gendim.losses import DECISIONS
+from lightning_gendim.losses import DECISIONS, VECTOR_RULES, Decision
 from lightning_gendim.options import Targets
 from lightning_gendim.planning.output import CallResult, OutputFinder, link_of
 from lightning_gendim.planning.output import Link as Link
 from lightning_gendim.results.notes import Note
 from lightning_gendim.scoring.batches import Examples
 from lightning_gendim.scoring.comparisons import Comparison, Form
+from lightning_gendim.scoring.label_flow import questions_in, sees_its_labels
 from lightning_gendim.scoring.origins import (
     index_by_axis,
     root_of,
@@ -25,7 +26,7 @@ from lightning_gendim.scoring.origins import (
     trace_back,
 )
 from lightning_gendim.scoring.pairs import Arrangement, PairReader, Pairs
-from lightning_gendim.scoring.predictors import Predictor, Signature, StepScores, sees_its_labels
+from lightning_gendim.scoring.predictors import Predictor, Signature, StepScores
 from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage
 from lightning_gendim.tracing.operations import MOVES
 
@@ -64,6 +65,8 @@ class Task:
     masked: bool = False
     """Whether the step leaves some pairs out."""
     masks: frozenset[KeyPath] = frozenset()
+    decisions: tuple[Decision, ...] = ("plain",)
+    """How the error may be read. The first that fits all labels of the pass counts."""
 
     @property
     def source(self) -> Literal["step", "scored", "output"]:
@@ -275,11 +278,42 @@ class TaskFinder:
             owners = pairs.owner_of_each()
             owners = owners[owners >= 0]
             has_positions |= len(owners.unique()) < len(owners) or batch.examples.form == "graphs"
-        if task.source == "step" and not has_positions and sees_its_labels(predictor.first):
+        first, step = predictor.first, batch.step
+        if not task.is_assumed and sees_its_labels(first, step.graph, step.consumers, has_positions):
             raise Failure("the labels go into the scores, as in a loss with a margin")
+        if step.splits_its_labels(first) or _scores_some_answers(first, pairs):
+            raise Failure(
+                "the step splits each label into several binary ones, as an ordinal loss does, "
+                "and does not show how it predicts the label from those"
+            )
+        task = replace(task, decisions=_decisions(task, pairs, has_positions))
         task = replace(task, rows_are_examples=rows_are_examples, has_positions=has_positions)
         task = replace(task, masked=pairs.counted is not None)
         return Reading(task, batch, predictor, self._output, pairs, scores)
+
+
+def _scores_some_answers(first: Comparison, pairs: Pairs) -> bool:
+    """Whether each label is made into a vector of answers, which are not scored as a whole."""
+    root, counted = root_of(first.target), pairs.counted
+    if root is None or all(question.size <= root.size for question in questions_in(first)):
+        return False
+    if pairs.width == 1:
+        return True
+    return counted is not None and bool((counted.any(dim=1) != counted.all(dim=1)).any())
+
+
+def _decisions(task: Task, pairs: Pairs, has_positions: bool) -> tuple[Decision, ...]:
+    """The ways to decide that the first batch's labels allow."""
+    if task.loss != "binary_cross_entropy" or pairs.width == 1 or pairs.labels is None:
+        return ("plain",)
+    labels, counted = pairs.labels, pairs.counted
+    if counted is not None:
+        if bool((counted.any(dim=1) != counted.all(dim=1)).any()):
+            return ("plain",)
+        labels = labels[counted.any(dim=1)]
+    labels = labels[(labels >= 0).all(dim=1)]
+    found = [name for name, rule in VECTOR_RULES.items() if bool(rule.fits(labels).all())]
+    return (*(name for name in found if name != "rank" or not has_positions), "plain")
 
 
 def _only_weighs(tensor: Tensor | None) -> bool:

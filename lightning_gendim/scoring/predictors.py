@@ -1,6 +1,5 @@
 """Sorts a step's comparisons into predictors, and finds the one that the step is about."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.scoring.batches import Examples
 from lightning_gendim.scoring.comparisons import VIEWS, Comparison, Form, find_comparisons
+from lightning_gendim.scoring.label_flow import questions_in, values_in
 from lightning_gendim.scoring.origins import history_of, root_of, sources_of, trace_back
 from lightning_gendim.scoring.selection import routes_of
 from lightning_gendim.tracing.graph import Node, Weight, lineage, source_of
@@ -75,30 +75,11 @@ def is_chosen_by_the_model(comparison: Comparison) -> bool:
     return not source_of(target, VIEWS | {"setitem", "masked_fill"}).computed
 
 
-def sees_its_labels(comparison: Comparison) -> bool:
-    """Whether an example's own class goes into its scores, as in a loss with a margin."""
-    root = root_of(comparison.target)
-    if comparison.kind == "mse" or root is None or root.size != math.prod(comparison.target.shape):
-        return False
-    return root in _values_in(comparison.prediction)
-
-
-def _values_in(prediction: Node) -> set[Node]:
-    """What the prediction is computed from, other than through masks, indices and gradients."""
-    found, pending = set(), [prediction]
-    while pending:
-        node = pending.pop()
-        if node not in found and node.dtype != torch.bool and node.op != "grad":
-            found.add(node)
-            pending += [p for p in node.parents if node.op not in PICKS or p in node.data_arguments]
-    return found
-
-
 def reconstructs(comparison: Comparison) -> bool:
     root = root_of(comparison.target)
     if comparison.kind == "cross_entropy" or root is None:
         return False
-    return root.size == comparison.prediction.size and root in _values_in(comparison.prediction)
+    return root.size == comparison.prediction.size and root in values_in(comparison.prediction)
 
 
 def _module_result_of(comparison: Comparison) -> object:
@@ -156,6 +137,17 @@ class StepScores:
             else:
                 found.append(Predictor.of(comparison, signature))
         return found
+
+    def splits_its_labels(self, comparison: Comparison) -> bool:
+        """Whether other binary losses ask other questions of the same labels, as in `y > k`."""
+
+        def levels(asking: Comparison) -> list[object]:
+            return [question.arg(1, "other") for question in questions_in(asking)]
+
+        ours = levels(comparison)
+        others = [c for c in self.all if has_labels(c) and levels(c) not in ([], ours)]
+        losses = [c for c in others if c.form is comparison.form]
+        return bool(ours) and self._overlap([comparison], losses)
 
     def _overlap(self, ours: Sequence[Comparison], theirs: Sequence[Comparison]) -> bool:
         for one in ours:

@@ -17,6 +17,7 @@ from lightning_gendim.outcomes.table import Outcomes
 from lightning_gendim.planning.planner import PlanningResult
 from lightning_gendim.results.notes import Code, Note
 from lightning_gendim.tracing.tracer import is_sharded
+from lightning_gendim.validation.accuracies import AccuracyCheck
 from lightning_gendim.validation.collecting import Collector
 from lightning_gendim.validation.extra_passes import ExtraPasses, FirstBatch, labelled_share
 from lightning_gendim.validation.host import Host, LoaderFacts
@@ -79,6 +80,7 @@ class LoaderPass:
         self._runs_extra_passes = with_layers and monitored.needs_extra_passes
         self._sampler = Sampler(self._options.max_samples, self._options.seed, loader.numbering)
         self._step: FirstStep | LaterStep | None = None
+        self._accuracies: AccuracyCheck | None = None
         self._first_batch: Any = None
         self._random_state: list[bytes] = []
         self._notes_on_ranks: tuple[Note, ...] = ()
@@ -114,6 +116,7 @@ class LoaderPass:
         if self.failure:
             return
         with on_failure(self.fail):
+            self._accuracies = self._accuracies or AccuracyCheck(self._monitored.model)
             if self._setup is not None and not self._tries_left:
                 self._step = LaterStep(self._setup, batch, self._tail_check)
                 return
@@ -133,6 +136,8 @@ class LoaderPass:
                 self._finish_a_first_step(self._step, returned)
             elif self._step is not None and self._setup is not None:
                 self._setup.collector.add(self._step.finish(returned))
+            if self._accuracies is not None:
+                self._accuracies.after_batch()
         self._end_the_step()
 
     def _finish_a_first_step(self, step: FirstStep, returned: Any) -> None:
@@ -197,6 +202,8 @@ class LoaderPass:
         if outcomes.label_problem and held is not None and len(held) < MIN_SAMPLES:
             raise Failure(outcomes.label_problem)
         notes = (*self._notes, *self._notes_on_ranks)
+        if self._accuracies is not None:
+            notes += self._accuracies.notes(outcomes, self._batches, loader.numbering.ranks > 1)
         if self._batches < loader.expected_batches < math.inf:
             text = f"this pass was cut short: {self._batches} of {loader.expected_batches} batches"
             notes += (Note(Code.SAMPLES, text),)
