@@ -185,7 +185,9 @@ class _Scorer:
         """Write the examples that were added since the last call into `rows`."""
         fitting = next((way for way in self._ways if way.fits_all_labels()), None)
         if fitting is None:
-            raise Failure("the first labels each stand for one class or rank, but later ones do not")
+            raise Failure(
+                "the first labels each stand for one class or rank, but later ones do not"
+            )
         self._ways = [fitting]
         fitting.fill(rows)
 

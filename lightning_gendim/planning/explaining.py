@@ -128,16 +128,19 @@ def task_notes(survey: Survey, reading: Reading, has_rivals: bool) -> list[Note]
         if first.form is Form.GIVEN:
             basis = "the labels' shape and values"
         notes.append(Note(Code.LOSS, f"loss='auto' chose {task.loss}, from {basis}"))
-    if task.source == "step":
+    has_a_loss = task.source == "step" and task.loss != DECISIONS
+    if has_a_loss:
         notes += _loss_differences(batch.step, first)
     notes += _step_bugs(survey, batch.step, first)
     if task.decisions[0] != "plain":
-        text = f"the error is that of the {task.decisions[0]}, unless a later batch has other labels"
+        text = (
+            f"the error is that of the {task.decisions[0]}, unless a later batch has other labels"
+        )
         notes.append(Note(Code.CHOICE, f"the binary labels each stand for one answer, so {text}"))
     if has_rivals:
         text = "the step has several losses; pass `output` or `scored` to follow another"
         notes.append(Note(Code.CHOICE, text))
-    if task.source == "step" and (level := other_threshold(batch.step, first)) is not None:
+    if has_a_loss and (level := other_threshold(batch.step, first)) is not None:
         text = (
             f"the step predicts a label above a probability of {level:.3g}, but the error is that "
             "at 0.5; to certify the step's, have it return its decisions as booleans, and pass "

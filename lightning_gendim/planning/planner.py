@@ -20,13 +20,13 @@ from lightning_gendim.planning.survey import Survey
 from lightning_gendim.planning.task import Link, Reading, Task, is_a_window
 from lightning_gendim.results.notes import NO_ERROR, Code, Note
 from lightning_gendim.scoring.batches import Examples
-from lightning_gendim.scoring.comparisons import Form
+from lightning_gendim.scoring.comparisons import Form, links_of
 from lightning_gendim.scoring.given import NoFittingLossError
 from lightning_gendim.scoring.pairs import BroadcastError, Pairs
 from lightning_gendim.scoring.selection import routes_of
 from lightning_gendim.tracing.graph import Node, Weight
 from lightning_gendim.tracing.hooks import MOST_CALLS_AFTER_A_LOSS
-from lightning_gendim.tracing.operations import LOSS_CALLS
+from lightning_gendim.tracing.operations import LINKS, LOSS_CALLS
 
 _NOT_LINED_UP = "the scored predictions cannot be matched with the layers' samples"
 
@@ -92,7 +92,7 @@ def _scored_plan(outputs: OutputFinder, shapes: Shapes, reading: Reading) -> Pla
     survey, task, pairs, output = outputs.survey, reading.task, reading.pairs, reading.output
     count, scores, notes = reading.batch.count, reading.scores, list(reading.notes)
     layout, forwards = outputs.layout(output, count), [output.call.occurrence]
-    prediction = reading.predictor.first.prediction
+    prediction = reading.predictor.first.before_its_decision().prediction
     size = len(layout.batch_first(survey.outputs[output.call.key], count == 1)[0])
     is_pooled = task.by_position and not survey.options.keeps_positions and size == count
     if task.lined_up and not is_pooled:
@@ -176,7 +176,7 @@ def _not_lined_up(task: Task, is_pooled: bool) -> Note:
     if is_pooled:
         reason = "the layers are pooled over each example, and the labels are for its positions"
     elif task.loss == DECISIONS:
-        reason = "`scored` gives decisions, which have an error but no loss"
+        reason = "the predictions are decisions, which have an error but no loss"
     return Note(Code.LABEL_FREE, f"the bound is label-free: {reason}")
 
 
@@ -204,6 +204,9 @@ def _opaque_modules(
     # Labels and masks, as far as they join the scoring and do not only feed the model.
     data = [parent for node in scoring for parent in node.parents if not parent.computed]
     data += [node for node in results if isinstance(node, Node) and not node.computed]
+    if not any(node.op in LOSS_CALLS for node in scoring):
+        # Other comparisons are known by their softmax or sigmoid, which the model may apply itself.
+        scoring |= {n for output in outputs for n in links_of(output).values() if n.op in LINKS}
     indices = sorted(node.index for node in scoring | graph.ancestors(*data))
     busy = {outer.name for t in own if t.call.parent for outer in t.call.parent.enclosing()}
     for traced in survey.tracer.calls.values():

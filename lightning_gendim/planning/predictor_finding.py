@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.bound.theorem import LossConstants
+from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning import explaining
 from lightning_gendim.planning.explaining import (
     NoLabelsError,
@@ -106,7 +107,8 @@ class PredictorFinder:
         loss_calls = sum(other.first.form is Form.CALL for other in predictors)
         reading = self._read(task, main, has_rivals=loss_calls > 1)
         level = explaining.other_threshold(self._step, main.first)
-        if level is not None and main.first.form is Form.ACCURACY:
+        has_scores = reading.task.loss != DECISIONS
+        if level is not None and main.first.form is Form.ACCURACY and has_scores:
             raise Failure(f"the step has no loss, and decides at a probability of {level:.3g}")
         return reading
 

@@ -72,7 +72,7 @@ class Survey(Observer):
         self.announced, self.layouts = announced, LayoutFinder(model)
         self.tensors = dict(leaves(batch))
         """As they were before the step, which may take some out of the batch."""
-        self.graphs = GraphBatch.find(batch)
+        self.graphs = GraphBatch.find(batch, announced)
         self.graph_of: Tensor | None = None
         if self.graphs is not None and self.graphs.index is not None:
             self.graph_of = self.tensors[self.graphs.index]

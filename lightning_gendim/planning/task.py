@@ -111,11 +111,11 @@ class ScoredBatch:
             owners_of = self._owners
         reader = PairReader(self.step.values, self.step.consumers, task.arrangement, owners_of)
         if task.predictions != "traced":
-            return reader.as_passed(predictor.distinct)
+            return reader.as_passed(predictor)
         first, prediction = predictor.first, predictor.first.prediction
         is_plain = first.form is Form.CALL and len(predictor.comparisons) == 1
         if is_plain and prediction in outputs and len(prediction.shape) == 2:  # a fast path
-            return replace(reader.as_passed([first]), outputs=(prediction,))
+            return replace(reader.as_passed(predictor), outputs=(prediction,))
         return reader.on_the_output(predictor.comparisons, outputs)
 
     def _owners(self, comparison: Comparison) -> Tensor:
@@ -189,8 +189,13 @@ class TaskFinder:
             try:
                 return self._on_the_output(task)
             except Failure:
-                if first.prediction not in self._batch.step.values or first.form is Form.ACCURACY:
+                scored = first.before_its_decision()
+                if scored.prediction not in self._batch.step.values:
                     raise
+                if scored.form is Form.ACCURACY and scored.class_axis is None:
+                    if scored.name != "accuracy" or scored.prediction.size != self._batch.count:
+                        raise
+                    task = replace(task, loss=DECISIONS)  # they have an error, but no known scores
         return self._as_passed(task)
 
     def _on_the_output(self, task: Task) -> Reading:
@@ -227,7 +232,7 @@ class TaskFinder:
         """For an elementwise loss. A map has a pair for each pixel; a forecast is one vector."""
         layouts, options = self._survey.layouts, self._survey.options
         if loss == DECISIONS:
-            return Arrangement(len(shape), grid_axes=max(len(shape) - 1, 0))
+            return Arrangement(len(shape), grid_axes=(len(shape) - 1) * (math.prod(shape[1:]) > 1))
         is_named = options.named_loss is not None and options.targets is not None
         is_one_vector = loss == "mse" and is_named
         if len(shape) > 3 and not is_one_vector:
@@ -241,7 +246,8 @@ class TaskFinder:
         return Arrangement(len(shape), batch_axis)
 
     def _as_passed(self, task: Task) -> Reading:
-        first, graph, output = self._predictor.first, self._batch.step.graph, self._output.node
+        first = self._predictor.first.before_its_decision()
+        graph, output = self._batch.step.graph, self._output.node
         node, shape = first.prediction, first.prediction.shape
         if first.class_axis is None:
             arrangement = self._elementwise(task.loss, shape)
@@ -279,7 +285,9 @@ class TaskFinder:
             owners = owners[owners >= 0]
             has_positions |= len(owners.unique()) < len(owners) or batch.examples.form == "graphs"
         first, step = predictor.first, batch.step
-        if not task.is_assumed and sees_its_labels(first, step.graph, step.consumers, has_positions):
+        if not task.is_assumed and sees_its_labels(
+            first, step.graph, step.consumers, has_positions
+        ):
             raise Failure("the labels go into the scores, as in a loss with a margin")
         if step.splits_its_labels(first) or _scores_some_answers(first, pairs):
             raise Failure(

@@ -87,7 +87,7 @@ def _counted_by_the_user(function: Callable[[Any], int], batch: Any) -> int:
 
 @dataclass(frozen=True)
 class GraphBatch:
-    """Where a batch in the style of PyTorch Geometric says which graph each node is in."""
+    """Where a batch says which graph each node is in, or which molecule each atom."""
 
     index: KeyPath | None
     """None for a single graph."""
@@ -95,14 +95,33 @@ class GraphBatch:
     graphs: int = 1
 
     @classmethod
-    def find(cls, batch: Any) -> "GraphBatch | None":
+    def find(cls, batch: Any, announced: int | None = None) -> "GraphBatch | None":
         tensors = {path: tensor for path, tensor in leaves(batch) if path}
         for path, tensor in tensors.items():
             if path[-1] == "batch" and tensor.ndim == 1 and not tensor.is_floating_point():
                 return cls(path, len(tensor), int(tensor.max()) + 1)
+        lengths = [
+            len(tensor) for tensor in tensors.values() if tensor.ndim and not tensor.is_nested
+        ]
+        for path, tensor in tensors.items():
+            graphs = _examples_numbered_by(tensor, announced)
+            if graphs and graphs in lengths and lengths.count(len(tensor)) > 1:
+                return cls(path, len(tensor), graphs)
         if any(path[-1] in ("edge_index", "adj_t") for path in tensors):
             return cls(None)
         return None
+
+
+def _examples_numbered_by(tensor: Tensor, announced: int | None) -> int:
+    """How many examples it numbers, if it runs 0, 0, 1, 1, 1, 2 and so on over their parts."""
+    if tensor.ndim != 1 or tensor.dtype not in (torch.int32, torch.int64) or tensor.is_nested:
+        return 0
+    if announced is None or not 1 < announced < len(tensor):
+        return 0
+    steps = tensor.diff()
+    if not bool((tensor[0] == 0) & (tensor[-1] < announced) & ((steps == 0) | (steps == 1)).all()):
+        return 0
+    return int(tensor[-1]) + 1
 
 
 def expected_examples(batch: Any, sequence_first: bool, announced: int | None) -> Examples:

@@ -1,7 +1,8 @@
 """Finds the places where a step compares a prediction with labels."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage, source_of
@@ -12,6 +13,7 @@ from lightning_gendim.tracing.operations import (
     LINKS,
     LOSS_CALLS,
     MOVES,
+    PICKS,
     RESHAPES,
     ROBUST_LOSSES,
     names,
@@ -23,6 +25,7 @@ CHOICES = names("argmax max topk")
 THRESHOLDS = names("gt ge round")
 FORMS_OF_SCORES = LINKS | CLAMPS | names("log log_sigmoid")
 _SQUARES = names("square norm linalg_norm linalg_vector_norm")
+RANKING, DIVERGENCE = "ranking metric", "call of `kl_div`"
 
 Consumers = Mapping[Node, list[Node]]
 
@@ -36,6 +39,7 @@ class Form(IntEnum):
     """A call of one of torch's losses."""
     BY_HAND = 2
     ACCURACY = 3
+    """Or another measure that the report does not give: an overlap, an AUROC, a divergence."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +63,21 @@ class Comparison:
     def is_robust(self) -> bool:
         """Whether it is an L1 or Huber loss, for which a report gives the squared error."""
         return self.name == "absolute error" or self.node.op in ROBUST_LOSSES
+
+    @property
+    def is_a_last_resort(self) -> bool:
+        """A ranking shows no decision, and a divergence may be from a teacher's stored outputs."""
+        return self.name in (RANKING, DIVERGENCE)
+
+    def before_its_decision(self) -> "Comparison":
+        """An accuracy of top classes as a comparison of the scores that they were chosen from."""
+        choice = source_of(self.prediction, CASTS | INTEGER_CASTS | RESHAPES)
+        if self.form is not Form.ACCURACY or choice.op not in ("argmax", "max"):
+            return self
+        axis, scores = choice.arg(1, "dim"), choice.parents[0]
+        if not isinstance(axis, int) or self.node.size != choice.size:
+            return self
+        return replace(self, prediction=scores, class_axis=axis % len(scores.shape))
 
     @property
     def scores(self) -> Node:
@@ -152,7 +171,8 @@ def _difference(node: Node, consumers: Consumers) -> Comparison | None:
 
 
 def links_of(node: Node) -> dict[str, Node]:
-    passed = VIEWS | FORMS_OF_SCORES
+    """The operations from `node` back to its last softmax or sigmoid."""
+    passed = (VIEWS | FORMS_OF_SCORES) - LINKS
     return {step.op: step for step in lineage(node, lambda step: step.op in passed)}
 
 
@@ -194,12 +214,65 @@ def _product(node: Node, consumers: Consumers) -> Comparison | None:
             return None
         return Comparison(Form.ACCURACY, "binary_cross_entropy", "overlap", node, *sides)
     softmax = links.get("log_softmax") or links.get("softmax")
-    if softmax is None or softmax.shape != node.shape or softmax.arg(1, "dim") is None:
+    axis = _class_axis(softmax, node.shape)
+    if axis is None:
         return None
-    axis = softmax.arg(1, "dim") % len(node.shape)
     if links.keys().isdisjoint({"log", "log_softmax"}):
         return Comparison(Form.ACCURACY, "cross_entropy", "overlap", node, *sides, axis)
     return Comparison(Form.BY_HAND, "cross_entropy", "cross-entropy", node, *sides, axis)
+
+
+def _class_axis(softmax: Node | None, shape: tuple[int, ...]) -> int | None:
+    """The axis of a softmax, if it is still there in `shape`. Later axes may have been merged."""
+    if softmax is None or softmax.arg(1, "dim") is None:
+        return None
+    axis: int = softmax.arg(1, "dim") % len(softmax.shape)
+    return axis if softmax.shape[: axis + 1] == shape[: axis + 1] else None
+
+
+def _divergence(node: Node, _: Consumers) -> Comparison | None:
+    """It differs from the cross-entropy by the labels' own entropy."""
+    logs, labels = node.arg(0, "input"), node.arg(1, "target")
+    if not (isinstance(logs, Node) and isinstance(labels, Node)) or node.kwargs.get("log_target"):
+        return None
+    if "softmax" in links_of(labels):  # a teacher's stored logits are not labels
+        return None
+    links = links_of(logs)
+    axis = _class_axis(links.get("log_softmax") or links.get("softmax"), logs.shape)
+    if axis is None or logs.shape != labels.shape:
+        return None
+    return Comparison(Form.ACCURACY, "cross_entropy", DIVERGENCE, node, logs, labels, axis)
+
+
+def _ranking(node: Node, _: Consumers) -> Comparison | None:
+    """What an AUROC or another curve is given."""
+    scores, labels = node.args
+    if not (isinstance(scores, Node) and isinstance(labels, Node)):
+        return None
+    kind, axis, ignored = "cross_entropy", None, node.kwargs["ignore_index"]
+    column = source_of(scores, CASTS | RESHAPES | {"sigmoid"})
+    if node.kwargs["by_class"]:
+        axis = 1
+    elif both := _both_classes(column):
+        scores, axis = both, 1
+    elif column.op in PICKS and _width(column) < _width(column.parents[0]):
+        return None  # one class's score alone has no threshold
+    else:
+        kind = "binary_cross_entropy"
+    ignored = -100 if ignored is None else ignored
+    return Comparison(Form.ACCURACY, kind, RANKING, node, scores, labels, axis, ignored)
+
+
+def _width(node: Node) -> int:
+    return math.prod(node.shape[1:])
+
+
+def _both_classes(column: Node) -> Node | None:
+    """The scores of two classes, if `column` is `scores[:, 1]`."""
+    seconds = [(rows, index) for rows in (slice(None), ...) for index in (1, -1)]
+    if column.op != "getitem" or column.args[1] not in seconds:
+        return None
+    return column.parents[0] if column.parents[0].shape[1:] == (2,) else None
 
 
 def _agreement(node: Node, _: Consumers) -> Comparison | None:
@@ -213,6 +286,11 @@ def _agreement(node: Node, _: Consumers) -> Comparison | None:
             return None
         labels = labels.parents[0]
     decision = source_of(decisions, VIEWS)
+    if decision.op == "gt" and decision.arg(1, "other") == 0.5:
+        column = before_optional_sigmoid(decision.parents[0]) or decision.parents[0]
+        both = _both_classes(source_of(column, CASTS | RESHAPES))
+        if both is not None and both.op == "softmax" and decision.size == node.size:
+            return Comparison(Form.ACCURACY, "cross_entropy", "accuracy", node, both, labels, 1)
     if decision.op in THRESHOLDS:
         kind = "binary_cross_entropy"  # torchmetrics writes -1 over the labels that it ignores
         return Comparison(Form.ACCURACY, kind, "accuracy", node, decisions, labels, None, -1)
@@ -227,4 +305,6 @@ _FINDERS: dict[str, Callable[[Node, Consumers], Comparison | None]] = {
     **dict.fromkeys(("eq", "ne", "add"), _agreement),
     "sub": _difference,
     "mul": _product,
+    "kl_div": _divergence,
+    "ranking": _ranking,
 }

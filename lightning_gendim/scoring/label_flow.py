@@ -120,7 +120,7 @@ def _finds_the_unlabelled(node: Node, comparison: Comparison) -> bool:
 
 
 def _return_from_python(labels: set[Node], late: set[Node], scores: Node, graph: Graph) -> bool:
-    """Whether the labels leave torch, and the step then writes values from Python into the scores."""
+    """Whether the labels leave torch, and values from Python then go into the scores."""
     made = graph.descendants(*labels)
     lists = [n for n in graph.escapes if n in made and not n.computed and n.op != "bool"]
     left_at = min((node.index for node in lists), default=len(graph.nodes))

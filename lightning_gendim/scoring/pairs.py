@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_gendim._support.faults import Failure
 from lightning_gendim.scoring.comparisons import Comparison, Consumers, Form, masks_in_the_arguments
 from lightning_gendim.scoring.origins import Cells, NotTheOutputError, cells_of, steps_from
+from lightning_gendim.scoring.predictors import Predictor
 from lightning_gendim.scoring.selection import counted_by, routes_of
 from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.kept_tensors import ValueKeeper
@@ -120,11 +121,13 @@ class PairReader:
     owners_of: Callable[[Comparison], Tensor] | None
     """Gives the example of each of a comparison's labels. None if the pairs need no owners."""
 
-    def as_passed(self, comparisons: Sequence[Comparison]) -> Pairs:
-        """The pairs as the step passed them to these comparisons."""
-        return joined([self._arguments(comparison) for comparison in comparisons])
+    def as_passed(self, predictor: Predictor) -> Pairs:
+        """The pairs as the step passed them to the predictor's comparisons."""
+        return joined([self._arguments(predictor.repeats_of(c)) for c in predictor.distinct])
 
-    def _arguments(self, comparison: Comparison) -> Pairs:
+    def _arguments(self, repeats: Sequence[Comparison]) -> Pairs:
+        """A pair counts if any of the repeats counts it: a metric may ask once for each class."""
+        comparison = repeats[0].before_its_decision()
         scores = self.arrangement.apply(self.values[comparison.prediction])
 
         def arranged(tensor: Tensor) -> Tensor:
@@ -134,8 +137,11 @@ class PairReader:
         labels, owners = arranged(self.values[comparison.target]), None
         if self.owners_of is not None:
             owners = arranged(self.owners_of(comparison)).amax(dim=1)
-        if (counted := self._counted(comparison, scores.device)) is not None:
-            counted = arranged(counted)
+        counted = None
+        for repeat in repeats:
+            if (mask := self._counted(repeat, scores.device)) is None:
+                return Pairs(scores, labels, None, owners)
+            counted = arranged(mask) if counted is None else counted | arranged(mask)
         return Pairs(scores, labels, counted, owners)
 
     def on_the_output(self, comparisons: Sequence[Comparison], outputs: Collection[Node]) -> Pairs:

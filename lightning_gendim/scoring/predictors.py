@@ -16,7 +16,14 @@ from lightning_gendim.scoring.label_flow import questions_in, values_in
 from lightning_gendim.scoring.origins import history_of, root_of, sources_of, trace_back
 from lightning_gendim.scoring.selection import routes_of
 from lightning_gendim.tracing.graph import Node, Weight, lineage, source_of
-from lightning_gendim.tracing.operations import MIXING, PICKS, RANDOM
+from lightning_gendim.tracing.operations import (
+    CASTS,
+    INTEGER_CASTS,
+    MIXING,
+    PICKS,
+    RANDOM,
+    RESHAPES,
+)
 from lightning_gendim.tracing.recorder import Recorder
 
 _MOST_VALUES_IN_A_TENSOR = 2**32
@@ -50,6 +57,17 @@ class Predictor:
     @property
     def first(self) -> Comparison:
         return self.comparisons[0]
+
+    def repeats_of(self, comparison: Comparison) -> list[Comparison]:
+        """One of the distinct comparisons, and the later ones that score the very same pairs."""
+
+        def pairs(of: Comparison) -> tuple[object, ...]:
+            labels = of.target
+            if isinstance(labels, Node):
+                labels = source_of(labels, CASTS | INTEGER_CASTS | RESHAPES)
+            return id(labels), of.scores, of.node.size
+
+        return [other for other in self.comparisons if pairs(other) == pairs(comparison)]
 
 
 class SeveralPredictorsError(Failure):
@@ -202,6 +220,7 @@ class StepScores:
         """
         results = self.graph.ancestors(*returned)
         predictors = list(filter(self._is_trained, predictors)) or predictors
+        predictors = [p for p in predictors if not p.first.is_a_last_resort] or predictors
         losses = [p for p in predictors if p.first.form is not Form.ACCURACY]
         predictors = [p for p in losses if p.first.node in results] or predictors
         best = min(predictors, key=lambda p: (self._rank(p), -len(self._upstream(p))))

@@ -13,6 +13,7 @@ from torch import nn
 
 from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim._support.isolation import eager_execution
+from lightning_gendim.tracing.curve_metrics import Curve, watch_curves
 from lightning_gendim.tracing.modes import is_being_traced, unrecorded
 from lightning_gendim.tracing.naming import CallKey
 from lightning_gendim.tracing.recorder import Recorder
@@ -89,6 +90,7 @@ class Watch:
         recorder: Recorder | None = None,
         in_step: Callable[[], bool] = lambda: True,
         ends_early: bool = False,
+        curves: Sequence[Curve] = (),
     ) -> None:
         """With `ends_early`, the watch closes if the step keeps calling modules after its loss."""
         self.was_cut = False
@@ -109,6 +111,7 @@ class Watch:
                 for stand_in in stand_ins(module, slot, functools.partial(self._run, name, module)):
                     self._cleanup.callback(stand_in.remove)
             if recorder is not None:
+                watch_curves(curves, self._cleanup)
                 self._cleanup.enter_context(recorder.recording())
             for observer in observers:
                 observer.open()

@@ -8,7 +8,15 @@ from torch import Tensor
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import storage_address
 from lightning_gendim.tracing.graph import Node, Weight, origin_of
-from lightning_gendim.tracing.operations import CASTS, COPIES, LOSS_CALLS, MEETINGS, PICKS, RESHAPES
+from lightning_gendim.tracing.operations import (
+    CASTS,
+    COPIES,
+    LOSS_CALLS,
+    MEETINGS,
+    OTHER_SCORINGS,
+    PICKS,
+    RESHAPES,
+)
 
 _MOST_COPIED_VALUES = 2**20
 _SMALL_BYTES, _MOST_BYTES, _RECENT = 2**16, 2**27, 6
@@ -63,7 +71,9 @@ class ValueKeeper:
             # The labels of a confusion matrix's index, `labels * classes + decisions`.
             is_scaled = op == "mul" and not result.computed and not node.dtype.is_floating_point
             is_subtracted = op == "sub" and not all(other.computed for other in operands)
-            if op in LOSS_CALLS or is_index or meets_the_model or is_scaled or is_subtracted:
+            is_decided = op in ("argmax", "max") and node.computed and node.returned_by is None
+            is_scored = op in LOSS_CALLS or op in OTHER_SCORINGS or is_decided
+            if is_scored or is_index or meets_the_model or is_scaled or is_subtracted:
                 self._keep_for_a_while(node, tensor)
 
     def _keep_for_a_while(self, node: Node, tensor: Tensor) -> None:

@@ -52,6 +52,8 @@ LOSS_CALLS = {
     ),
     **dict.fromkeys(names("mse_loss l1_loss smooth_l1_loss huber_loss"), "mse"),
 }
+OTHER_SCORINGS = names("kl_div ranking")
+"""They take a prediction and labels, but say less about the task than a loss or an accuracy."""
 ROBUST_LOSSES = names("l1_loss smooth_l1_loss huber_loss")
 MASKINGS = names("mul and where masked_fill setitem dot matmul einsum index_add scatter_add")
 MEETINGS = MASKINGS | names("sub add eq ne gather getitem")

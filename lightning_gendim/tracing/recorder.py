@@ -201,6 +201,7 @@ class Recorder(PausableMode):
             )
             node.args, node.kwargs = described_args, described_kwargs
             node.func, node.part, node.computed = func, part, node.computed or computed
+            _name_the_link(node)
             drops = op in DROPOUTS and node.arg(2, "training", kwargs.get("train"))
             changes = op not in RETURNS_INPUT_UNCHANGED or (
                 drops and _written_by(func, args, kwargs)
@@ -284,6 +285,18 @@ class Recorder(PausableMode):
     def _bind_written(self, view: Tensor, parents: tuple[Node, ...]) -> Node:
         features = any(parent.carries_features for parent in parents)
         return self.bind(view, self._new_node("a write through a view", view, parents, features))
+
+
+def _name_the_link(node: Node) -> None:
+    """Record the `exp` of a log-softmax as the softmax that it is, and likewise for a sigmoid."""
+    if node.op != "exp" or node.kwargs:
+        return
+    logs = node.parents[0]
+    if logs.op == "log_softmax" and isinstance(axis := logs.arg(1, "dim"), int):
+        node.op, node.func, node.args = "softmax", torch.softmax, (logs, axis)
+    elif logs.op == "log_sigmoid":
+        node.op, node.func = "sigmoid", torch.sigmoid
+        node.args = node.parents = logs.parents
 
 
 def _written_by(

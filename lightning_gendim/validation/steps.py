@@ -24,6 +24,8 @@ from lightning_gendim.planning.planner import PlanningResult, make_plan
 from lightning_gendim.planning.predictor_finding import StepEnd
 from lightning_gendim.planning.replay import Replay
 from lightning_gendim.planning.survey import Survey
+from lightning_gendim.scoring.comparisons import RANKING
+from lightning_gendim.tracing.curve_metrics import Curve, curves_in
 from lightning_gendim.tracing.graph import Node
 from lightning_gendim.tracing.hooks import Call, Observer, Watch
 from lightning_gendim.tracing.naming import ROOT, Selection
@@ -70,6 +72,7 @@ class FirstStep:
             self.tracer.recorder,
             host.in_step,
             options.scored is None,
+            curves_in(selection.modules[ROOT]),
         )
 
     @property
@@ -134,6 +137,13 @@ class StepSetup:
     reads_labels: bool = True
 
     @cached_property
+    def curves(self) -> list[Curve]:
+        signature = self.collector.plan.task.signature
+        if signature is None or signature.name != RANKING:
+            return []
+        return curves_in(self.selection.modules[ROOT])
+
+    @cached_property
     def modules(self) -> dict[str, nn.Module]:
         """Those that must be watched."""
         plan, modules = self.collector.plan, self.selection.modules
@@ -186,6 +196,7 @@ class LaterStep:
             None if tracer is None else tracer.recorder,
             setup.in_step,
             setup.scored is None,
+            setup.curves,
         )
 
     def _new_tracer(self) -> Tracer | None:

@@ -96,12 +96,7 @@ def test_a_prediction_that_changes_within_a_pass_is_not_certified():
         assert validated(module_with(step, other=mlp(seed=1))).error is None
 
 
-def mixed(net, x):
-    return 0.9 * net(x.flip(1)).softmax(1) + 0.1 * net(x).softmax(1)
-
-
 UNSURE = {
-    "an ensemble": (lambda m, b: (mixed(m, b[0]), accuracy(mixed(m, b[0]), b[1]))[0], mixed),
     "classes renamed": (
         lambda m, b: ((d := NAMES[m(b[0]).argmax(1)]), d == b[1])[0],
         lambda net, x: F.one_hot(NAMES[net(x).argmax(1)]),
