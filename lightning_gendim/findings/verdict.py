@@ -12,7 +12,7 @@ from lightning_gendim.findings.selection import (
     report_to_keep,
     rule_of,
 )
-from lightning_gendim.results.records import ReportData, guessing_error
+from lightning_gendim.results.records import ReportData, guessing_error, with_layers
 
 _MEANING = (
     "The bound estimates how far the held-out loss can be from the true loss; it is not a measure "
