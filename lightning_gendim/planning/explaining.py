@@ -12,6 +12,7 @@ from lightning_gendim.planning.task import Link, Reading
 from lightning_gendim.results.notes import NO_ERROR, Code, Note
 from lightning_gendim.scoring.comparisons import (
     FORMS_OF_SCORES,
+    RANKING,
     VIEWS,
     Comparison,
     Form,
@@ -137,6 +138,9 @@ def task_notes(survey: Survey, reading: Reading, has_rivals: bool) -> list[Note]
             f"the error is that of the {task.decisions[0]}, unless a later batch has other labels"
         )
         notes.append(Note(Code.CHOICE, f"the binary labels each stand for one answer, so {text}"))
+    if first.name == RANKING and first.class_axis is None:
+        text = "the step only ranks its scores; the error is that at a probability of 0.5"
+        notes.append(Note(Code.CHOICE, text))
     if has_rivals:
         text = "the step has several losses; pass `output` or `scored` to follow another"
         notes.append(Note(Code.CHOICE, text))

@@ -97,6 +97,8 @@ class PredictorFinder:
 
     def _from_the_step(self, predictors: list[Predictor]) -> Reading:
         main = self._step.main(predictors, self._end.returned)
+        if main.first.ranks_without_a_threshold:
+            raise Failure("the step only ranks by a score, and shows no threshold for it")
         # Later batches see all predictors, also those that `output` has ruled out here.
         alike = self._step.predictors(self._step.with_signature(main.signature))
         index = next(i for i, other in enumerate(alike) if main.first in other.comparisons)

@@ -12,6 +12,7 @@ from lightning_gendim.tracing.operations import (
     INTEGER_CASTS,
     LINKS,
     LOSS_CALLS,
+    MIXING,
     MOVES,
     PICKS,
     RESHAPES,
@@ -68,6 +69,13 @@ class Comparison:
     def is_a_last_resort(self) -> bool:
         """A ranking shows no decision, and a divergence may be from a teacher's stored outputs."""
         return self.name in (RANKING, DIVERGENCE)
+
+    @property
+    def ranks_without_a_threshold(self) -> bool:
+        """Whether it ranks by something other than a probability or a logit, such as a distance."""
+        if self.name != RANKING or self.class_axis is not None:
+            return False
+        return "sigmoid" not in links_of(self.prediction) and self.scores.op not in MIXING
 
     def before_its_decision(self) -> "Comparison":
         """An accuracy of top classes as a comparison of the scores that they were chosen from."""

@@ -1,4 +1,4 @@
-"""What a step does with its labels other than score them: feed them to the scores, or split them."""
+"""What else a step may do with its labels: feed them to the scores, or split them."""
 
 from collections.abc import Callable, Sequence
 

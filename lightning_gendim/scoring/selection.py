@@ -109,6 +109,8 @@ def routes_of(comparison: Comparison, consumers: Consumers) -> list[LossRoute]:
 def _continues(start: Node, before: Node, step: Node) -> bool:
     if start.dtype.is_floating_point and not step.dtype.is_floating_point:
         return False
+    if step.op == "bincount" and step.arg(1, "weights") is None:  # a confusion matrix counts all
+        return False
     return step.op not in MOVES or before in step.data_arguments
 
 

@@ -14,6 +14,7 @@ from torchmetrics.classification import (
 )
 
 from lightning_gendim._support.faults import attempt
+from lightning_gendim.tracing.modes import muted
 from lightning_gendim.tracing.stand_ins import StandIn
 
 Curve = BinaryPrecisionRecallCurve | MulticlassPrecisionRecallCurve | MultilabelPrecisionRecallCurve
@@ -33,7 +34,8 @@ def _update(
 ) -> Any:
     by_class = isinstance(curve, MulticlassPrecisionRecallCurve)
     attempt(ranking, *args, **kwargs, by_class=by_class, ignore_index=curve.ignore_index)
-    return update(*args, **kwargs)
+    with muted():  # the thresholds of a binned curve are not the step's decisions
+        return update(*args, **kwargs)
 
 
 def ranking(preds: Tensor, target: Tensor, **options: Any) -> Tensor:

@@ -82,6 +82,11 @@ def unrecorded() -> AbstractContextManager[object]:
     return _muting if private.disable_modes is None else private.disable_modes()
 
 
+def muted() -> AbstractContextManager[object]:
+    """Hide some of the step's operations from our modes, but not from those of others."""
+    return _muting
+
+
 def are_modes_muted() -> bool:
     """Whether the running operation is torch's or the monitor's own, and not the step's."""
     return is_being_traced() or _muting.depth > 0

@@ -82,6 +82,23 @@ def test_labels_may_choose_the_rows(way):
     assert_scores(report, trained()(X)[SOME >= 0], SOME[SOME >= 0])
 
 
+def test_labels_may_look_up_the_weights_of_their_losses():
+    step = lambda m, b: (ce(m(b[0]), b[1], reduction="none") * torch.arange(1, 4)[b[1]]).mean()  # noqa: E731
+    assert_scores(validated(trained(), loader(X, NOISY), step, **FEW), trained()(X), NOISY)
+
+
+def test_earlier_tokens_may_feed_the_model_and_mask_its_padding():
+    def step(module, batch):
+        logits = module(tokens := batch[0]) * (tokens != 0)[..., None]
+        return ce(logits[:, :-1].transpose(1, 2), tokens[:, 1:], ignore_index=0)
+
+    net, tokens = nn.Sequential(nn.Embedding(7, 8), nn.Linear(8, 7)), torch.randint(1, 7, (40, 6))
+    tokens[::2, 4:] = 0
+    wrong = (net(tokens[:, :-1]).argmax(2) != tokens[:, 1:])[tokens[:, 1:] != 0]
+    report = validated(net, loader(tokens), step, **FEW)
+    assert report.error == pytest.approx(wrong.float().mean().item())
+
+
 def test_a_table_may_hold_both_inputs_and_labels():
     data = loader(torch.cat([X, NOISY[:, None]], 1))
     step = lambda m, b: ce(m(b[0][:, :-1]), b[0][:, -1].long())  # noqa: E731

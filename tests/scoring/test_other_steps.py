@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from tests.helpers import loader, mlp, one_warning, validated
-from tests.scoring.steps import NOISY, X, assert_scores, module_with, trained
+from tests.scoring.steps import MASK, NOISY, X, assert_scores, module_with, trained
 
 FEW = {"max_samples": 32}
 DATA, IS_FIRST = loader(X, NOISY), (NOISY == 0).long()
@@ -108,6 +108,27 @@ def test_a_metric_alone(kind):
     )
 
 
+CALLED = {
+    "macro F1": lambda: torchmetrics.F1Score("multiclass", num_classes=3, average="macro"),
+    "binned AUROC": lambda: torchmetrics.AUROC("multiclass", num_classes=3, thresholds=9),
+}
+
+
+@pytest.mark.parametrize("metric", CALLED)
+def test_a_metric_that_gives_each_batchs_value(metric):
+    module = module_with(lambda m, b: m.metric(m(b[0]), b[1]), metric=CALLED[metric]())
+    assert_scores(validated(module, DATA, **FEW), trained()(X), NOISY)
+
+
+def test_a_mask_on_the_index_of_a_confusion_matrix():
+    def step(module, batch):
+        cells = 3 * batch[1] + module(batch[0]).argmax(1)
+        return cells[batch[2]].bincount(minlength=9).view(3, 3).trace() / 32
+
+    report = validated(trained(), loader(X, NOISY, MASK), step, **FEW)
+    assert_scores(report, trained()(X)[MASK], NOISY[MASK])
+
+
 @pytest.mark.parametrize("kind", ["AUROC", "F1Score"])
 def test_a_binary_metric_of_the_second_of_two_classes(kind):
     metric = getattr(torchmetrics, kind)("binary")
@@ -115,9 +136,12 @@ def test_a_binary_metric_of_the_second_of_two_classes(kind):
     assert_scores(validated(module, loader(X, IS_FIRST), **FEW), mlp(8, 16, 2)(X), IS_FIRST)
 
 
-def test_a_ranking_by_a_score_of_the_steps_own_has_no_error():
-    module = metric_module(torchmetrics.AUROC("binary"), trained(), lambda u: u.norm(dim=1))
-    with one_warning("nothing is certified"):
+@pytest.mark.parametrize("in_the_model", [False, True])
+def test_a_ranking_by_a_score_that_is_no_logit_has_no_error(in_the_model):
+    net = nn.Sequential(mlp(8, 16, 1), nn.Softplus()) if in_the_model else trained()
+    score = torch.flatten if in_the_model else lambda u: u.norm(dim=1)
+    module = metric_module(torchmetrics.AUROC("binary"), net, score)
+    with one_warning("shows no threshold"):
         assert validated(module, loader(X, IS_FIRST), **FEW).error is None
 
 
@@ -139,6 +163,12 @@ def test_true_labels_go_before_a_teachers_stored_outputs():
 
     data = loader(X, NOISY, mlp()(X).softmax(1).detach())
     assert_scores(validated(trained(), data, step, **FEW), trained()(X), NOISY)
+
+
+def test_a_teachers_stored_logits_are_not_labels():
+    step = lambda m, b: divergence(m(b[0]), (b[1] / 2).softmax(1))  # noqa: E731
+    with one_warning("nothing is certified"):
+        assert validated(trained(), loader(X, X[:, :3]), step, **FEW).error is None
 
 
 ATOMS = [X[i] + torch.arange(2 + i % 5)[:, None] for i in range(200)]
