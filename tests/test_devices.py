@@ -93,11 +93,13 @@ def test_embeddings_stay_on_the_models_device(make_net, make_data):
     """The meta device holds no values: a read, a copy to the host or a stray CPU tensor fails."""
     net, batch = make_net().eval(), make_data()
     run = MonitoredModel(net, Options(max_samples=16))
-    first = FirstStep(run.selection, run.options, HOST, Sampler(16, 0, Numbering()), batch, None)
+    first = FirstStep(
+        run.selection, run.options, HOST, Sampler(run.options, Numbering()), batch, None
+    )
     F.cross_entropy(net(batch[0]), batch[1])
     plan = first.finish(None)[0].plan
     net, batch = net.to("meta"), [tensor.to("meta") for tensor in batch]
-    collector = Collector(plan, run.options, Sampler(16, 0, Numbering()))
+    collector = Collector(plan, run.options, Sampler(run.options, Numbering()))
     shared = StepSetup(collector, run.selection, None)
     for _ in range(2):
         step = LaterStep(shared, batch)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath
 from lightning_gendim.bound.theorem import LossConstants
+from lightning_gendim.losses import DECISIONS
 from lightning_gendim.planning import explaining
 from lightning_gendim.planning.explaining import (
     NoLabelsError,
@@ -96,6 +97,8 @@ class PredictorFinder:
 
     def _from_the_step(self, predictors: list[Predictor]) -> Reading:
         main = self._step.main(predictors, self._end.returned)
+        if main.first.ranks_without_a_threshold:
+            raise Failure("the step only ranks by a score, and shows no threshold for it")
         # Later batches see all predictors, also those that `output` has ruled out here.
         alike = self._step.predictors(self._step.with_signature(main.signature))
         index = next(i for i, other in enumerate(alike) if main.first in other.comparisons)
@@ -106,7 +109,8 @@ class PredictorFinder:
         loss_calls = sum(other.first.form is Form.CALL for other in predictors)
         reading = self._read(task, main, has_rivals=loss_calls > 1)
         level = explaining.other_threshold(self._step, main.first)
-        if level is not None and main.first.form is Form.ACCURACY:
+        has_scores = reading.task.loss != DECISIONS
+        if level is not None and main.first.form is Form.ACCURACY and has_scores:
             raise Failure(f"the step has no loss, and decides at a probability of {level:.3g}")
         return reading
 

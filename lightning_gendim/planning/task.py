@@ -10,13 +10,14 @@ from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import KeyPath
-from lightning_gendim.losses import DECISIONS
+from lightning_gendim.losses import DECISIONS, VECTOR_RULES, Decision
 from lightning_gendim.options import Targets
 from lightning_gendim.planning.output import CallResult, OutputFinder, link_of
 from lightning_gendim.planning.output import Link as Link
 from lightning_gendim.results.notes import Note
 from lightning_gendim.scoring.batches import Examples
 from lightning_gendim.scoring.comparisons import Comparison, Form
+from lightning_gendim.scoring.label_flow import questions_in, sees_its_labels
 from lightning_gendim.scoring.origins import (
     index_by_axis,
     root_of,
@@ -25,7 +26,7 @@ from lightning_gendim.scoring.origins import (
     trace_back,
 )
 from lightning_gendim.scoring.pairs import Arrangement, PairReader, Pairs
-from lightning_gendim.scoring.predictors import Predictor, Signature, StepScores, sees_its_labels
+from lightning_gendim.scoring.predictors import Predictor, Signature, StepScores
 from lightning_gendim.tracing.graph import Graph, Node, Weight, lineage
 from lightning_gendim.tracing.operations import MOVES
 
@@ -64,6 +65,8 @@ class Task:
     masked: bool = False
     """Whether the step leaves some pairs out."""
     masks: frozenset[KeyPath] = frozenset()
+    decisions: tuple[Decision, ...] = ("plain",)
+    """How the error may be read. The first that fits all labels of the pass counts."""
 
     @property
     def source(self) -> Literal["step", "scored", "output"]:
@@ -108,11 +111,11 @@ class ScoredBatch:
             owners_of = self._owners
         reader = PairReader(self.step.values, self.step.consumers, task.arrangement, owners_of)
         if task.predictions != "traced":
-            return reader.as_passed(predictor.distinct)
+            return reader.as_passed(predictor)
         first, prediction = predictor.first, predictor.first.prediction
         is_plain = first.form is Form.CALL and len(predictor.comparisons) == 1
         if is_plain and prediction in outputs and len(prediction.shape) == 2:  # a fast path
-            return replace(reader.as_passed([first]), outputs=(prediction,))
+            return replace(reader.as_passed(predictor), outputs=(prediction,))
         return reader.on_the_output(predictor.comparisons, outputs)
 
     def _owners(self, comparison: Comparison) -> Tensor:
@@ -186,8 +189,13 @@ class TaskFinder:
             try:
                 return self._on_the_output(task)
             except Failure:
-                if first.prediction not in self._batch.step.values or first.form is Form.ACCURACY:
+                scored = first.before_its_decision()
+                if scored.prediction not in self._batch.step.values:
                     raise
+                if scored.form is Form.ACCURACY and scored.class_axis is None:
+                    if scored.name != "accuracy" or scored.prediction.size != self._batch.count:
+                        raise
+                    task = replace(task, loss=DECISIONS)  # they have an error, but no known scores
         return self._as_passed(task)
 
     def _on_the_output(self, task: Task) -> Reading:
@@ -224,7 +232,7 @@ class TaskFinder:
         """For an elementwise loss. A map has a pair for each pixel; a forecast is one vector."""
         layouts, options = self._survey.layouts, self._survey.options
         if loss == DECISIONS:
-            return Arrangement(len(shape), grid_axes=max(len(shape) - 1, 0))
+            return Arrangement(len(shape), grid_axes=(len(shape) - 1) * (math.prod(shape[1:]) > 1))
         is_named = options.named_loss is not None and options.targets is not None
         is_one_vector = loss == "mse" and is_named
         if len(shape) > 3 and not is_one_vector:
@@ -238,7 +246,8 @@ class TaskFinder:
         return Arrangement(len(shape), batch_axis)
 
     def _as_passed(self, task: Task) -> Reading:
-        first, graph, output = self._predictor.first, self._batch.step.graph, self._output.node
+        first = self._predictor.first.before_its_decision()
+        graph, output = self._batch.step.graph, self._output.node
         node, shape = first.prediction, first.prediction.shape
         if first.class_axis is None:
             arrangement = self._elementwise(task.loss, shape)
@@ -275,11 +284,44 @@ class TaskFinder:
             owners = pairs.owner_of_each()
             owners = owners[owners >= 0]
             has_positions |= len(owners.unique()) < len(owners) or batch.examples.form == "graphs"
-        if task.source == "step" and not has_positions and sees_its_labels(predictor.first):
+        first, step = predictor.first, batch.step
+        if not task.is_assumed and sees_its_labels(
+            first, step.graph, step.consumers, has_positions
+        ):
             raise Failure("the labels go into the scores, as in a loss with a margin")
+        if step.splits_its_labels(first) or _scores_some_answers(first, pairs):
+            raise Failure(
+                "the step splits each label into several binary ones, as an ordinal loss does, "
+                "and does not show how it predicts the label from those"
+            )
+        task = replace(task, decisions=_decisions(task, pairs, has_positions))
         task = replace(task, rows_are_examples=rows_are_examples, has_positions=has_positions)
         task = replace(task, masked=pairs.counted is not None)
         return Reading(task, batch, predictor, self._output, pairs, scores)
+
+
+def _scores_some_answers(first: Comparison, pairs: Pairs) -> bool:
+    """Whether each label is made into a vector of answers, which are not scored as a whole."""
+    root, counted = root_of(first.target), pairs.counted
+    if root is None or all(question.size <= root.size for question in questions_in(first)):
+        return False
+    if pairs.width == 1:
+        return True
+    return counted is not None and bool((counted.any(dim=1) != counted.all(dim=1)).any())
+
+
+def _decisions(task: Task, pairs: Pairs, has_positions: bool) -> tuple[Decision, ...]:
+    """The ways to decide that the first batch's labels allow."""
+    if task.loss != "binary_cross_entropy" or pairs.width == 1 or pairs.labels is None:
+        return ("plain",)
+    labels, counted = pairs.labels, pairs.counted
+    if counted is not None:
+        if bool((counted.any(dim=1) != counted.all(dim=1)).any()):
+            return ("plain",)
+        labels = labels[counted.any(dim=1)]
+    labels = labels[(labels >= 0).all(dim=1)]
+    found = [name for name, rule in VECTOR_RULES.items() if bool(rule.fits(labels).all())]
+    return (*(name for name in found if name != "rank" or not has_positions), "plain")
 
 
 def _only_weighs(tensor: Tensor | None) -> bool:

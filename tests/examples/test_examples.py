@@ -34,7 +34,7 @@ def logged(key):
 
 def test_quickstart_ends_in_a_finding_and_a_page(run_example):
     _, printed = run_example("quickstart.py")
-    assert "- overfitting: The held-out loss has risen" in printed
+    assert "- training_labels: About" in printed
     assert "--logdir lightning_logs" in printed
     assert "Keep epoch" in Path("lightning_logs/demo.html").read_text(encoding="utf-8")
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler, d
 
 from lightning_gendim import GeneralizationMonitor, diagnose
 from lightning_gendim.cli import main
-from lightning_gendim.outcomes import leaks as searching
+from lightning_gendim.outcomes import training_inputs as searching
 from lightning_gendim.outcomes.fingerprints import Fingerprinter
 from tests.helpers import (
     Wrapped,
@@ -144,7 +144,7 @@ def test_all_of_a_models_inputs_must_be_the_same(new_items):
 
 
 def test_a_fault_in_the_search_costs_only_the_search(monkeypatch):
-    monkeypatch.setattr(searching.TrainingInputs, "known", lambda *_: 1 / 0)
+    monkeypatch.setattr(searching.TrainingInputs, "of_the_first_epoch", lambda *_: 1 / 0)
     monitor = GeneralizationMonitor()
     with one_warning("could not look for leaks"):
         fit(monitor)

@@ -70,7 +70,7 @@ def test_the_tab_in_a_real_tensorboard(flags, with_the_wheel):
     ):
         page.goto(f"{url}#gendim")
         tab = page.frame_locator("iframe").first
-        best = min(history, key=lambda report: report.certified_error)
+        best = min(history, key=lambda report: (report.error, report.held_out_loss))
         expect(tab.locator(".verdict")).to_contain_text(f"at most {best.certified_error:.1%}")
         expect(tab.locator(".finding.shift")).to_contain_text("has other inputs")
         expect(tab.locator(".problem", has_text="damaged: the JSON is cut off")).to_be_visible()

@@ -1,0 +1,1 @@
+"""Leaky and clean splits, and whether the monitor tells them apart."""
