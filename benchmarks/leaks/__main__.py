@@ -110,5 +110,5 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=DATA)
     parser.add_argument("--draw", type=int, default=0, help="another number gives other seeds")
     command.quieten_and_seed()
-    warnings.filterwarnings("ignore", "lightning_gendim: leak")
+    warnings.filterwarnings("ignore", "lightning_gendim: (leak|.*near-copies of each other)")
     main(parser.parse_args())

@@ -11,13 +11,20 @@ from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.geometry.distances import nearest, self_distances
 from lightning_gendim.measure.inputs import Inputs
 from lightning_gendim.outcomes.leaks import Matches
+from lightning_gendim.results.notes import Attempts, Code
 
 _NEAR = 0.5
-"""A lone near-copy is at most this share of the way to the second nearest training input."""
-_NEIGHBORS, _VERY_NEAR, _BY_CHANCE, _FEWEST_DIFFERENCES = 64, 0.25, 2e-3, 3
+"""A near-copy is at most this share of the way to a distinct training input."""
+_CLEARLY_NEAR, _SOME_SIBLINGS, _MANY_SIBLINGS = 0.8, 0.02, 0.2
+_NEIGHBORS, _FEWEST_DIFFERENCES = 64, 3
+_BY_CHANCE, _JUMP = 2e-3, 0.6
+_NEEDS_GROUPS = (
+    "many held-out inputs are near-copies of each other, but the certificates take them to be "
+    "independent; pass `groups` to say which have the same source"
+)
 
 
-def near_copies(inputs: Inputs) -> Matches | None:
+def near_copies(inputs: Inputs, attempts: Attempts) -> Matches | None:
     """None if the inputs cannot be compared.
 
     By chance, a nearest point is much nearer than the second as often in any sample of the same
@@ -35,17 +42,32 @@ def near_copies(inputs: Inputs) -> Matches | None:
     count = min(_NEIGHBORS, min(len(held), len(train)) // 2)
     radii, indices = inputs.input_distances.topk(count, largest=False)
     lone = _nearness_of_a_lone_copy(radii, same)
-    among_siblings = _nearness_among_siblings(radii, held - train[indices[:, 0].to(train.device)])
-    radii, indices = nearest(self_distances(held, fast=True), count)
-    has_siblings = _nearness_among_siblings(radii, held - held[indices[:, 0].to(held.device)]) > 0
-    by_chance = int(((_nearness_of_a_lone_copy(radii, same) > 0) & ~has_siblings).sum())
-
+    # A layer that stands in for token ids is pooled, which blurs the jump from siblings to others.
+    jump = _JUMP if samples.has_inputs else 1.0
+    differences = held - train[indices[:, 0].to(train.device)]
+    among_siblings = _nearness_among_siblings(radii, differences, jump)
+    by_chance, with_siblings = _among_the_held_out(held, count, same, jump)
+    if with_siblings > _MANY_SIBLINGS and not outcomes.has_groups:
+        attempts.note(Code.SAMPLES, _NEEDS_GROUPS, warns=True)
     nearness, compared = np.zeros(len(outcomes.rows)), np.zeros(len(outcomes.rows), bool)
     rows = samples.rows[samples.order.numpy()]
     nearness[rows[rows >= 0]] = torch.maximum(lone, among_siblings).numpy()[rows >= 0]
     compared[rows[rows >= 0]] = True
-    # One more, since a count of 0 does not show that there is no chance.
-    return Matches(len(train), nearness > 0, by_chance + 1.0, compared, nearness=nearness)
+    # Where many are only just near enough, or clips are split, many others are not near enough.
+    recall = 0.9 * (nearness > _CLEARLY_NEAR).sum() / max(1, (nearness > 0).sum())
+    recall *= with_siblings < _SOME_SIBLINGS
+    return Matches(len(train), nearness > 0, by_chance, compared, nearness=nearness, recall=recall)
+
+
+def _among_the_held_out(held: Tensor, count: int, same: float, jump: float) -> tuple[float, float]:
+    """How many near-copies chance gives, and the share of the inputs that have siblings."""
+    radii, indices = nearest(self_distances(held, fast=True), count)
+    differences, radii = held - held[indices[:, 0].to(held.device)], radii.cpu()
+    has_siblings = _nearness_among_siblings(radii, differences, jump) > 0
+    lone = int(((_nearness_of_a_lone_copy(radii, same) > 0) & ~has_siblings).sum())
+    siblings = (radii < _NEAR * radii[:, -1:]).sum(dim=1) * has_siblings
+    # A count of 0 does not show that there is no chance, so add one input with its siblings.
+    return lone + 1 + float(siblings.float().mean()), float(has_siblings.float().mean())
 
 
 def _nearness_of_a_lone_copy(radii: Tensor, same: float) -> Tensor:
@@ -54,17 +76,21 @@ def _nearness_of_a_lone_copy(radii: Tensor, same: float) -> Tensor:
     return torch.where((same < ratios) & (ratios < _NEAR), 1 - ratios, 0).cpu()
 
 
-def _nearness_among_siblings(radii: Tensor, differences: Tensor) -> Tensor:
+def _nearness_among_siblings(radii: Tensor, differences: Tensor, jump: float) -> Tensor:
     """The next few neighbours may be frames of the same clip, so take a far one as the yardstick.
 
     In d dimensions the nearest of k is within a share r of the furthest with a chance of about
-    k r^d, and the outer half of the neighbours tells d. Rows of a table that share their categories
-    are near too, but differ in few columns, or are not near in those.
+    k r^d, and the outer half of the neighbours tells d. Siblings also end with a jump in distance,
+    where a tight style, such as one writer's digits, thins out slowly. Rows of a table that share
+    their categories are near too, but differ in few columns, or are not near in those.
     """
     radii, count = radii.cpu(), radii.shape[1]
     ratios = radii[:, 0] / radii[:, -1]
     dimensions = math.log(2) / (radii[:, -1] / radii[:, count // 2 - 1]).log()
     squares = (differences / differences.abs().amax(dim=1, keepdim=True)).square()
     columns = (squares.sum(dim=1).square() / squares.square().sum(dim=1)).cpu()
-    is_near = (ratios < _VERY_NEAR) & (count * ratios**dimensions < _BY_CHANCE)
+    jumps = (radii[:, : count // 2] / radii[:, 1 : count // 2 + 1]).nan_to_num(1).amin(dim=1)
+    stands_apart = (ratios < _NEAR / 2) | ((ratios < _NEAR) & (jumps < jump))
+    # Few points that stand far apart are unlikely in themselves.
+    is_near = stands_apart & (count * ratios**dimensions * jumps < _BY_CHANCE)
     return torch.where(is_near & (columns >= _FEWEST_DIFFERENCES), 1 - ratios, 0)

@@ -36,7 +36,7 @@ def with_layer_results(
     report = replace(
         report,
         n_kept=len(held),
-        transport_size=inputs.transport_size,
+        transport_size=max(inputs.transport_size, 1),  # one group alone has no two halves
         layers=tuple(layer.result for layer in ordered),
         has_layers=True,
     )

@@ -14,8 +14,6 @@ from lightning_gendim.results.notes import Attempts
 from lightning_gendim.results.records import ReportData
 
 _FEWEST_CLEAN, _MOST_HIDDEN = 20, 0.1
-_NEAR_COPIES_SEEN = 0.9
-"""An assumption, on which no certificate rests."""
 
 
 def with_leaks(
@@ -71,21 +69,26 @@ def _clean_figures(
     hidden = sum(_missed(kind, found, report.overlap) for kind, found in leaks.items()) / len(rows)
     if hidden > _MOST_HIDDEN:
         raise Failure("the others may hold many more that the search cannot see")
+    every, understated = outcomes.rows[is_compared], 0.0
     if outcomes.has_classes:
-        rows = _with_the_same_class_shares(rows, outcomes.rows[is_compared])
+        rows = _with_the_same_class_shares(rows, every)
     scored = with_scores(report, outcomes.only(rows), Attempts())
     figures = CleanFigures(len(rows), scored.error, None, scored.held_out_loss)
     if outcomes.has_classes:
         counts = np.bincount(rows["label"])
         mistakes = np.bincount(rows["label"], rows["mistakes"])
-        balanced = float((mistakes[counts > 0] / counts[counts > 0]).mean())
-        figures = replace(figures, balanced_error=balanced)
+        errors = mistakes[counts > 0] / counts[counts > 0]
+        figures = replace(figures, balanced_error=float(errors.mean()))
+        # A harder class may have leaked a little more than the others, too little to show.
+        at_every_share = np.average(errors, weights=np.bincount(every["label"])[counts.nonzero()])
+        understated = max(0.0, float(at_every_share - mistakes.sum() / len(rows)))
     if "near_copies" in leaks or "earlier" in leaks:
         return replace(figures, reason="the search cannot see every leak of this kind")
     if scored.certified_error is None:
         return figures
     # At worst, the model gets all of the hidden leaks right.
-    return replace(figures, certified_error=min(1.0, scored.certified_error / (1 - hidden)))
+    certified = (scored.certified_error + understated) / (1 - hidden)
+    return replace(figures, certified_error=min(1.0, certified))
 
 
 def _missed(kind: str, matches: Matches, overlap: Overlap) -> float:
@@ -93,8 +96,6 @@ def _missed(kind: str, matches: Matches, overlap: Overlap) -> float:
     coverage = matches.coverage(overlap.training_size)
     if kind == "earlier":
         coverage = 1.0  # of those that it compares
-    elif kind == "near_copies":
-        coverage *= _NEAR_COPIES_SEEN
     elif kind == "copies" and overlap.is_augmented and not len(matches.later):
         coverage = 0.0
     return matches.search.found * (1 / coverage - 1) if coverage else float("inf")

@@ -30,6 +30,8 @@ class Matches:
     """Which of some inputs of a later training epoch the same search finds."""
     nearness: npt.NDArray[np.float64] | float = 1.0
     """1 for a copy, and less for a near one."""
+    recall: float = 1.0
+    """An estimate of the share of such leaks that this search notices."""
 
     @property
     def search(self) -> Search:
@@ -40,11 +42,11 @@ class Matches:
         return self if other is None else replace(self, found=self.found & ~other.found)
 
     def coverage(self, training_size: int | None) -> float:
-        """The share of the training data that was searched, or 0 if that is not known."""
+        """The share of all leaks that was found, or 0 if that is not known."""
         shares = [] if training_size is None else [min(1.0, self.searched / training_size)]
         if len(self.later):
             shares.append(float(self.later.mean()))
-        return min(shares, default=0.0)
+        return self.recall * min(shares, default=0.0)
 
     @staticmethod
     def joined(parts: Sequence["Matches | None"]) -> "Matches | None":

@@ -11,8 +11,7 @@ from torch import Tensor
 from lightning_gendim._support.structures import spread_stride
 
 SAMPLED_EXAMPLES, _SAMPLED_VALUES = 256, 512
-_FEWEST_BITS = 60
-"""Far more than any data set could exhaust, since columns that go together are counted twice."""
+_FEWEST_BITS = 32
 _MOST_CATEGORIES = 8
 
 
@@ -48,8 +47,9 @@ def _bits(column: npt.NDArray[np.float32]) -> float:
     values, counts = np.unique(column, return_counts=True)
     size = len(column)
     agreement = float(counts @ (counts - 1)) / (size * (size - 1))
-    least = float(size) ** -5  # real numbers that never agree: two such columns suffice
+    least = float(size) ** -3.5  # one column of real numbers can recur, but two cannot
     if (values == values.round()).all():
         least = max(least, 1 / (float(values[-1]) - float(values[0]) + 1))
     bits = -float(np.log2(max(agreement, least)))
-    return bits / 2 if len(values) == 2 else bits  # one category sets several one-hot columns
+    # Columns of a few values tend to go together, as the one-hot columns of one category do.
+    return bits / 4 if len(values) <= _MOST_CATEGORIES else bits

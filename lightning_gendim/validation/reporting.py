@@ -192,6 +192,6 @@ def _with_leaks(
     if train is not None:
         searches = searches.or_else(Searches.in_subset(train.outcomes, outcomes))
     if inputs is not None:
-        near = attempts.value("near-copies", near_copies, inputs)
+        near = attempts.value("near-copies", near_copies, inputs, attempts)
         searches = replace(searches, near_copies=near)
     return with_leaks(report, outcomes, searches, whole.training_size, whole.extra.is_augmented)

@@ -121,7 +121,7 @@ def test_self_supervision_without_negative_pairs_collapses():
             *(module.net(F.dropout(batch[0], 0.3)) for _ in range(2))
         ).mean()
 
-    with one_warning("effective rank"):
+    with one_warning("vary along only|effective rank"):
         _, found = on_digits(step=step, options={"train_data": None}, max_epochs=4)
     assert "negative pairs" in found["collapse"].advice
 

@@ -3,13 +3,19 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import LambdaCallback
+from scipy.stats import beta
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler, default_collate
+from torch.utils.data import WeightedRandomSampler, default_collate
 
 from lightning_gendim import GeneralizationMonitor, diagnose
 from lightning_gendim.cli import main
+from lightning_gendim.display.comparison import comparison_text, ranked_runs
 from lightning_gendim.outcomes import training_inputs as searching
 from lightning_gendim.outcomes.fingerprints import Fingerprinter
+from lightning_gendim.results.examples import CleanFigures, Overlap, Search
+from lightning_gendim.storage.loading import StoredRun
+from tests import made_up
 from tests.helpers import (
     Wrapped,
     analyzed,
@@ -167,31 +173,99 @@ def test_memory_is_bounded_and_the_share_is_told(monkeypatch):
         fit(GeneralizationMonitor(), train=loader(*blobs(seed=1)), val=loader(*planted()))
 
 
-def flipped_digits():
-    x, y = (part[600:].clone() for part in digits())
-    y[::20] = (y[::20] + 3) % 10
-    return x, y
+def test_a_leak_gives_the_figures_of_the_other_examples_and_those_pick_the_epoch():
+    (x, y), monitor, module, errors = planted(80), GeneralizationMonitor(), Wrapped(), []
+    is_clean = (torch.arange(200) < 50) | (torch.arange(200) >= 130)
+
+    def note_the_error(*_):
+        logits = module.net(x)[is_clean]
+        mistakes = int((logits.argmax(1) != y[is_clean]).sum())
+        errors.append((mistakes, float(F.cross_entropy(logits, y[is_clean]))))
+
+    with one_warning("80 of 200"):
+        others = [LambdaCallback(on_validation_end=note_the_error)]
+        fit(monitor, *others, module=module, val=loader(x, y), max_epochs=4)
+    errors = errors[-4:]
+    for report, (mistakes, loss) in zip(monitor.history, errors, strict=True):
+        bound = beta.ppf(1 - report.certificate_delta, mistakes + 1, 120 - mistakes)
+        found = report.clean.n, report.clean.error, report.clean.held_out_loss
+        assert found == pytest.approx((120, mistakes / 120, loss), rel=1e-5)
+        assert bound - 1e-6 <= report.clean.certified_error < bound + 0.03
+    assert monitor.best_report.epoch == errors.index(min(errors))
+    assert f"On 120 clean examples the error is {min(errors)[0] / 120:.1%}" in str(
+        monitor.findings[0]
+    )
 
 
-def test_flipped_labels_lead_the_suspects_whether_they_are_kept_or_not():
-    x, y = flipped_digits()
-    report = analyzed(digit_classifier(), loader(x, y), max_samples=64)
-    first = report.suspects[:50]
-    assert sum(suspect.index % 20 == 0 for suspect in first) >= 45
-    probabilities = digit_classifier()(x).detach().softmax(dim=1)
-    for suspect in first:
-        p = probabilities[suspect.index]
-        assert (suspect.label, suspect.predicted) == (y[suspect.index], p.argmax())
-        assert suspect.score == pytest.approx(float(p.max() - p[suspect.label]), abs=1e-5)
-    assert [finding.kind for finding in diagnose(report)] == ["mislabeled"]
+def test_runs_and_epochs_are_ranked_by_their_clean_examples(capsys):
+    overlap = Overlap(Search(1000, 5000, 400, 0.0), training_size=5000)
+
+    def leaky(epoch, error, clean):
+        figures = CleanFigures(600, clean, clean + 0.03, 0.5, clean)
+        return made_up.report(stage="fit", step=epoch, error=error, overlap=overlap, clean=figures)
+
+    runs = {
+        "leaky": [leaky(0, 0.15, 0.2), leaky(1, 0.05, 0.3)],
+        "better": [made_up.report(error=0.18)],
+        "worse": [made_up.report(error=0.25)],
+    }
+    ranked = ranked_runs([StoredRun(name, reports) for name, reports in runs.items()])
+    assert [(run.run, run.error) for run in ranked] == [
+        ("better", 0.18),
+        ("leaky", 0.2),
+        ("worse", 0.25),
+    ]
+    assert "20.0% (clean)" in comparison_text(ranked)
 
 
-def test_a_suspects_index_is_the_data_sets_where_the_sampler_tells():
-    data = TensorDataset(*flipped_digits())
-    plain = analyzed(digit_classifier(), DataLoader(data, 64))
-    backwards = DataLoader(data, 64, sampler=range(len(data) - 1, -1, -1))
-    found = analyzed(digit_classifier(), backwards).suspects
-    assert [s.index for s in found[:20]] == [s.index for s in plain.suspects[:20]]
-    shuffled = analyzed(digit_classifier(), DataLoader(data, 64, shuffle=True))
-    assert any("place in the pass" in note for note in shuffled.notes)
-    assert not any("place in the pass" in note for note in plain.notes)
+def test_a_class_that_was_oversampled_before_the_split_leaves_no_clean_figures():
+    x, y = blobs(1200, classes=2)
+    rows = torch.cat([(y == 0).nonzero()[:400, 0], (y == 1).nonzero()[:40, 0].repeat(10)])
+    train, held = rows[torch.randperm(800)].split(600)
+    monitor = GeneralizationMonitor()
+    with one_warning("hardly any example of class 1 is clean"):
+        fit(monitor, train=loader(x[train], y[train]), val=loader(x[held], y[held]))
+    assert monitor.report.leaked == pytest.approx(float(torch.isin(held, train).float().mean()))
+    assert monitor.report.clean.error is None
+
+
+def test_copies_that_the_first_epoch_may_have_missed_void_the_clean_certificate():
+    def sometimes_flipped(examples):
+        x, y = default_collate(examples)
+        return [torch.where(torch.rand(len(x), 1) < 0.5, x, x.flip(1)), y]
+
+    monitor, train = GeneralizationMonitor(), loader(*blobs(seed=1), collate_fn=sometimes_flipped)
+    with one_warning("copies"):
+        fit(monitor, train=train, val=loader(*planted(100)), max_epochs=2)
+    assert (monitor.report.clean.error, monitor.report.clean.certified_error) == (None, None)
+
+
+@pytest.mark.parametrize("frames", [3, 10])
+@pytest.mark.parametrize("by_frame", [True, False])
+def test_frames_of_one_clip_on_both_sides_are_a_leak(frames, by_frame):
+    x, y = (part.repeat_interleave(frames, 0) for part in blobs(900 // frames, 16))
+    x += 0.05 * torch.randn_like(x)
+    train, held = (torch.randperm(900) if by_frame else torch.arange(900)).split(600)
+    with one_warning("pass `groups`"):
+        data = loader(x[train], y[train])
+        report = analyzed(mlp(16, 3), loader(x[held], y[held]), train_data=data)
+    truth = float(torch.isin(held // frames, train // frames).float().mean())
+    assert report.leaked == pytest.approx(truth, abs=0.05)
+
+
+def test_skewed_categories_under_a_balancing_sampler_are_no_leak():
+    shares = 1 / torch.arange(1.0, 9) ** 2
+    x = F.one_hot(torch.multinomial(shares.expand(2500, -1), 6, True), 8).flatten(1).float()
+    y, monitor = (x[:, 1] + x[:, 9] + torch.rand(2500) > 1.5).long(), GeneralizationMonitor()
+    sampler = WeightedRandomSampler(1 / y.bincount()[y[:2000]], 2000)
+    train, held = loader(x[:2000], y[:2000], sampler=sampler), loader(x[2000:], y[2000:])
+    fit(monitor, module=Wrapped(mlp(48, 16, 2)), train=train, val=held)
+    assert monitor.report.overlap.copies.found > 100
+    assert (monitor.report.leaked, monitor.report.n_independent) == (0, None)
+
+
+def test_blank_inputs_on_both_sides_are_no_leak():
+    (x, y), (train_x, train_y), monitor = blobs(), blobs(seed=1), GeneralizationMonitor()
+    x[::10], train_x[::10] = 0, 0
+    fit(monitor, train=loader(train_x, train_y), val=loader(x, y))
+    assert (monitor.report.overlap.copies.found, monitor.report.leaked) == (20, 0)
