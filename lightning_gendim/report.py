@@ -94,6 +94,8 @@ class Report(ReportData):
         n_independent: What the certificates and the bound count, if that is less than `n`: the
             number of `groups`, or of distinct inputs.
         clean: If there is a leak, the `CleanFigures` of the examples that have not leaked.
+        has_groups: Whether `n_independent` counts groups. The certificates are then about an
+            average group, in which a small group weighs as much as a large one.
     """
 
     def to_dict(self) -> dict[str, Any]:

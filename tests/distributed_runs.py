@@ -87,7 +87,8 @@ def leak_and_new_data():
     monitor, module = GeneralizationMonitor(**options), Wrapped()
     fit(monitor, module=module, val=leaking_loader(), max_epochs=8, **DDP)
     alone = analyzed(module, leaking_loader(), **options)
-    return {"leak": monitor.report.to_dict(), "leak, alone": alone.to_dict()}
+    remembered = len(monitor.state_dict()["trained_on"])
+    return {"leak": monitor.report.to_dict(), "leak, alone": alone.to_dict(), "inputs": remembered}
 
 
 def with_a_budget():

@@ -56,7 +56,7 @@ class RankedRun:
     select_by: str
     select_mode: str
     select_value: float | None
-    is_without_leaks: bool
+    uses_clean_figures: bool
     """Whether the run has a leak, and its figures are those of the clean examples."""
 
     @classmethod
@@ -95,11 +95,11 @@ class RankedRun:
         """By the rule that has picked its epoch."""
         value = self.select_value
         value = -value if value and self.select_mode == "max" else value
-        return self._order(value, self.is_without_leaks and hasattr(CleanFigures, self.select_by))
+        return self._order(value, self.uses_clean_figures and hasattr(CleanFigures, self.select_by))
 
     @property
     def plain_order(self) -> tuple[float, ...]:
-        return self._order(self.error, self.is_without_leaks)
+        return self._order(self.error, self.uses_clean_figures)
 
     def _order(self, value: float | None, is_clean: bool) -> tuple[float, ...]:
         """A run with a leak only looks good, unless its value is that of the clean examples."""
@@ -108,13 +108,13 @@ class RankedRun:
 
     def cells(self) -> dict[str, str]:
         certified = _share(self.certified_error)
-        if self.leaked and self.certified_error is not None and not self.is_without_leaks:
+        if self.leaked and self.certified_error is not None and not self.uses_clean_figures:
             certified += " (leak)"
         return {
             "epoch": str(self.epoch) if self.is_worth_keeping else "none",
             "ranked by": self._ranking_in_words(),
             "error": _share(self.error)
-            + (" (clean)" if self.is_without_leaks and self.error is not None else ""),
+            + (" (clean)" if self.uses_clean_figures and self.error is not None else ""),
             "guessing": _share(self.baseline_error),
             "at most": certified,
             "loss": number(self.held_out_loss),

@@ -55,9 +55,12 @@ def without_leaks(report: AnyReport) -> AnyReport:
         example_error=None,
         certified_error=clean.certified_error,
         held_out_loss=clean.held_out_loss,
-        balanced_error=report.balanced_error
-        if clean.balanced_error is None
-        else clean.balanced_error,
+        balanced_error=clean.balanced_error,
+        # No rule may go by a figure that the leak has flattered.
+        auroc=None,
+        r2=None,
+        calibrated_loss=None,
+        certified_loss=None,
     )
 
 
@@ -107,7 +110,7 @@ def automatic_rule(series: Series) -> Rule:
         return Rule("held_out_loss")
     if guessing is None or guessing > 1 - _DWARFING_SHARE + 1e-9:
         return Rule("error")
-    if first.balanced_error is not None:
+    if without_leaks(first).balanced_error is not None:
         return Rule("balanced_error")
     # An older release has no balanced error, and with a rare class only the loss shows progress.
     return Rule("error" if first.held_out_loss is None else "held_out_loss")

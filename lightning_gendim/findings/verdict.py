@@ -85,7 +85,10 @@ def figures(report: ReportData) -> str:
     text = f"error {report.error:.1%}{_beside(guessing_error(report), '.1%')}"
     if report.example_error is not None and abs(report.example_error - report.error) >= 5e-4:
         text += f"; in an average example {report.example_error:.1%}"
-    return f"{text}, certified at most {report.certified_error:.1%}.{leak}"
+    text += f", certified at most {report.certified_error:.1%}"
+    if report.has_groups:
+        text += f" in an average group ({report.n_independent:,} held out)"
+    return f"{text}.{leak}"
 
 
 def _beside(baseline: float | None, form: str) -> str:

@@ -11,17 +11,19 @@ from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.geometry.distances import nearest, self_distances
 from lightning_gendim.measure.inputs import Inputs
 from lightning_gendim.outcomes.leaks import Matches
+from lightning_gendim.outcomes.table import Outcomes
 from lightning_gendim.results.notes import Attempts, Code
 
 _NEAR = 0.5
 """A near-copy is at most this share of the way to a distinct training input."""
 _CLEARLY_NEAR, _SOME_SIBLINGS, _MANY_SIBLINGS = 0.8, 0.02, 0.2
 _NEIGHBORS, _FEWEST_DIFFERENCES = 64, 3
-_BY_CHANCE, _JUMP = 2e-3, 0.6
+_BY_CHANCE, _JUMP, _BEST_RECALL = 2e-3, 0.6, 0.9
 _NEEDS_GROUPS = (
     "many held-out inputs are near-copies of each other, but the certificates take them to be "
     "independent; pass `groups` to say which have the same source"
 )
+_NEEDS_TRAIN_DATA = ", or `train_data` to find out whether the training data has them too"
 
 
 def near_copies(inputs: Inputs, attempts: Attempts) -> Matches | None:
@@ -54,9 +56,20 @@ def near_copies(inputs: Inputs, attempts: Attempts) -> Matches | None:
     nearness[rows[rows >= 0]] = torch.maximum(lone, among_siblings).numpy()[rows >= 0]
     compared[rows[rows >= 0]] = True
     # Where many are only just near enough, or clips are split, many others are not near enough.
-    recall = 0.9 * (nearness > _CLEARLY_NEAR).sum() / max(1, (nearness > 0).sum())
-    recall *= with_siblings < _SOME_SIBLINGS
+    clear_share = (nearness > _CLEARLY_NEAR).sum() / max(1, (nearness > 0).sum())
+    recall = _BEST_RECALL * clear_share if with_siblings < _SOME_SIBLINGS else 0.0
     return Matches(len(train), nearness > 0, by_chance, compared, nearness=nearness, recall=recall)
+
+
+def warn_of_siblings(outcomes: Outcomes, attempts: Attempts) -> None:
+    """Without `train_data`, near-copies among the first held-out inputs are the only sign."""
+    sample = outcomes.input_sample
+    if sample is None or len(sample) < 2 * MIN_SAMPLES or outcomes.has_groups or outcomes.can_recur:
+        return
+    count = min(_NEIGHBORS, len(sample) // 2)
+    share = _among_the_held_out(torch.from_numpy(sample), count, 1e-3, _JUMP)[1]
+    if share > max(_MANY_SIBLINGS * len(sample) / outcomes.n, _MANY_SIBLINGS / 4):
+        attempts.note(Code.SAMPLES, _NEEDS_GROUPS + _NEEDS_TRAIN_DATA, warns=True)
 
 
 def _among_the_held_out(held: Tensor, count: int, same: float, jump: float) -> tuple[float, float]:

@@ -48,6 +48,8 @@ class Fingerprinter:
 
         Sums of those bits as integers are exact in any order, and zero padding adds nothing.
         """
+        if values.dtype == torch.float64:  # the other loader may give the same rows in float32
+            values = values.float()
         if values.shape[1] % 2:
             values = F.pad(values, (0, 1))
         width, weights = values.shape[1], self._weights.get(values.device)

@@ -1,6 +1,7 @@
 """The user's `groups`: a number for each example's patient, speaker or clip."""
 
 import hashlib
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -29,5 +30,9 @@ def group_numbers(groups: Groups, batch: Any) -> Tensor:
 
 
 def _number(name: object) -> int:
+    if isinstance(name, float) and name.is_integer():
+        name = int(name)
+    if isinstance(name, Integral) and -(2**63) <= int(name) < 2**63:  # as in a tensor
+        return int(name)
     digest = hashlib.blake2b(str(name).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)

@@ -63,7 +63,10 @@ class IdentityWriter:
         if isinstance(batch.groups, Failure):
             self._group_problem = batch.groups.reason
         elif batch.groups is not None and len(batch.groups) != examples:
-            self._group_problem = f"`groups` gave {len(batch.groups)} names for {examples} examples"
+            self._group_problem = (
+                f"`groups` gave {len(batch.groups)} names for {examples} examples; to join two "
+                "columns, return `list(zip(a.tolist(), b.tolist()))`"
+            )
         elif batch.groups is not None:
             self._groups.append(batch.groups)
         self._has_groups = batch.groups is not None and not self._group_problem

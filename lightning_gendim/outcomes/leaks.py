@@ -75,10 +75,11 @@ class Searches:
     @classmethod
     def in_training(cls, trained_on: TrainingInputs, held: Outcomes, later: Indices) -> "Searches":
         """`later` are inputs of a later epoch, from all ranks."""
+        inputs = trained_on.of_the_first_epoch(held.input_paths)
         return cls(
-            copies=copies_in(trained_on.of_the_first_epoch(held.input_paths), held, later),
+            copies=copies_in(inputs, held, later),
             groups=groups_in(trained_on.groups(), held),
-            earlier=_copies_in_earlier_fits(trained_on.earlier, held),
+            earlier=_copies_in_earlier_fits(trained_on.earlier, inputs, held),
         )
 
     @classmethod
@@ -92,7 +93,7 @@ class Searches:
         by_kind = zip(*(vars(searches).values() for searches in of_ranks), strict=True)
         return cls(*map(Matches.joined, by_kind))
 
-    def or_else(self, other: "Searches") -> "Searches":
+    def with_more_found(self, other: "Searches") -> "Searches":
         """Of each kind, the search that has found more."""
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Searches(
@@ -111,10 +112,14 @@ def copies_in(known: Indices, held: Outcomes, later: Indices = NONE) -> Matches 
         return None
     found, chance = _are_among(held.rows["identity"], known), 0.0
     if found.any() and held.can_recur:
-        # Good and Turing: a new input has an equal here as often as one of these has another.
-        is_repeated = np.diff(known) == 0
-        chance = len(found) * float((np.r_[is_repeated, False] | np.r_[False, is_repeated]).mean())
+        chance = len(found) * _chance_of_an_equal(known)
     return Matches(len(known), found, chance, later=_are_among(later, known))
+
+
+def _chance_of_an_equal(known: Indices) -> float:
+    """Good and Turing: a new input has an equal here as often as one of these has another."""
+    is_repeated = np.diff(known) == 0
+    return float((np.r_[is_repeated, False] | np.r_[False, is_repeated]).mean())
 
 
 def groups_in(known: Indices, held: Outcomes) -> Matches | None:
@@ -123,15 +128,21 @@ def groups_in(known: Indices, held: Outcomes) -> Matches | None:
     return Matches(len(known), _are_among(group_keys(held.rows["group"]), known))
 
 
-def _copies_in_earlier_fits(known: Indices, held: Outcomes) -> Matches | None:
+def _copies_in_earlier_fits(known: Indices, of_this_fit: Indices, held: Outcomes) -> Matches | None:
     if not held.input_paths or not len(known):
         return None
     identities = held.rows["identity"]
-    found = _are_among(identities, known)
-    if found.any() and held.can_recur:  # a sample does not tell how often they do by chance
-        return None
+    found, chance = _are_among(identities, known), 0.0
     compared = None if len(known) < MAX_REMEMBERED else identities <= known[-1]
-    return Matches(len(known), found, compared=compared)
+    if found.any() and held.can_recur:
+        if len(of_this_fit) < 2:  # `known` holds each input once, so it can't tell what chance does
+            return None
+        # Inputs that this fit lacks are the rarer ones, so they recur less often than its own.
+        is_new = ~_are_among(identities, of_this_fit)
+        found &= is_new
+        count = is_new.sum() if compared is None else (is_new & compared).sum()
+        chance = float(count) * _chance_of_an_equal(of_this_fit)
+    return Matches(len(known), found, chance, compared)
 
 
 def allowing_for_chance(copies: Matches | None, held: Outcomes) -> Matches | None:

@@ -8,18 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_gendim._support.structures import spread_stride
-
 SAMPLED_EXAMPLES, _SAMPLED_VALUES = 256, 512
 _FEWEST_BITS = 32
-_MOST_CATEGORIES = 8
+_MOST_CATEGORIES, _NEARLY_CONSTANT = 8, 0.85
 
 
 def some_values(inputs: Tensor) -> Tensor:
-    """A copy of up to 512 values of each example."""
+    """Up to 512 values of each example. More are added up, which keeps those of a sparse input."""
     rows = inputs.detach().reshape(len(inputs), -1)[:SAMPLED_EXAMPLES]
-    rows = rows[:, :: spread_stride(rows.shape[1], _SAMPLED_VALUES)][:, :_SAMPLED_VALUES]
-    return rows.to(torch.float32, copy=True)
+    rows = rows.to(torch.float32, copy=True)
+    if rows.shape[1] <= _SAMPLED_VALUES:
+        return rows
+    rows = F.pad(rows, (0, -rows.shape[1] % _SAMPLED_VALUES))
+    return rows.view(len(rows), -1, _SAMPLED_VALUES).sum(dim=1)
 
 
 def as_one_table(batches: Sequence[Sequence[Tensor]]) -> npt.NDArray[np.float32]:
@@ -38,8 +39,8 @@ def can_recur(sample: npt.NDArray[np.float32]) -> bool:
     whole inputs repeat plays no part, since a leak repeats them too.
     """
     rows = np.array(list({row.tobytes(): row for row in sample}.values()))
-    if len(rows) < _MOST_CATEGORIES:
-        return True
+    if len(rows) < _MOST_CATEGORIES:  # as when each input is repeated many times in a row
+        return len(np.unique(rows)) <= 2 * _MOST_CATEGORIES
     return sum(map(_bits, rows.T)) < _FEWEST_BITS
 
 
@@ -52,4 +53,5 @@ def _bits(column: npt.NDArray[np.float32]) -> float:
         least = max(least, 1 / (float(values[-1]) - float(values[0]) + 1))
     bits = -float(np.log2(max(agreement, least)))
     # Columns of a few values tend to go together, as the one-hot columns of one category do.
-    return bits / 4 if len(values) <= _MOST_CATEGORIES else bits
+    # Those that are nearly constant, as of a bag of words, count for little already.
+    return bits / 4 if len(values) <= _MOST_CATEGORIES and agreement < _NEARLY_CONSTANT else bits

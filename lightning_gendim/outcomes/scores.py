@@ -26,7 +26,7 @@ class _Independent:
         return f"{self.n:,} {self.what}"
 
     def mean(self, name: str, of_all: Totals) -> float:
-        """The larger of the means over these and over all examples, so that a bound covers both."""
+        """Over these, or over all examples if that is more, so no bound is under the error."""
         means = (getattr(totals, name) / totals.labelled for totals in (self.totals, of_all))
         return float(max(means))
 
@@ -66,7 +66,7 @@ def with_scores(report: ReportData, outcomes: Outcomes, attempts: Attempts) -> R
         attempts.note(Code.LABEL_FREE, f"{NO_ERROR}: {reason}", warns=True)
     independent = _independent(outcomes)
     if independent.n < (totals.labelled or outcomes.n) and independent.what:
-        report = replace(report, n_independent=independent.n)
+        report = replace(report, n_independent=independent.n, has_groups=outcomes.has_groups)
         attempts.note(Code.SAMPLES, f"the certificates and the bound count {independent}")
     if not outcomes.is_scored or not totals.labelled:
         return report

@@ -123,7 +123,12 @@ class Outcomes:
     @functools.cached_property
     def can_recur(self) -> bool:
         """Whether two independent inputs may be equal."""
-        return self.input_sample is None or can_recur(self.input_sample)
+        if self.input_sample is None or can_recur(self.input_sample):
+            return True
+        # A copy keeps its label. Equal inputs with other labels are draws of the same product, say.
+        firsts, labels = _first_equal(self.rows["identity"]), self.rows["label"]
+        repeats = np.count_nonzero(firsts != np.arange(len(firsts)))
+        return bool(np.count_nonzero(labels != labels[firsts]) > max(5, 0.05 * repeats))
 
     @functools.cached_property
     def units(self) -> Indices | None:

@@ -44,16 +44,24 @@ class _Columns:
             path: torch.cat([part[path] for part in parts if part]) for path in parts[-1]
         }
 
+    @property
+    def paths(self) -> tuple[KeyPath, ...]:
+        return tuple(self._latest[-1] if self._latest else self._joined)
+
     def sorted(self, paths: tuple[KeyPath, ...]) -> Indices:
         """One number for each example. Empty if the batches lack one of these tensors."""
         if self._latest:
             self._join()
-        if not paths or not set(paths) <= self._joined.keys():
-            return NONE
-        if paths not in self._sorted:
-            columns = {path: self._joined[path].cpu().numpy() for path in paths}
-            self._sorted[paths] = np.sort(combined(columns, paths))
-        return self._sorted[paths]
+        if paths and paths not in self._sorted:
+            # With several training loaders, each one's batch stands under its own key.
+            keys = dict.fromkeys([(), *(path[:1] for path in self._joined)])
+            found = [
+                combined({path: self._joined[key + path].cpu().numpy() for path in paths}, paths)
+                for key in keys
+                if all(key + path in self._joined for path in paths)
+            ]
+            self._sorted[paths] = np.sort(np.concatenate([NONE, *found]))
+        return self._sorted.get(paths, NONE)
 
 
 class TrainingInputs:
@@ -84,6 +92,10 @@ class TrainingInputs:
             self._own, self._own_smallest = found, smallest([found])
         return found
 
+    def lacks(self, paths: tuple[KeyPath, ...]) -> bool:
+        """Whether the training batches have another form than the held-out ones."""
+        return bool(paths and self._first.paths) and not len(self._first.sorted(paths))
+
     def of_a_later_epoch(self, paths: tuple[KeyPath, ...]) -> Indices:
         """Its first few. If the first epoch lacks them, it has not shown all training inputs."""
         return self._later.sorted(paths)
@@ -93,6 +105,10 @@ class TrainingInputs:
 
     def to_remember(self) -> Indices:
         """What a later fit of the same weights needs, in a size that a checkpoint can hold."""
+        if not len(self._own):  # only a validation shows which tensors are the input
+            paths = self._first.paths
+            guesses = [*((path,) for path in paths), paths]
+            return smallest([self.earlier, *map(self._first.sorted, guesses)])
         return smallest([self.earlier, self._own_smallest])
 
 

@@ -181,6 +181,7 @@ class ReportData:
     n_not_finite: int = 0
     n_independent: int | None = None
     clean: CleanFigures | None = None
+    has_groups: bool = False
 
     def __getitem__(self, name: str) -> LayerResult:
         """Look a layer up by name, as in `report["output"]`.

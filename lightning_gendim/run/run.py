@@ -13,6 +13,7 @@ from lightning_gendim._support.faults import Failure, Warner, attempt, or_raise
 from lightning_gendim.findings.diagnosis import urgent_findings
 from lightning_gendim.findings.selection import rule_of, series_of
 from lightning_gendim.options import Options
+from lightning_gendim.outcomes.training_inputs import smallest
 from lightning_gendim.report import Report
 from lightning_gendim.run.history import History
 from lightning_gendim.run.publishing import Publisher
@@ -107,7 +108,7 @@ class Run:
         self._validations += 1
         if not self._is_a_fit and self._runner.stage != "analyze":
             with self._guard("sample the weights"):
-                self._training = self._training.behind(
+                self._training = self._training.for_current_weights(
                     self._monitored.model, self._history.loaded_inputs
                 )
         if self._is_a_fit:
@@ -173,19 +174,21 @@ class Run:
 
     def end_validation(self, *, strict: bool = False) -> list[Report]:
         """Make and log a report for each loader. With `strict`, raise if one cannot be made."""
+        is_measured = bool(self._passes)
         for index in list(self._passes):
             with nullcontext() if strict else self._guard(f"measure loader {index}"):
                 self._fresh.append(self._report(index))
         self._history.add(self._fresh)
-        if self._is_a_fit:
+        if self._is_a_fit and is_measured:
             with self._guard("remember the training inputs"):
-                self._history.trained_on = self._training.remember()
+                own = self._ranks.together("remember its inputs", self._training.remember)
+                self._history.trained_on = smallest(self._ranks.all_gather(own))
         if any(report.has_layers for report in self._fresh):
             self._monitored.norms.forget_unused()
         if self._fresh:
             with self._guard("log the report"):
                 self._runner.log(self._fresh, self._warner)
-        if self._fresh and self._is_a_fit and self._runner.is_main:
+        if self._fresh and self._runner.stage != "analyze" and self._runner.is_main:
             with self._guard("look for leaks and collapses"):
                 self._warn_of_urgent_findings()
         return self._fresh
@@ -204,18 +207,29 @@ class Run:
             if note.warns:
                 self._warner.warn(note.topic, note.warning)
         report = shared.report
-        if not report.has_layers and not report.leaked:  # near-copies void its certificate too
-            earlier = (r for r in reversed(self._history.of_this_run) if r.has_layers)
-            known = next((r for r in earlier if r.dataloader_idx == index), report)
-            if known.leaked:
-                report = dataclasses.replace(report, overlap=known.overlap)
+        if not report.has_layers:
+            report = self._with_known_near_copies(report)
         return dataclasses.replace(report, notes=(*report.notes, *self._runner.notes()))
 
+    def _with_known_near_copies(self, report: Report) -> Report:
+        """Only a validation with layers can search for them, but they void every certificate."""
+        earlier = (r for r in reversed(self._history.of_this_run) if r.has_layers)
+        known = next(
+            (r.overlap for r in earlier if r.dataloader_idx == report.dataloader_idx), None
+        )
+        if known is None or not known.leaked:
+            return report
+        if report.leaked and "near_copies" not in known.leaks():
+            return report
+        return dataclasses.replace(report, overlap=known, clean=None)
+
     def _warn_of_urgent_findings(self) -> None:
+        stage = self._runner.stage
         for series in series_of(self._history.of_this_run):
             where = f"in loader {series[-1].dataloader_idx}, " if series[-1].dataloader_idx else ""
-            for finding in urgent_findings(series) if series[-1].stage == "fit" else ():
-                self._warner.warn(finding.kind, f"{where}{finding}")
+            for finding in urgent_findings(series) if series[-1].stage == stage else ():
+                if stage == "fit" or finding.kind == "leak":
+                    self._warner.warn(finding.kind, f"{where}{finding}")
 
     def write_reports(self) -> None:
         """Write the history file and TensorBoard's tables, once the loggers have the keys."""

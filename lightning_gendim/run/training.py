@@ -55,7 +55,7 @@ class Training:
         self.remember()
         self._weights = None  # it would keep the model alive
 
-    def behind(self, model: nn.Module, stored: Indices) -> "Training":
+    def for_current_weights(self, model: nn.Module, stored: Indices) -> "Training":
         """What has trained the weights that the model holds now. `stored` is a checkpoint's."""
         checksums, own = WeightWatch(model).first_checksums, self._past.checksums
         if self._first_epoch is not None and (own & checksums or not own):

@@ -12,7 +12,7 @@ from lightning_gendim.bound.certificates import delta_at
 from lightning_gendim.bound.theorem import LossConstants
 from lightning_gendim.measure.inputs import Inputs
 from lightning_gendim.measure.layers import MeasuredLayer, measure_layers, unmeasured_layer
-from lightning_gendim.measure.near_copies import near_copies
+from lightning_gendim.measure.near_copies import near_copies, warn_of_siblings
 from lightning_gendim.measure.whole_model import with_layer_results
 from lightning_gendim.options import Options
 from lightning_gendim.outcomes.clean import with_leaks
@@ -29,6 +29,10 @@ from lightning_gendim.validation.gathering import Gathered, gather
 from lightning_gendim.validation.loader_pass import PassResult
 from lightning_gendim.validation.ranks import Ranks
 
+_OTHER_BATCHES = (
+    "no leak was looked for, since the training batches have another form than the held-out ones; "
+    "pass a loader of the same form as `train_data`"
+)
 _NO_LAYERS = "the layers were not measured, to stay within `time_budget`"
 
 
@@ -57,6 +61,8 @@ class Measured:
     layers: dict[str, MeasuredLayer]
     searches: Searches | Failure
     """For the held-out examples in this rank's training data."""
+    has_other_batches: bool = False
+    """Whether the training batches hold their inputs in other places than the held-out ones."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ def measure(gathered: Gathered, trained_on: TrainingInputs, occasion: Occasion) 
     if isinstance(layers, Failure):
         layers = {name: unmeasured_layer(name, layers.reason) for name in names}
     searches = attempt(Searches.in_training, trained_on, whole.outcomes, whole.later_inputs)
-    return Measured(layers, searches)
+    return Measured(layers, searches, attempt(trained_on.lacks, whole.outcomes.input_paths) is True)
 
 
 def share(ranks: Ranks, gathered: Gathered, own: Measured, occasion: Occasion) -> Shared | Failure:
@@ -190,7 +196,11 @@ def _with_leaks(
         attempts.note(Code.NO_VALUE, f"could not look for leaks: {failure.reason}", warns=True)
     searches = Searches.joined([p.searches for p in parts if isinstance(p.searches, Searches)])
     if train is not None:
-        searches = searches.or_else(Searches.in_subset(train.outcomes, outcomes))
+        searches = searches.with_more_found(Searches.in_subset(train.outcomes, outcomes))
+    if searches.copies is None and any(part.has_other_batches for part in parts):
+        attempts.note(Code.NO_VALUE, _OTHER_BATCHES)
+    if train is None and report.certificate_delta >= report.delta / 2:  # once a fit is enough
+        attempts.value("near-copies", warn_of_siblings, outcomes, attempts)
     if inputs is not None:
         near = attempts.value("near-copies", near_copies, inputs, attempts)
         searches = replace(searches, near_copies=near)

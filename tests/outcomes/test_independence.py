@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from benchmarks.leaks.coverage import SETTINGS, failures
 from lightning_gendim import GeneralizationMonitor, GeneralizationWarning, fit_probe
+from lightning_gendim.findings.verdict import figures
+from lightning_gendim.outcomes.groups import group_numbers
 from lightning_gendim.outcomes.recurrence import can_recur
 from tests.helpers import Wrapped, analyzed, blobs, digits, fit, loader, mlp, one_warning
 
@@ -48,6 +50,18 @@ def test_a_repeated_data_set_gives_the_certificates_of_one_copy():
     )
 
 
+@pytest.mark.parametrize("x", [torch.randn(40, 8), (torch.rand(40, 5000) < 0.006).float()])
+def test_repeats_count_once_in_any_order_and_also_in_a_bag_of_words(x):
+    repeats = 50 if x.shape[1] == 8 else 10
+    data = loader(*(part.repeat_interleave(repeats, 0) for part in (x, torch.arange(40) % 3)))
+    assert analyzed(mlp(x.shape[1], 8, 3), data).n_independent == 40
+
+
+def test_a_group_has_one_number_in_a_tensor_and_in_a_list():
+    numbers = [group_numbers(0, [names]) for names in (torch.tensor([7, -2]), [7, np.int32(-2)])]
+    assert numbers[0].tolist() == numbers[1].tolist()
+
+
 def test_the_certificate_the_bound_and_the_probes_count_groups():
     patients = torch.arange(600) % 60
     x, y = (
@@ -57,6 +71,7 @@ def test_the_certificate_the_bound_and_the_probes_count_groups():
     net, data = mlp(64, 128, 3), loader(x, y, patients)
     alone, grouped = analyzed(net, data), analyzed(net, data, groups=2)
     assert grouped.n_independent == 60
+    assert "in an average group (60 held out)" in figures(grouped)
     assert grouped.certified_error > grouped.error + math.sqrt(math.log(20) / 60) / 2
     concentration = [report.terms("output")["label_concentration"] for report in (alone, grouped)]
     assert concentration[1] == pytest.approx(concentration[0] * math.sqrt(10))

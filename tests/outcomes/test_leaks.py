@@ -269,3 +269,26 @@ def test_blank_inputs_on_both_sides_are_no_leak():
     x[::10], train_x[::10] = 0, 0
     fit(monitor, train=loader(train_x, train_y), val=loader(x, y))
     assert (monitor.report.overlap.copies.found, monitor.report.leaked) == (20, 0)
+
+
+def test_frames_get_a_warning_without_train_data():
+    x, y = (part.repeat_interleave(10, 0) for part in blobs(200, 16))
+    held = torch.randperm(2000)[:400]
+    with one_warning("near-copies of each other.*`train_data`"):
+        analyzed(mlp(16, 3), loader((x + 0.05 * torch.randn_like(x))[held], y[held]))
+
+
+def test_copies_are_found_in_a_dict_of_loaders_and_in_another_precision():
+    (x, y), module, monitor = blobs(seed=1), Wrapped(), GeneralizationMonitor()
+    module.training_step = lambda batch, _: F.cross_entropy(
+        module.net(batch["a"][0].float()), batch["a"][1]
+    )
+    with one_warning("30 of 200"):
+        fit(monitor, module=module, train={"a": loader(x.double(), y)}, val=loader(*planted()))
+
+
+def test_products_that_are_drawn_again_and_again_are_no_leak():
+    products, chances, drawn = torch.randn(100, 8), torch.rand(100), torch.randint(100, (1400,))
+    x, y, monitor = products[drawn], torch.bernoulli(chances[drawn]).long(), GeneralizationMonitor()
+    fit(monitor, train=loader(x[:1000], y[:1000]), val=loader(x[1000:], y[1000:]))
+    assert (monitor.report.leaked, monitor.report.n_independent) == (0, None)

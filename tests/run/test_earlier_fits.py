@@ -33,6 +33,26 @@ def test_a_second_fold_on_the_same_weights_is_a_leak_in_any_module():
         assert (monitor.report.clean.n, monitor.report.clean.certified_error) == (40, None)
 
 
+def test_a_fit_without_validation_is_remembered():
+    module = Wrapped()
+    with one_warning("no validation loop"):
+        trainer(GeneralizationMonitor(), limit_val_batches=0).fit(module, fold(0)["train"])
+    with one_warning("60 of 100 .* earlier fit"):
+        fitted(module, 60)
+
+
+@pytest.mark.parametrize(("columns", "second"), [(16, 100), (3, 100), (3, 0)])
+def test_rows_of_categories_from_an_earlier_fit_are_a_leak_beyond_chance(columns, second):
+    x, y = torch.randint(8, (400, columns)).float() - 3.5, torch.randint(3, (400,))
+    module = Wrapped(mlp(columns, 16, 3))
+    for first, is_leaky in ((0, False), (second, second > 0)):
+        monitor, held = GeneralizationMonitor(), (torch.arange(400) - first) % 400 < 100
+        with one_warning("earlier fit") if is_leaky else torch.enable_grad():
+            data = {"train": loader(x[~held], y[~held]), "val": loader(x[held], y[held])}
+            fit(monitor, module=module, **data)
+        assert bool(monitor.report.leaked) is is_leaky
+
+
 def test_fresh_folds_and_longer_training_are_quiet():
     module = Wrapped(mlp(8, 16, 16, 3))
     module.net[0].requires_grad_(False)  # the same in every fold, and trained in none
@@ -63,7 +83,8 @@ def test_a_test_is_compared_with_what_its_checkpoint_was_trained_on(checkpoint):
     module = Wrapped()
     monitor, runner = fitted(module, 200)
     for first, leaked in ((0, 0), (200, 1)):
-        runner.test(module, fold(first)["val"], ckpt_path=checkpoint, verbose=False)
+        with one_warning("earlier fit") if leaked else torch.enable_grad():
+            runner.test(module, fold(first)["val"], ckpt_path=checkpoint, verbose=False)
         assert monitor.report.leaked == leaked
 
 

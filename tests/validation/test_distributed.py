@@ -95,6 +95,10 @@ def test_leaks_suspects_and_estimates_cover_all_ranks(ranks):
     assert ours.shift == pytest.approx(theirs.shift, 1e-4)
 
 
+def test_a_checkpoint_knows_the_training_inputs_of_all_ranks(ranks):
+    assert ranks[0]["inputs"] == 200
+
+
 def test_the_ranks_agree_on_what_the_time_budget_allows(ranks):
     assert ranks[0]["budget"] == ranks[1]["budget"]
     assert [entry[:2] for entry in ranks[0]["budget"]] == [[True, 200], [False, 200], [True, 200]]
