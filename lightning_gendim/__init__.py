@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lightning_gendim._support.faults import GeneralizationWarning
     from lightning_gendim.bound.theorem import LossConstants
     from lightning_gendim.callback import GeneralizationMonitor
+    from lightning_gendim.display.two_runs import ClassChange, Comparison
     from lightning_gendim.findings.diagnosis import diagnose
     from lightning_gendim.findings.finding import Finding
     from lightning_gendim.probing.features import features
@@ -19,11 +20,19 @@ if TYPE_CHECKING:
     from lightning_gendim.report import ClassResult, LayerResult, Report, load_history
     from lightning_gendim.results.examples import ClassError, Suspect, UnlabeledResult
     from lightning_gendim.standalone import analyze
-    from lightning_gendim.sweeps import Dashboard, dashboard, runs_dataframe
+    from lightning_gendim.sweeps import (
+        Dashboard,
+        compare,
+        dashboard,
+        examples_dataframe,
+        runs_dataframe,
+    )
 
 __all__ = [
+    "ClassChange",
     "ClassError",
     "ClassResult",
+    "Comparison",
     "Dashboard",
     "Finding",
     "GeneralizationMonitor",
@@ -35,8 +44,10 @@ __all__ = [
     "Suspect",
     "UnlabeledResult",
     "analyze",
+    "compare",
     "dashboard",
     "diagnose",
+    "examples_dataframe",
     "features",
     "fit_probe",
     "functional",
@@ -47,8 +58,10 @@ __all__ = [
 
 # Imported on first use, so that reading a stored report does not wait for torch.
 _HOMES = {
+    "ClassChange": "display.two_runs",
     "ClassError": "results.examples",
     "ClassResult": "report",
+    "Comparison": "display.two_runs",
     "Dashboard": "sweeps",
     "Finding": "findings.finding",
     "GeneralizationMonitor": "callback",
@@ -60,8 +73,10 @@ _HOMES = {
     "Suspect": "results.examples",
     "UnlabeledResult": "results.examples",
     "analyze": "standalone",
+    "compare": "sweeps",
     "dashboard": "sweeps",
     "diagnose": "findings.diagnosis",
+    "examples_dataframe": "sweeps",
     "features": "probing.features",
     "fit_probe": "probing.fitting",
     "load_history": "report",

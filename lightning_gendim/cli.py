@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_gendim.display import comparison
+from lightning_gendim.display import comparison, example_list, ties
 from lightning_gendim.display.frames import as_csv
 from lightning_gendim.display.names import printable
 from lightning_gendim.display.summary import summary
@@ -16,7 +16,14 @@ from lightning_gendim.findings.diagnosis import diagnose
 from lightning_gendim.page.document import as_document
 from lightning_gendim.report import as_report
 from lightning_gendim.storage.formats import encode_report, write_atomically
-from lightning_gendim.storage.loading import StoredRun, latest, read_all, warnings_of
+from lightning_gendim.storage.loading import (
+    StoredRun,
+    latest,
+    read_all,
+    report_with_examples,
+    the_only,
+    warnings_of,
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,7 +53,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="save the latest report's figure, numbered if there are several runs",
     )
-    command("compare", "rank runs, each at its best epoch", "run")
+    command("compare", "rank runs, each at its best epoch, and mark the ties", "run")
+    examples = command("examples", "list the held-out examples of one run, at its best epoch")
+    examples.add_argument("--csv", action="store_true", help="print a CSV line for each example")
+    examples.add_argument("--leaked", action="store_true", help="those found in the training data")
+    examples.add_argument("--suspects", action="store_true", help="those whose label looks wrong")
+    examples.add_argument("--latest", action="store_true", help="at the latest validation")
+    examples.add_argument("--stage", choices=("fit", "validate", "test"), help="by default the fit")
+    examples.add_argument("--loader", type=int, default=0, help="the held-out loader's index")
     report = command("report", "save the dashboard as one file that needs no server")
     report.add_argument("-o", "--output", default="gendim.html", metavar="FILE")
     return parser
@@ -97,12 +111,26 @@ def _plot(runs: list[StoredRun], path: Path) -> None:
 
 def _compare(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
     ranked = comparison.ranked_runs(runs)
+    sweep = ties.Sweep.of(runs, ranked)
     if arguments.csv:
-        _print(comparison.comparison_csv(ranked))
+        _print(comparison.comparison_csv(ranked, sweep.fields))
     elif arguments.json:
-        _print(json.dumps(comparison.comparison_records(ranked), indent=2))
+        _print(json.dumps(comparison.comparison_records(ranked, sweep.fields), indent=2))
     else:
-        _print(comparison.comparison_text(ranked))
+        _print("\n\n".join([comparison.comparison_text(ranked, sweep.column), *sweep.remarks]))
+
+
+def _examples(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
+    place = arguments.stage, arguments.loader
+    report = report_with_examples(the_only(runs), *place, latest=arguments.latest)
+    columns = example_list.columns_of(report, leaked=arguments.leaked, suspects=arguments.suspects)
+    if arguments.csv:
+        _print(example_list.as_csv(columns))
+    else:
+        is_chosen = arguments.leaked or arguments.suspects
+        _print(example_list.as_text(report, columns, is_chosen=is_chosen))
+    for caveat in example_list.caveats(report):
+        _complain(ValueError(caveat))
 
 
 def _report(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
@@ -110,14 +138,14 @@ def _report(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
     _print(f"Saved {arguments.output}")
 
 
-_COMMANDS = {"show": _show, "compare": _compare, "report": _report}
+_COMMANDS = {"show": _show, "compare": _compare, "examples": _examples, "report": _report}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Uses every run that can be read, and returns 1 if any could not."""
     arguments = _parser().parse_args(argv)
     runs, errors = read_all(arguments.runs)
-    if arguments.command != "show":  # which has no use for hyperparameters
+    if arguments.command in ("compare", "report"):  # the others have no use for hyperparameters
         errors += map(ValueError, warnings_of(runs))
     try:
         if runs:

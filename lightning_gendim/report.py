@@ -62,7 +62,7 @@ class Report(ReportData):
             what `certified_error` then bounds.
         includes_input: Whether the first layer is the model's input.
         unlabeled: An `UnlabeledResult` for each set of `unlabeled_data`, in that order.
-        suspects: Up to 100 `Suspect`s of each kind, worst first.
+        suspects: Up to 100 `Suspect`s of each kind, worst first. `examples_dataframe` has all.
         overlap: The counts behind `leaked`, or None if no training input was seen.
         decisions: For a classifier, the counts behind the findings on its labels and predictions.
         held_out_loss_stderr: The standard error of `held_out_loss`.
@@ -96,6 +96,12 @@ class Report(ReportData):
         clean: If there is a leak, the `CleanFigures` of the examples that have not leaked.
         has_groups: Whether `n_independent` counts groups. The certificates are then about an
             average group, in which a small group weighs as much as a large one.
+        n_leak_suspects: How many suspects of the kind "leak" there are, listed or not.
+        n_label_suspects: The same for the kind "mislabeled".
+        behind_best: In a fit, this validation's error or loss minus that of the best before it,
+            with an interval; None if it is the best itself.
+        examples: What `examples_dataframe` and `compare` read. It is not for direct use, and only
+            the latest validation and the one to keep have it.
     """
 
     def to_dict(self) -> dict[str, Any]:
@@ -177,8 +183,9 @@ def load_history(path: str | PathLike[str]) -> list[Report]:
             `weights_only=True`.
 
     Returns:
-        The reports, oldest first. In a history file only the latest have `classes` and
-        `suspects`, and in a checkpoint none has. The others keep their 10 worst `class_errors`.
+        The reports, oldest first. In a history file only the latest of each stage and loader has
+        `classes` and `suspects`, and in a checkpoint none has. The others keep their 10 worst
+        `class_errors`.
 
     Raises:
         OSError: If `path` does not exist or cannot be read.

@@ -1,12 +1,15 @@
-"""Several runs at once, from Python: as a page, or as a data frame."""
+"""Runs, from Python: as a page, as a data frame, and compared with each other."""
 
 import html
 from collections.abc import Sequence
 from os import PathLike, fspath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from lightning_gendim._support.faults import Warner
+from lightning_gendim.display import example_list
 from lightning_gendim.display.frames import tidy_dataframe
+from lightning_gendim.display.two_runs import Comparison, compared
+from lightning_gendim.findings.difference import MEASURES
 from lightning_gendim.page.document import as_document
 from lightning_gendim.results.records import ReportData
 from lightning_gendim.storage import formats, loading
@@ -14,7 +17,14 @@ from lightning_gendim.storage import formats, loading
 if TYPE_CHECKING:
     import pandas
 
-RunSource = str | PathLike[str] | Sequence[ReportData] | ReportData
+
+@runtime_checkable
+class _Monitor(Protocol):
+    @property
+    def history(self) -> Sequence[ReportData]: ...
+
+
+RunSource = str | PathLike[str] | Sequence[ReportData] | ReportData | _Monitor
 
 
 class Dashboard:
@@ -48,7 +58,7 @@ def dashboard(*runs: RunSource) -> Dashboard:
 
     Args:
         *runs: Each a log folder with any number of runs below it, a JSON file, a checkpoint, a
-            history such as `monitor.history`, or one report.
+            monitor, its `history`, or one report.
 
     Returns:
         The page, to `save` or to show in a notebook.
@@ -78,6 +88,84 @@ def runs_dataframe(*runs: RunSource) -> "pandas.DataFrame":
     return tidy_dataframe(_read(runs))
 
 
+def examples_dataframe(
+    run: RunSource,
+    *,
+    stage: str | None = None,
+    dataloader_idx: int = 0,
+    latest: bool = False,
+    leaked: bool = False,
+    suspects: bool = False,
+) -> "pandas.DataFrame":
+    """Make a data frame with a row for every held-out example, at the validation to keep.
+
+    Args:
+        run: One run's log folder or history file, a monitor, or the report of `analyze`.
+        stage: "fit", "validate" or "test". By default the fit, if there is one.
+        dataloader_idx: The held-out loader.
+        latest: Whether to take the latest validation in place of the one to keep.
+        leaked: Whether to give only the examples that were found in the training data.
+        suspects: Whether to give only those whose label looks wrong, worst first.
+
+    Returns:
+        The columns `index`, `label`, `predicted`, `loss`, `leaked`, `suspicion` (from 0 to 1),
+        `suspect` and `error` (the share of its labels that the model gets wrong). With
+        `class_names` it also has `label_name` and `predicted_name`. Only an example of one class
+        has a `label`, a `predicted` and a `suspicion`.
+
+    Raises:
+        ImportError: If pandas is not installed.
+        OSError: If a path does not exist or cannot be read.
+        ValueError: If the path holds several runs, or the run has not stored those examples.
+    """
+    report = loading.report_with_examples(_one_run(run), stage, dataloader_idx, latest=latest)
+    for caveat in example_list.caveats(report):
+        Warner().warn(caveat, caveat)
+    columns = example_list.columns_of(report, leaked=leaked, suspects=suspects)
+    return example_list.as_dataframe(columns)
+
+
+def compare(
+    a: RunSource,
+    b: RunSource,
+    *,
+    by: str = "error",
+    stage: str | None = None,
+    dataloader_idx: int = 0,
+) -> Comparison:
+    """Find out whether run b is really better than run a, and what it has fixed and broken.
+
+    Each run is taken at its validation to keep. Examples are paired by their inputs, so the order
+    of the loaders does not matter. Runs on other held-out data are compared unpaired.
+
+    Args:
+        a: One run's log folder or history file, a monitor, or the report of `analyze`.
+        b: Another.
+        by: "error", "balanced_error" or "held_out_loss". Where the runs lack it, the error is
+            compared, or else the loss; the result's `measure` tells.
+        stage: "fit", "validate" or "test". By default each run's fit, if it has one.
+        dataloader_idx: The held-out loader.
+
+    Returns:
+        The `Comparison`. Print it, or read `difference`, `low`, `high`, `fixed`, `broken` and
+        `classes`.
+
+    Raises:
+        OSError: If a path does not exist or cannot be read.
+        ValueError: If a run has not stored its examples, or the two have no measure in common.
+    """
+    if by not in MEASURES:
+        raise ValueError(f"expected `by` to be one of {MEASURES}, received {by!r}")
+    first, second = (
+        loading.report_with_examples(_one_run(run), stage, dataloader_idx) for run in (a, b)
+    )
+    return compared(first, second, by)
+
+
+def _one_run(source: RunSource) -> loading.StoredRun:
+    return loading.the_only(_read([source]))
+
+
 def _read(sources: Sequence[RunSource]) -> list[loading.StoredRun]:
     runs, errors = loading.read_all(s for s in sources if isinstance(s, str | PathLike))
     if errors:
@@ -87,6 +175,7 @@ def _read(sources: Sequence[RunSource]) -> list[loading.StoredRun]:
     for number, source in enumerate(sources, start=1):
         if isinstance(source, str | PathLike):
             continue
+        source = source.history if isinstance(source, _Monitor) else source
         reports = [source] if isinstance(source, ReportData) else list(source or ())
         if not reports or not all(isinstance(report, ReportData) for report in reports):
             raise ValueError(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_gendim.display.frames import csv_text
@@ -149,8 +149,8 @@ def _have_one_rule(runs: Sequence[RankedRun]) -> bool:
 
 
 def differing(ranked: Sequence[RankedRun]) -> list[str]:
-    keys = dict.fromkeys(key for standing in ranked for key in standing.hyperparameters)
-    return [key for key in keys if len({s.hyperparameters.get(key) for s in ranked}) > 1]
+    keys = dict.fromkeys(key for run in ranked for key in run.hyperparameters)
+    return [key for key in keys if len({run.hyperparameters.get(key) for run in ranked}) > 1]
 
 
 def _settings(ranked: Sequence[RankedRun], key: str) -> list[str]:
@@ -160,37 +160,45 @@ def _settings(ranked: Sequence[RankedRun], key: str) -> list[str]:
     return short if len(set(short)) == len(set(whole)) else whole
 
 
-def comparison_text(ranked: Sequence[RankedRun]) -> str:
+def comparison_text(ranked: Sequence[RankedRun], behind: Sequence[str] = ()) -> str:
+    """`behind` is a column with its heading, to stand before the certificates."""
     cells = [run.cells() for run in ranked]
     columns = [
         ["run", *(run.run for run in ranked)],
         *([key, *_settings(ranked, key)] for key in differing(ranked)),
         *([heading, *(row[heading] for row in cells)] for heading in cells[0]),
     ]
+    if behind:
+        columns.insert(
+            len(columns) - len(cells[0]) + list(cells[0]).index("guessing"), list(behind)
+        )
     filled = [list(map(printable, column)) for column in columns if set(column[1:]) != {"-"}]
     lines = aligned(list(zip(*filled, strict=True)))
     if not _have_one_rule(ranked):
         lines += ["", wrapped(_SEVERAL_RULES, later="")]
-    if sum(standing.certified_error is not None for standing in ranked) > 1:
+    if sum(run.certified_error is not None for run in ranked) > 1:
         lines += ["", wrapped(_SHARE_DELTA.format(len(ranked)), later="")]
     return "\n".join(lines)
 
 
-def comparison_records(ranked: Sequence[RankedRun]) -> list[dict[str, Any]]:
-    keys = differing(ranked)
-    return [
-        {"rank": rank, **vars(s), "hyperparameters": {k: s.hyperparameters.get(k) for k in keys}}
-        for rank, s in enumerate(ranked, start=1)
-    ]
+def comparison_records(
+    ranked: Sequence[RankedRun], further: Sequence[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    keys, records = differing(ranked), []
+    for rank, (run, more) in enumerate(zip(ranked, further, strict=True), start=1):
+        settings = {key: run.hyperparameters.get(key) for key in keys}
+        records.append({"rank": rank, **vars(run), "hyperparameters": settings, **more})
+    return records
 
 
-def comparison_csv(ranked: Sequence[RankedRun]) -> str:
-    names = ["rank", *(f.name for f in fields(RankedRun) if f.name != "hyperparameters")]
+def comparison_csv(ranked: Sequence[RankedRun], further: Sequence[dict[str, Any]]) -> str:
+    records = comparison_records(ranked, further)
+    names = [name for name in records[0] if name != "hyperparameters"]
     # Scripts may read the earlier columns by position, so the newer ones follow them all.
     end = names.index("findings") + 1
     names, newer = names[:end], names[end:]
     rows = [[*names, *(f"hyperparameters.{key}" for key in differing(ranked)), *newer]]
-    for record in comparison_records(ranked):
+    for record in records:
         record["findings"] = " ".join(record["findings"])
         values = [*map(record.__getitem__, names), *record["hyperparameters"].values()]
         rows.append([*values, *map(record.__getitem__, newer)])

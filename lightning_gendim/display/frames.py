@@ -27,13 +27,17 @@ def _record(layer: LayerResult) -> dict[str, Any]:
     return values | {"notes": "; ".join(layer.notes)}
 
 
-def _frame(records: Iterable[dict[str, Any]], numbers: Iterable[str] = ()) -> "pandas.DataFrame":
+def pandas_module() -> Any:
     try:
         import pandas
     except ImportError as error:
         raise ImportError("a data frame needs pandas: pip install pandas") from error
+    return pandas
+
+
+def _frame(records: Iterable[dict[str, Any]], numbers: Iterable[str] = ()) -> "pandas.DataFrame":
     of_layers = [f.name for f in dataclasses.fields(LayerResult) if f.type == float | None]
-    return pandas.DataFrame(records).astype(dict.fromkeys([*of_layers, *numbers], float))
+    return pandas_module().DataFrame(records).astype(dict.fromkeys([*of_layers, *numbers], float))
 
 
 def dataframe(report: ReportData) -> "pandas.DataFrame":

@@ -27,7 +27,10 @@ def leak(series: Series) -> Finding | None:
     message += " So the held-out figures read too well, and their certificates do not hold."
     kept = report_to_keep(series)
     message += clean_figures(kept if kept is not None and kept.clean else series[-1])
-    advice = " ".join(_ADVICE[kind] for kind in leaks) + " report.suspects lists them."
+    advice = (
+        " ".join(_ADVICE[kind] for kind in leaks)
+        + " `gendim examples RUN --leaked --csv` lists them."
+    )
     epoch = series[onset(series, lambda report: report.leaked)].epoch
     return Finding("leak", None, epoch, message, advice, next(iter(leaks)))
 

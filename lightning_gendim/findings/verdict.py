@@ -2,6 +2,7 @@
 
 from lightning_gendim.findings.better_layer import layer_that_beats_the_model
 from lightning_gendim.findings.data import wrong_training_share
+from lightning_gendim.findings.difference import in_words, with_interval
 from lightning_gendim.findings.finding import (
     Series,
     clean_figures,
@@ -40,6 +41,8 @@ def verdict(series: Series) -> list[str]:
     lines = [_checkpoint_line(series, kept, is_worth_it)]
     if is_worth_it and _is_still_improving(series, kept):
         lines.append("The fit was still improving at its end, so more epochs should help.")
+    elif is_worth_it and kept is not series[-1]:
+        lines.append(_about_the_last(series))
     measured = nearest_with_layers(series, kept)
     if kept.has_layers:
         lines += layer_lines(kept, advises=is_worth_it)
@@ -70,6 +73,18 @@ def _checkpoint_line(series: Series, kept: ReportData, is_worth_it: bool) -> str
     return f"Keep {moment(kept, series)}: {figures(kept)} {_reason(rule, kept, series)}".replace(
         ":  ", ": "
     ).strip()
+
+
+def _about_the_last(series: Series) -> str:
+    if (behind := series[-1].behind_best) is None:
+        return ""
+    judgement = "may be just as good"
+    if behind.is_beyond_chance:
+        judgement = "is really worse" if behind.value > 0 else "is better in one respect"
+    return (
+        f"The last validation, in {moment(series[-1], series)}, {judgement}: its "
+        f"{in_words(behind.measure)} differs by {with_interval(behind)}."
+    )
 
 
 def figures(report: ReportData) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim.outcomes.leaks import Matches, Searches, allowing_for_chance
 from lightning_gendim.outcomes.scores import with_scores
-from lightning_gendim.outcomes.suspects import leak_suspects
+from lightning_gendim.outcomes.suspects import with_leak_suspects
 from lightning_gendim.outcomes.table import Flags, Outcomes, Rows
 from lightning_gendim.results.examples import CleanFigures, Overlap
 from lightning_gendim.results.notes import Attempts
@@ -32,8 +32,7 @@ def with_leaks(
     for matches in made.values():
         if matches.search.is_beyond_chance:
             nearness = np.where(matches.found, matches.nearness, nearness)
-    suspects = leak_suspects(outcomes.rows, nearness, has_classes=report.decisions is not None)
-    report = replace(report, overlap=overlap, suspects=(*report.suspects, *suspects))
+    report = with_leak_suspects(replace(report, overlap=overlap), outcomes.rows, nearness)
     if not report.leaked or not report.n_labeled:
         return report
     leaks = {kind: made[kind] for kind in overlap.leaks()}

@@ -290,7 +290,9 @@ def _decisions(outputs: Tensor, labels: Labels, raw_labels: Tensor) -> Tensor:
     logits, classes = class_logits(outputs), labels.classes
     predicted, top = logits.max(dim=1).indices, logits.topk(2).values
     own, total = logits.gather(1, classes[:, None])[:, 0], logits.logsumexp(dim=1)
-    lead = (top[:, 0] - total).exp() - (own - total).exp()
+    # The roots weigh an unlikely label, which finds random errors, against a sure prediction,
+    # which finds those between similar classes.
+    lead = ((top[:, 0] - total) / 2).exp() - ((own - total) / 2).exp()
     # A label that is out of range stays visible, since it may be of another task.
     stated = torch.where(labels.invalid, raw_labels[:, 0].to(lead).clamp(max=2**24), classes)
     label = torch.where(labels.labelled, stated, -1)

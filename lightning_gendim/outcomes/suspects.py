@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from lightning_gendim._support.limits import MIN_SAMPLES
+from lightning_gendim.outcomes.numbering import Indices
 from lightning_gendim.outcomes.table import Flags, Outcomes, Rows
 from lightning_gendim.results.examples import Decisions, Suspect
 from lightning_gendim.results.records import ReportData
@@ -20,11 +21,23 @@ def with_decisions(report: ReportData, outcomes: Outcomes) -> ReportData:
     rows = outcomes.rows
     if report.error is None or not outcomes.has_classes:
         return report
-    rows = rows[(rows["label"] >= 0) & np.isfinite(rows["margin"]) & np.isfinite(rows["lead"])]
-    if len(rows) < MIN_SAMPLES:
+    is_judged = (rows["label"] >= 0) & np.isfinite(rows["margin"]) & np.isfinite(rows["lead"])
+    if is_judged.sum() < MIN_SAMPLES:
         return report
-    surest_first = rows[np.argsort(-rows["margin"], kind="stable")]
-    return replace(report, decisions=_decisions(surest_first), suspects=_mislabeled(surest_first))
+    order = np.flatnonzero(is_judged)[np.argsort(-rows["margin"][is_judged], kind="stable")]
+    surest_first, is_suspect = rows[order], np.zeros(len(rows), bool)
+    places = order[_mislabeled(surest_first)]
+    is_suspect[places] = True
+    worst = rows[places[np.argsort(-rows["lead"][places], kind="stable")[:_MOST_SUSPECTS]]]
+    values = worst[["index", "label", "predicted", "lead"]].tolist()
+    columns = {"suspicion": np.where(is_judged, rows["lead"], np.nan), "suspect": is_suspect}
+    return replace(
+        report,
+        decisions=_decisions(surest_first),
+        suspects=tuple(Suspect("mislabeled", *row) for row in values),
+        n_label_suspects=len(places),
+        examples=report.examples and report.examples.with_columns(columns),
+    )
 
 
 def _decisions(rows: Rows) -> Decisions:
@@ -36,16 +49,14 @@ def _decisions(rows: Rows) -> Decisions:
     return Decisions(len(rows), 1 - most_common, most_predicted, mistakes)
 
 
-def _mislabeled(rows: Rows) -> tuple[Suspect, ...]:
+def _mislabeled(rows: Rows) -> Indices:
     """The mistakes that are made with a confidence at which the model is mostly right."""
     is_right = rows["label"] == rows["predicted"]
     right_before, wrong = np.concatenate([[0], np.cumsum(is_right)]), np.flatnonzero(~is_right)
     first, end = np.maximum(wrong - _PEERS, 0), np.minimum(wrong + _PEERS + 1, len(rows))
-    found = rows[wrong[right_before[end] - right_before[first] >= _PEERS_RIGHT * (end - first - 1)]]
-    found = found[_is_telling(found, rows)]
-    worst = found[np.argsort(-found["lead"], kind="stable")[:_MOST_SUSPECTS]]
-    values = worst[["index", "label", "predicted", "lead"]].tolist()
-    return tuple(Suspect("mislabeled", *row) for row in values)
+    found = wrong[right_before[end] - right_before[first] >= _PEERS_RIGHT * (end - first - 1)]
+    telling: Indices = found[_is_telling(rows[found], rows)]
+    return telling
 
 
 def _is_telling(mistakes: Rows, rows: Rows) -> Flags:
@@ -61,13 +72,14 @@ def _is_telling(mistakes: Rows, rows: Rows) -> Flags:
     return flags
 
 
-def leak_suspects(
-    rows: Rows, nearness: npt.NDArray[np.float64], has_classes: bool
-) -> list[Suspect]:
-    leaked, suspects = np.flatnonzero(nearness), []
+def with_leak_suspects(
+    report: ReportData, rows: Rows, nearness: npt.NDArray[np.float64]
+) -> ReportData:
+    leaked, suspects = np.flatnonzero(nearness), list(report.suspects)
     for place in leaked[np.argsort(-nearness[leaked], kind="stable")[:_MOST_SUSPECTS]]:
         index, label, predicted = rows[["index", "label", "predicted"]][place].tolist()
-        if not has_classes or label < 0:
+        if report.decisions is None or label < 0:
             label = predicted = None
         suspects.append(Suspect("leak", index, label, predicted, float(nearness[place])))
-    return suspects
+    examples = report.examples and report.examples.with_columns({"leaked": nearness > 0})
+    return replace(report, suspects=tuple(suspects), n_leak_suspects=len(leaked), examples=examples)

@@ -30,7 +30,7 @@ ROW = np.dtype(
         ("label", "i4"),  # -1 for none
         ("predicted", "i4"),
         ("margin", "f8"),  # the top logit minus the next
-        ("lead", "f8"),  # the probability of the prediction minus that of the label
+        ("lead", "f8"),  # the root of the prediction's probability minus that of the label's
     ]
 )
 SUMS = ("pairs", "invalid", "mistakes", "weight", "loss", "clipped")

@@ -11,7 +11,13 @@ from lightning_gendim.findings.finding import Series
 from lightning_gendim.findings.selection import best_by_rule, of_one_model, series_of
 from lightning_gendim.findings.verdict import is_worth_keeping, verdict
 from lightning_gendim.page import charts
-from lightning_gendim.results.records import ReportData, bounded_error, class_name, with_layers
+from lightning_gendim.results.records import (
+    ReportData,
+    bounded_error,
+    class_name,
+    suspect_count,
+    with_layers,
+)
 from lightning_gendim.storage.loading import StoredRun
 
 _MOST_CLASSES = 100
@@ -104,6 +110,11 @@ def _suspect_tables(report: ReportData) -> list[dict[str, Any]]:
             if s.kind == kind
         ]
         headings = ["index", "label", "predicted", "score"]
+        if " of " in (count := suspect_count(report, kind)):
+            flag = "--leaked" if kind == "leak" else "--suspects"
+            sentence += (
+                f" These are {count}; `gendim examples RUN --latest {flag} --csv` gives all."
+            )
         if rows:
             found.append({"title": title, "sentence": sentence, "headings": headings, "rows": rows})
     return found

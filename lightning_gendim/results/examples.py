@@ -42,8 +42,9 @@ class Suspect:
             pass, as the report then notes.
         label: Its class, for a classifier.
         predicted: The class that the model gives it.
-        score: From 0 to 1, the worst. For "mislabeled", the probability of `predicted` minus
-            that of `label`. For "leak", 1 for a copy of a training input, and less for a near one.
+        score: From 0 to 1, the worst. For "mislabeled", the square root of the probability of
+            `predicted` minus that of `label`. For "leak", 1 for a copy of a training input, and
+            less for a near one.
     """
 
     kind: str
@@ -206,3 +207,17 @@ class CleanFigures:
     held_out_loss: float | None = None
     balanced_error: float | None = None
     reason: str = ""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """By how much one validation's error or loss is above another's, with an interval."""
+
+    measure: str
+    value: float
+    low: float
+    high: float
+
+    @property
+    def is_beyond_chance(self) -> bool:
+        return not self.low <= 0 <= self.high

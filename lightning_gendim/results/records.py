@@ -8,10 +8,12 @@ from typing import TypeVar
 
 from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson
 from lightning_gendim.bound.theorem import LABEL_FREE, LossConstants, Terms, Theorem
+from lightning_gendim.results.example_table import ExampleTable
 from lightning_gendim.results.examples import (
     ClassError,
     CleanFigures,
     Decisions,
+    Difference,
     Overlap,
     Suspect,
     UnlabeledResult,
@@ -182,6 +184,10 @@ class ReportData:
     n_independent: int | None = None
     clean: CleanFigures | None = None
     has_groups: bool = False
+    n_leak_suspects: int | None = None
+    n_label_suspects: int | None = None
+    behind_best: Difference | None = field(default=None, compare=False)  # a resume may lack it
+    examples: ExampleTable | None = field(default=None, compare=False)  # stored in its own file
 
     def __getitem__(self, name: str) -> LayerResult:
         """Look a layer up by name, as in `report["output"]`.
@@ -309,6 +315,7 @@ class ReportData:
             n_positions=positions,
             n_independent=independent,
             clean=None,
+            examples=None,
             transport_size=self.transport_size * growth,
             layers=tuple(self._forecast_layer(layer, growth) for layer in self.layers),
             certified_error=certified,
@@ -411,6 +418,13 @@ def class_name(report: ReportData, label: int | None) -> str:
         if label in (each.label, each.confused_with):
             return each.shown_name if label == each.label else each.shown_confusion
     return str(label)
+
+
+def suspect_count(report: ReportData, kind: str) -> str:
+    """How many of that kind `suspects` lists, such as "100 of 400" or "12"."""
+    listed = sum(suspect.kind == kind for suspect in report.suspects)
+    total = report.n_leak_suspects if kind == "leak" else report.n_label_suspects
+    return f"{listed} of {total:,}" if total and total > listed else str(listed)
 
 
 def with_layers(reports: Sequence[AnyReport]) -> Sequence[AnyReport]:

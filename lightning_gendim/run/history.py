@@ -8,15 +8,17 @@ import tempfile
 import uuid
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim.outcomes.training_inputs import NONE
 from lightning_gendim.report import Report, as_report
 from lightning_gendim.run.history_file import FitStart
-from lightning_gendim.storage import formats
+from lightning_gendim.storage import examples_file, formats
 
 
 class History:
@@ -29,6 +31,8 @@ class History:
         """A sample of the inputs that the weights have been trained on, for a checkpoint."""
         self.loaded_inputs = NONE
         """The same, from the checkpoint that the current call has loaded."""
+        self.examples_files: list[str] = []
+        """Where the examples of the validation to keep are, for a fit that resumes this one."""
         self._reports: list[Report] = []
         self._run_start = 0
         self._folders: list[str] = []
@@ -46,7 +50,7 @@ class History:
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        newer = {"_folders": [], "_resumed": False, "_letter_read": (0, 0)}
+        newer = {"_folders": [], "_resumed": False, "_letter_read": (0, 0), "examples_files": []}
         vars(self).update({**newer, "trained_on": NONE, "loaded_inputs": NONE, **state})
         if os.getpid() == self._owner:  # a copy, not a worker: it must not get another's reports
             self._open_mailbox()
@@ -67,6 +71,12 @@ class History:
     def replace_latest(self, reports: Sequence[Report]) -> None:
         self.reports[-len(reports) :] = reports
 
+    def drop_old_examples(self) -> None:
+        wanted = set(map(id, examples_file.worth_keeping(self.of_this_run)))
+        for place, report in enumerate(self._reports):
+            if report.examples is not None and id(report) not in wanted:
+                self._reports[place] = replace(report, examples=None)
+
     def count_validation(self) -> None:
         self.validations += 1
 
@@ -83,7 +93,7 @@ class History:
 
     def state_dict(self) -> dict[str, Any]:
         state = formats.encode_state(self.of_this_run, self.validations)
-        return {**state, "trained_on": self.trained_on.tolist()}
+        return {**state, "trained_on": self.trained_on.tolist(), "examples": self.examples_files}
 
     def load_state_dict(self, state: dict[str, Any], resuming: bool) -> None:
         """Only a resumed fit goes back in time; testing an earlier checkpoint does not."""
@@ -92,6 +102,9 @@ class History:
         except formats.FormatError as error:
             message = f"cannot read the checkpoint's GeneralizationMonitor state: {error}"
             raise formats.FormatError(message) from error
+        for path in state.get("examples", ()) if resuming else ():
+            if not isinstance(tables := attempt(examples_file.read, path), Failure):
+                reports = examples_file.attached(reports, tables)
         if resuming or not self.reports:
             self._reports, self._run_start = reports, 0
         self._resumed = resuming

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from lightning_gendim._support.faults import Failure, Warner, attempt
 from lightning_gendim.report import Report, as_report
 from lightning_gendim.results.records import ReportData
-from lightning_gendim.storage import formats, loading
+from lightning_gendim.storage import examples_file, formats, loading
 
 _WAITING_SECONDS = 30
 _UNWRITABLE = "write the history file", "Check that the log folder is writable."
@@ -39,6 +39,29 @@ class FitStart:
         return [report for report in stored if report.step <= self.step]
 
 
+@dataclass(frozen=True)
+class _Encoded:
+    """Reports as JSON, so that a long run does not encode them again."""
+
+    brief: tuple[str, ...] = ()
+    whole: dict[tuple[str, int], tuple[int, str]] = field(default_factory=dict)
+    """For each stage and loader, the place and the full text of its latest report."""
+
+    def extended(self, reports: Sequence[Report]) -> "_Encoded":
+        latest = {(r.stage, r.dataloader_idx): i for i, r in enumerate(reports)}
+        whole = {
+            k: (len(self.brief) + i, formats.report_json(reports[i])) for k, i in latest.items()
+        }
+        brief = tuple(formats.report_json(formats.brief(report)) for report in reports)
+        return _Encoded(self.brief + brief, self.whole | whole)
+
+    def texts(self) -> list[str]:
+        texts = list(self.brief)
+        for place, whole in self.whole.values():
+            texts[place] = whole
+        return texts
+
+
 class HistoryFile:
     """Adds one Trainer call's reports to the file. It holds one fit.
 
@@ -51,7 +74,8 @@ class HistoryFile:
     ) -> None:
         self._hyperparameters = hyperparameters
         self._path, self._fit, self._warner = path, fit, warner
-        self._encoded: list[str] = []
+        self._encoded = _Encoded()
+        self._examples: examples_file.Tables | None = None
         self._unwritten: list[Report] = []
         self._identity = fit.identity if fit else ""
         self._has_written = False
@@ -59,20 +83,32 @@ class HistoryFile:
         """The file as it was at the start, and later as it was last written."""
 
     def add(self, reports: Sequence[Report]) -> None:
-        """Only these latest reports keep their classes and suspects."""
+        """Only the latest of each stage and loader keeps its classes and suspects."""
         self._unwritten += reports  # after a failed write, the next one makes up for it
         content = formats.read_if_present(self._path)
         if self._fit is not None and self._is_another_fits(content):
             self._step_aside(self._fit)
         elif not self._has_written or content not in (self._seen, None):
-            self._encoded = list(map(formats.report_json, self._kept(content)))
-        brief = [formats.report_json(formats.brief(r)) for r in self._unwritten]
-        older = brief[: len(brief) - len(reports)]
-        encoded = [*self._encoded, *older, *map(formats.report_json, reports)]
-        text = formats.history_json(encoded, self._hyperparameters, self._identity)
+            self._encoded = _Encoded().extended(self._kept(content))
+        encoded = self._encoded.extended(self._unwritten)
+        text = formats.history_json(encoded.texts(), self._hyperparameters, self._identity)
         formats.write_atomically(self._path, text)
-        self._encoded += brief
-        self._unwritten, self._seen, self._has_written = [], text.encode(), True
+        self._encoded, self._unwritten = encoded, []
+        self._seen, self._has_written = text.encode(), True
+
+    def add_examples(self, reports: Sequence[Report]) -> str:
+        """`reports` are the run's. The file keeps what it has of other stages and loaders."""
+        path = examples_file.path_beside(self._path)
+        if self._examples is None:
+            stored = attempt(examples_file.read, path)
+            self._examples = {} if isinstance(stored, Failure) else stored
+        wanted = examples_file.attached(examples_file.worth_keeping(reports), self._examples)
+        own = {examples_file.stamp(r): r.examples for r in wanted if r.examples is not None}
+        renewed = {key[:2] for key in own}
+        others = {key: table for key, table in self._examples.items() if key[:2] not in renewed}
+        self._examples = others | own
+        examples_file.write(path, self._examples)
+        return path
 
     def _is_another_fits(self, content: bytes | None) -> bool:
         """Whether a fit has written since this one last looked. A test is no such change."""
@@ -83,7 +119,7 @@ class HistoryFile:
 
     def _step_aside(self, fit: FitStart) -> None:
         if not self._has_written:
-            self._encoded = list(map(formats.report_json, fit.past(_fit_in(self._seen)[1])))
+            self._encoded = _Encoded().extended(fit.past(_fit_in(self._seen)[1]))
         shared, self._has_written = self._path, True
         stem = shared.removesuffix(formats.HISTORY_SUFFIX)
         self._path = f"{stem}{formats.APART}{fit.identity}{formats.HISTORY_SUFFIX}"
@@ -94,9 +130,9 @@ class HistoryFile:
         if self._fit is None or self._has_written:
             return stored
         past = self._fit.past(stored)
-        if {report for report in stored if report.stage == "fit"} <= set(past):
-            known = set(stored)
-            return stored + [report for report in past if report not in known]
+        if set(_of_a_fit(stored)) <= set(map(formats.brief, past)):
+            known = set(map(formats.brief, stored))
+            return stored + [report for report in past if formats.brief(report) not in known]
         self._move_aside()
         return past
 
@@ -112,13 +148,15 @@ class HistoryFile:
         if self._fit is None:  # they are the fit's
             self._hyperparameters = stored.hyperparameters or self._hyperparameters
             self._identity = stored.fit
-        return [as_report(formats.brief(report)) for report in stored.reports]
+        return list(map(as_report, stored.reports))
 
     def _move_aside(self) -> str:
         """To a name that a search of the folder passes over, so the folder stays one run."""
         stem = self._path.removesuffix(".json")
         names = (f"{stem}.{number}.json" for number in itertools.count(1))
-        return formats.move_to_first_free(self._path, names)
+        moved = formats.move_to_first_free(self._path, names)
+        formats.move(examples_file.path_beside(self._path), examples_file.path_beside(moved))
+        return moved
 
 
 def _of_a_fit(reports: Iterable[ReportData]) -> list[Report]:
@@ -182,3 +220,11 @@ class HistoryFiles:
             if folder in self._files:
                 with self._warner.guard(*_UNWRITABLE):
                     self._files[folder].add(self._waiting.pop(folder))
+
+    def store_examples(self, reports: Sequence[Report]) -> list[str]:
+        """Returns the files that it has written."""
+        paths = []
+        for file in self._files.values():
+            with self._warner.guard(*_UNWRITABLE):
+                paths.append(file.add_examples(reports))
+        return paths

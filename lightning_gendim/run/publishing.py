@@ -65,6 +65,7 @@ class Publisher:
             self._history.logged_to(folders)
             self._open(folders)
             self._files.store(folders)
+            self._history.examples_files = self._files.store_examples(self._history.of_this_run)
 
     def conclude(self, *, with_figures: bool) -> None:
         if not self._has_reports:

@@ -11,10 +11,12 @@ from torch import nn
 
 from lightning_gendim._support.faults import Failure, Warner, attempt, or_raise
 from lightning_gendim.findings.diagnosis import urgent_findings
+from lightning_gendim.findings.difference import behind_the_best
 from lightning_gendim.findings.selection import rule_of, series_of
 from lightning_gendim.options import Options
 from lightning_gendim.outcomes.training_inputs import smallest
 from lightning_gendim.report import Report
+from lightning_gendim.results.examples import Difference
 from lightning_gendim.run.history import History
 from lightning_gendim.run.publishing import Publisher
 from lightning_gendim.run.runner import Runner
@@ -239,10 +241,23 @@ class Run:
         if self._is_a_fit and self._options.select_by != "auto":
             with self._guard("read the value of `select_by`"):
                 reports = self._with_the_selected_value(reports)
+        with self._guard("compare this validation with the best"):
+            if self._is_a_fit:
+                reports = self._compared_with_the_best(reports)
+            self._history.drop_old_examples()
         with self._guard("write the reports"):
             self._publisher.write(reports)
         if self._budget is not None:
             self._budget.end_validation(self._seconds)
+
+    def _compared_with_the_best(self, reports: list[Report]) -> list[Report]:
+        """The report of the first loader changes only if it is not the best itself."""
+        series = series_of(self._history.of_this_run)[0]
+        behind = attempt(behind_the_best, series)
+        if series[-1] is reports[0] and isinstance(behind, Difference):
+            reports = [dataclasses.replace(reports[0], behind_best=behind), *reports[1:]]
+            self._history.replace_latest(reports)
+        return reports
 
     def _with_the_selected_value(self, reports: list[Report]) -> list[Report]:
         """The user's key is read this late, since a module may log it when its epoch ends."""

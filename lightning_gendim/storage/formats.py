@@ -42,9 +42,13 @@ class FormatError(ValueError):
     """Stored data that this release cannot read."""
 
 
+def _stored_fields(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.name != "examples"]
+
+
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {name: _plain(getattr(value, name)) for name in _stored_fields(value)}
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     if isinstance(value, dict):
@@ -63,7 +67,9 @@ def encode_report(report: ReportData) -> dict[str, Any]:
 def brief(report: AnyReport) -> AnyReport:
     """Without what only a run's latest reports keep."""
     layers = tuple(dataclasses.replace(layer, classes=None) for layer in report.layers)
-    return dataclasses.replace(report, layers=layers, suspects=(), class_errors=_worst(report))
+    return dataclasses.replace(
+        report, layers=layers, suspects=(), class_errors=_worst(report), examples=None
+    )
 
 
 def _worst(report: ReportData) -> tuple[ClassError, ...]:
@@ -146,17 +152,25 @@ def files_kept_apart(path: str) -> list[str]:
 def move_to_first_free(path: str, names: Iterable[str]) -> str:
     from fsspec.core import url_to_fs
 
-    filesystem, source = url_to_fs(path)
+    filesystem = url_to_fs(path)[0]
     name = next(name for name in names if not filesystem.exists(url_to_fs(name)[1]))
-    # Not `mv`, which would read brackets in a folder's name as a pattern.
-    write_atomically(name, filesystem.cat_file(source))
-    filesystem.rm_file(source)
+    move(path, name)
     return name
+
+
+def move(source: str, target: str) -> None:
+    """Not by `mv`, which would read brackets in a folder's name as a pattern."""
+    from fsspec.core import url_to_fs
+
+    if (content := read_if_present(source)) is not None:
+        write_atomically(target, content)
+        filesystem, path = url_to_fs(source)
+        filesystem.rm_file(path)
 
 
 def encode_state(reports: Sequence[ReportData], validations: int) -> dict[str, Any]:
     """Plain values, with the field names stored once, and without classes and suspects."""
-    report_fields = [f.name for f in dataclasses.fields(ReportData) if f.name != "suspects"]
+    report_fields = [name for name in _stored_fields(ReportData) if name != "suspects"]
     layer_fields = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
     class_fields = [f.name for f in dataclasses.fields(ClassError)]
     shared: dict[tuple[str, Any], Any] = {}
@@ -265,7 +279,8 @@ def _reader(kind: Any, name: str) -> Callable[[Any], Any]:
         item = _reader(kind.__args__[0], name)
         return lambda value: tuple(map(item, checked(value, (list, tuple))))
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        fields = {key: _reader(hint, key) for key, hint in typing.get_type_hints(kind).items()}
+        hints = typing.get_type_hints(kind)
+        fields = {key: _reader(hints[key], key) for key in _stored_fields(kind)}
         return lambda value: kind(
             **{k: fields[k](v) for k, v in checked(value, Mapping).items() if k in fields}
         )

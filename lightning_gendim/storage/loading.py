@@ -8,8 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from lightning_gendim._support.faults import Failure
+from lightning_gendim.findings.selection import report_to_keep, series_of
 from lightning_gendim.results.records import AnyReport, ReportData, with_layers
-from lightning_gendim.storage import hyperparameters
+from lightning_gendim.storage import examples_file, hyperparameters
 from lightning_gendim.storage.formats import (
     APART,
     HISTORY,
@@ -21,6 +23,15 @@ from lightning_gendim.storage.formats import (
 )
 
 HPARAMS = "hparams.yaml"
+_NO_EXAMPLES = (
+    "its examples are not stored. They lie beside the history in a run's log folder, but older "
+    "releases wrote none, and a checkpoint or a saved report has none. Run `trainer.validate` on "
+    'the weights, and ask for the stage "validate"'
+)
+_ONLY_THE_LATEST = (
+    "the examples of the epoch to keep are not stored, as after a resume without the earlier log "
+    "folder. Ask for the latest, or run `trainer.validate` on that epoch's checkpoint"
+)
 _CHECKPOINT_STARTS = (b"PK", b"\x80")  # a zip archive, or a bare pickle
 
 
@@ -35,6 +46,8 @@ class StoredRun:
     """The identity of the fit that last wrote to the history file, if it has one."""
     warning: str | None = None
     """Why the hyperparameters are missing."""
+    is_a_file: bool = False
+    """Whether `source` is a JSON file, which may have the examples beside it."""
 
 
 def history_files(path: str | PathLike[str]) -> list[Path]:
@@ -71,6 +84,12 @@ def read_one_run(path: str | PathLike[str]) -> list[ReportData]:
     return runs[0].reports
 
 
+def the_only(runs: Sequence[StoredRun]) -> StoredRun:
+    if len(runs) > 1:
+        raise Failure(f"choose one of these runs: {', '.join(run.source for run in runs)}")
+    return runs[0]
+
+
 def latest(reports: Sequence[AnyReport]) -> list[AnyReport]:
     """The last report of each stage and loader; first the latest of the first loader."""
     reports = with_layers(reports)
@@ -100,7 +119,7 @@ def run_from_json(source: str, content: bytes) -> StoredRun:
     document = parse_json(content)
     reports = decode(document)
     settings = hyperparameters.flattened(document.get("hyperparameters"))
-    return StoredRun(source, reports, settings, str(document.get("fit", "")))
+    return StoredRun(source, reports, settings, str(document.get("fit", "")), is_a_file=True)
 
 
 def with_hparams_file(run: StoredRun, file: Path) -> StoredRun:
@@ -130,6 +149,29 @@ def read_all(paths: Iterable[str | PathLike[str]]) -> tuple[list[StoredRun], lis
         except (OSError, FormatError) as error:
             errors.append(error)
     return runs, errors
+
+
+def report_with_examples(
+    run: StoredRun, stage: str | None = None, loader: int = 0, *, latest: bool = False
+) -> ReportData:
+    """The validation to keep, of the fit or else of the first stage, with its examples."""
+    every_series = series_of(run.reports)
+    places = [(series[-1].stage, series[-1].dataloader_idx) for series in every_series]
+    wanted = stage or places[0][0], loader
+    if wanted not in places:
+        known = "; ".join("{}, loader {}".format(*place) for place in places)
+        raise Failure(
+            "{} has no report of {}, loader {}; it has {}".format(run.source, *wanted, known)
+        )
+    series = every_series[places.index(wanted)]
+    report = series[-1] if latest else report_to_keep(series) or series[-1]
+    if report.examples is not None:
+        return report
+    tables = examples_file.read(examples_file.path_beside(run.source)) if run.is_a_file else {}
+    *_, report, last = examples_file.attached([report, series[-1]], tables)
+    if report.examples is None:
+        raise Failure(f"{run.source}: {_ONLY_THE_LATEST if last.examples else _NO_EXAMPLES}")
+    return report
 
 
 def warnings_of(runs: Iterable[StoredRun]) -> list[str]:

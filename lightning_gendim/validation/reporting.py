@@ -17,6 +17,7 @@ from lightning_gendim.measure.whole_model import with_layer_results
 from lightning_gendim.options import Options
 from lightning_gendim.outcomes.clean import with_leaks
 from lightning_gendim.outcomes.leaks import Searches
+from lightning_gendim.outcomes.listing import with_examples
 from lightning_gendim.outcomes.scores import with_scores
 from lightning_gendim.outcomes.suspects import with_decisions
 from lightning_gendim.outcomes.training_inputs import TrainingInputs
@@ -119,9 +120,10 @@ def _inputs(whole: PassResult, occasion: Occasion) -> Inputs:
 def _write(whole: PassResult, parts: list[Measured], occasion: Occasion) -> Shared:
     attempts, outcomes, inputs = Attempts(), whole.outcomes, None
     report = with_scores(_blank_report(whole, occasion), outcomes, attempts)
+    names = occasion.options.names_by_class
+    report = attempts.value("examples", with_examples, report, outcomes, names) or report
     report = attempts.value("suspects", lambda: with_decisions(report, outcomes)) or report
     train = None if whole.extra.train is None else whole.extra.train.outcomes
-    names = occasion.options.names_by_class
     if train is not None and train.is_scored:
         report = replace(report, n_train=int(train.totals.pairs))
     report = (

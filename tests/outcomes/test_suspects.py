@@ -18,7 +18,7 @@ def test_flipped_labels_lead_the_suspects_whether_they_are_kept_or_not():
     assert sum(suspect.index % 20 == 0 for suspect in first) >= 45
     probabilities = digit_classifier()(x).detach().softmax(dim=1)
     for suspect in first:
-        p = probabilities[suspect.index]
+        p = probabilities[suspect.index].sqrt()
         assert (suspect.label, suspect.predicted) == (y[suspect.index], p.argmax())
         assert suspect.score == pytest.approx(float(p.max() - p[suspect.label]), abs=1e-5)
     assert [finding.kind for finding in diagnose(report)] == ["mislabeled"]

@@ -1,0 +1,97 @@
+"""A validation's examples as a data frame, as CSV and as text."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lightning_gendim.display.frames import csv_text, pandas_module
+from lightning_gendim.display.names import printable
+from lightning_gendim.display.summary import wrapped
+from lightning_gendim.display.tables import aligned, number
+from lightning_gendim.results.example_table import Column
+from lightning_gendim.results.records import ReportData
+
+if TYPE_CHECKING:
+    import pandas
+
+_SHOWN = 20
+_CLASSES = ("label", "predicted")
+
+
+def columns_of(report: ReportData, *, leaked: bool, suspects: bool) -> dict[str, Column]:
+    """In the order of the pass; suspects come worst first. -1 and NaN stand for no value."""
+    table = report.examples
+    assert table is not None
+    names = ("index", *_CLASSES, "loss", "leaked", "suspicion", "suspect")
+    columns, is_labelled = {name: table[name] for name in names}, table["pairs"] > 0
+    columns["index"] = columns["index"].astype(np.int64)
+    errors = (table["mistakes"] / np.maximum(table["pairs"], 1)).astype(np.float32)
+    columns["error"] = np.where(is_labelled & (report.error is not None), errors, np.nan)
+    for name in _CLASSES if table.class_names and "label" in table else ():
+        labels, places = np.unique(columns[name], return_inverse=True)
+        words = [table.class_name(label) if label >= 0 else None for label in labels.tolist()]
+        columns[f"{name}_name"] = np.array(words, object)[places]
+    if not (leaked or suspects):
+        return columns
+    rows = np.flatnonzero((table["leaked"] & leaked) | (table["suspect"] & suspects))
+    if suspects:
+        rows = rows[np.argsort(-table["suspicion"][rows], kind="stable")]
+    return {name: column[rows] for name, column in columns.items()}
+
+
+def caveats(report: ReportData) -> list[str]:
+    table, found = report.examples, []
+    assert table is not None
+    if table.n < report.n:
+        found.append(f"Only a random {table.n:,} of the {report.n:,} examples are stored.")
+    if not table.knows_indices:
+        found.append(
+            "The held-out loader's order is not known, so `index` is the place in that pass. "
+            "For the data set's indices, use a DataLoader without `shuffle`."
+        )
+    return found
+
+
+def as_dataframe(columns: dict[str, Column]) -> "pandas.DataFrame":
+    frame = pandas_module().DataFrame(columns)
+    for name in _CLASSES:
+        frame[name] = frame[name].astype("Int64").mask(frame[name] < 0)
+    return frame
+
+
+def _cells(name: str, column: Column) -> Sequence[Any]:
+    """None where there is no value."""
+    if column.dtype.kind == "f":
+        return [float(f"{value:.7g}") if value == value else None for value in column.tolist()]
+    cells: list[Any] = column.tolist()
+    return [cell if cell >= 0 else None for cell in cells] if name in _CLASSES else cells
+
+
+def as_csv(columns: dict[str, Column]) -> str:
+    return csv_text([list(columns), *zip(*map(_cells, columns, columns.values()), strict=True)])
+
+
+def as_text(report: ReportData, columns: dict[str, Column], *, is_chosen: bool) -> str:
+    """The first few. Of all examples, those are the ones with the highest loss."""
+    count, title = len(columns["index"]), f"{report.stage}, epoch {report.epoch}"
+    order, which = np.arange(count), ""
+    if not is_chosen and report.held_out_loss is not None:
+        order, which = np.argsort(-columns["loss"], kind="stable"), ", with the highest loss"
+    if count > _SHOWN:
+        title += f": {_SHOWN} of {count:,} examples{which}. --csv gives all of them."
+    else:
+        title += f": {count} example{'s' * (count != 1)}."
+    shown = {name: _cells(name, column[order[:_SHOWN]]) for name, column in columns.items()}
+    for name in _CLASSES:
+        shown[name] = shown.pop(f"{name}_name", shown[name])
+    texts = [[name, *map(_text, cells)] for name, cells in shown.items()]
+    filled = [column for column in texts if set(column[1:]) - {"-"}]
+    lines = aligned([[*row, ""] for row in zip(*filled, strict=True)]) if count else []
+    return "\n".join([wrapped(title), *lines])
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, bool):
+        return "yes" if cell else "-"
+    return number(cell) if cell is None or isinstance(cell, float) else printable(str(cell))

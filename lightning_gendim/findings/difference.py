@@ -1,0 +1,171 @@
+"""Whether one validation is really better than another, from the examples of both."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_gendim._support.faults import Failure
+from lightning_gendim.findings.finding import Series
+from lightning_gendim.findings.selection import best_by_rule, has_diverged, rule_of
+from lightning_gendim.results.example_table import Column, ExampleTable
+from lightning_gendim.results.examples import Difference
+from lightning_gendim.results.records import ReportData
+
+MEASURES = ("error", "balanced_error", "held_out_loss")
+DOUBT = 0.05
+_LEAST_IN_COMMON, _FEWEST = 0.9, 8
+
+
+@dataclass(frozen=True)
+class Side:
+    """Those examples of one validation that are compared."""
+
+    table: ExampleTable
+    rows: Column
+
+    def __getitem__(self, name: str) -> Column:
+        return self.table.take(name, self.rows)
+
+    def only(self, flags: Column) -> "Side":
+        return Side(self.table, self.rows[flags])
+
+    def terms(self, measure: str) -> tuple[Column, Column]:
+        """Each example's value and weight. The measure is their weighted mean."""
+        if measure == "held_out_loss":
+            return self["loss"].astype(float), self["weight"].astype(float)
+        values, weights = self["mistakes"] / self["pairs"], self["pairs"].astype(float)
+        if measure == "balanced_error":
+            weights = 1 / np.bincount(self["label"])[self["label"]]
+        return values, weights
+
+    def mean(self, measure: str) -> float:
+        values, weights = self.terms(measure)
+        return float(values @ weights / weights.sum())
+
+
+@dataclass(frozen=True)
+class Sides:
+    """If they are paired, the same place in both is the same example."""
+
+    a: Side
+    b: Side
+    is_paired: bool
+    leaked: int = 0
+    """How many examples are left out because either run was trained on them."""
+
+    @classmethod
+    def of(cls, first: ReportData, second: ReportData) -> "Sides":
+        a, b = first.examples, second.examples
+        assert a is not None and b is not None
+        common = _in_common(a, b)
+        rows = common or (np.arange(a.n), np.arange(b.n))
+        sides = Side(a, rows[0]), Side(b, rows[1])
+        leaks = [side["leaked"] for side in sides]
+        usable = [(side["pairs"] > 0) & ~leak for side, leak in zip(sides, leaks, strict=True)]
+        leaked = int(leaks[0].sum() + leaks[1].sum())
+        if common:
+            usable, leaked = [usable[0] & usable[1]] * 2, int((leaks[0] | leaks[1]).sum())
+        if min(flags.sum() for flags in usable) < _FEWEST:
+            raise Failure("too few of the held-out examples are labelled and have not leaked")
+        return cls(sides[0].only(usable[0]), sides[1].only(usable[1]), bool(common), leaked)
+
+    def difference(self, measure: str, doubt: float = DOUBT) -> Difference:
+        """b's minus a's, with an interval that misses the true one with a chance of `doubt`."""
+        from scipy.special import stdtrit
+
+        (ours, our_weights), (theirs, weights) = self.a.terms(measure), self.b.terms(measure)
+        if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
+            raise Failure("the loss of some examples is NaN or inf")
+        if self.is_paired:
+            units = min(self.a["unit"], self.b["unit"], key=lambda each: len(np.unique(each)))
+            parts = [_spread(theirs - ours, weights, units)]
+        else:
+            parts = [_spread(ours, our_weights, self.a["unit"])]
+            parts.append(_spread(theirs, weights, self.b["unit"]))
+        variance, freedom = sum(part[0] for part in parts), min(part[1] for part in parts)
+        reach = float(stdtrit(freedom, 1 - doubt / 2)) * math.sqrt(variance)
+        value = self.b.mean(measure) - self.a.mean(measure)
+        limit = math.inf if measure == "held_out_loss" else 1.0
+        return Difference(measure, value, max(value - reach, -limit), min(value + reach, limit))
+
+
+def _spread(values: Column, weights: Column, units: Column) -> tuple[float, float]:
+    """The variance of a weighted mean over independent units, and its degrees of freedom."""
+    numbers = np.unique(units, return_inverse=True)[1]
+    sums, shares = (
+        np.bincount(numbers, each / weights.sum()) for each in (values * weights, weights)
+    )
+    if len(sums) < 2:
+        raise Failure("all held-out examples are of one group")
+    variance = np.square(sums - sums.sum() * shares).sum() * len(sums) / (len(sums) - 1)
+    # Where few examples differ, the sample understates how many could. So, as Bonett and Price do
+    # for paired shares, count one more each way: a typical change, in a unit of typical weight.
+    changes = (sums / np.maximum(shares, 1e-300))[sums != 0]
+    typical = np.square(changes).mean() if len(changes) else 1.0
+    heaviness = np.power(shares, 4).sum() / np.square(shares).sum()
+    # A few heavy units, as of a rare class, tell the variance no better than a small sample does.
+    freedom = np.square(shares).sum() / heaviness
+    return float(variance + 2 * typical * heaviness), max(float(freedom) - 1, 1.0)
+
+
+def _in_common(a: ExampleTable, b: ExampleTable) -> tuple[Column, Column] | None:
+    """The rows of the same examples in both, or None if the held-out data differs."""
+    by = "identity" if "identity" in a and "identity" in b else "index"
+    if by == "index" and not (a.n == b.n and a.knows_indices and b.knows_indices):
+        return None
+    keys = [each[by] + (each["label"].astype(np.int64) << 40) for each in (a, b)]
+    if np.array_equal(*keys):
+        return np.arange(a.n), np.arange(b.n)
+    _, ours, theirs = np.intersect1d(
+        _told_apart(keys[0]), _told_apart(keys[1]), return_indices=True
+    )
+    return (ours, theirs) if len(ours) >= _LEAST_IN_COMMON * max(a.n, b.n) else None
+
+
+def _told_apart(keys: Column) -> Column:
+    """The k-th repeat of an example is paired with the k-th in the other table."""
+    order, distinct = np.argsort(keys, kind="stable"), keys.copy()
+    distinct[order] += (np.arange(len(keys)) - keys[order].searchsorted(keys[order])) << 20
+    return distinct
+
+
+def measure_for(a: ReportData, b: ReportData, wanted: str = "error") -> str:
+    """The wanted one if both have it example by example; else the error, or else the loss."""
+    assert a.examples is not None and b.examples is not None
+    has_classes = "label" in a.examples and "label" in b.examples
+    for measure in (wanted, "error", "held_out_loss"):
+        if measure not in MEASURES or (measure == "balanced_error" and not has_classes):
+            continue
+        is_alike = measure != "held_out_loss" or a.loss == b.loss
+        if is_alike and getattr(a, measure) is not None and getattr(b, measure) is not None:
+            return measure
+    raise Failure("the runs have neither an error nor the same kind of loss")
+
+
+def behind_the_best(series: Series) -> Difference | None:
+    """The latest validation against the one to keep, which was picked from all the others."""
+    kept, last = best_by_rule(series), series[-1]
+    if kept is None or kept is last or has_diverged(last):
+        return None
+    if kept.examples is None or last.examples is None:
+        return None
+    measure = measure_for(kept, last, rule_of(series).name)
+    return Sides.of(kept, last).difference(measure, DOUBT / (len(series) - 1))
+
+
+def in_words(measure: str) -> str:
+    return "loss" if measure == "held_out_loss" else measure.replace("_", " ")
+
+
+def with_interval(difference: Difference) -> str:
+    """
+    >>> with_interval(Difference("error", 0.012, -0.003, 0.027))
+    '+1.2 points (-0.3 to +2.7)'
+    """
+    values = difference.value, difference.low, difference.high
+    if difference.measure == "held_out_loss":
+        return "{:+.3g} ({:+.3g} to {:+.3g})".format(*values)
+    digits = 1 if difference.high - difference.low > 0.004 else 2
+    value, low, high = (f"{100 * each:+.{digits}f}" for each in values)
+    return f"{value} points ({low} to {high})"

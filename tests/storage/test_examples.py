@@ -1,0 +1,135 @@
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.loggers import CSVLogger
+
+from benchmarks.comparing import million_examples
+from lightning_gendim import GeneralizationMonitor, examples_dataframe, load_history
+from lightning_gendim.cli import main
+from lightning_gendim.storage import examples_file
+from tests import made_up
+from tests.helpers import Wrapped, analyzed, blobs, fit, loader, mlp, one_warning, trainer
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def logger(name="run"):
+    return CSVLogger(name, name="", version="")
+
+
+def first_is_best(module):
+    """A monitor that keeps epoch 0, and the logits of each validation."""
+    logits = []
+
+    def at_the_end():
+        logits.append(module.net(blobs()[0]).detach())
+        module.log("own", float(module.current_epoch))
+
+    module.on_validation_epoch_end = at_the_end
+    return GeneralizationMonitor(select_by=("own", "min"), class_names=["a", "=b", "c"]), logits
+
+
+def assert_rows_are_of(frame, logits, y):
+    assert frame["index"].tolist() == list(range(len(y)))
+    assert frame["label"].tolist() == y.tolist()
+    assert frame["predicted"].tolist() == logits.argmax(1).tolist()
+    losses = F.cross_entropy(logits, y, reduction="none").numpy()
+    assert frame["loss"].to_numpy() == pytest.approx(losses, abs=1e-5)
+
+
+def test_the_kept_and_the_latest_validation_are_stored_also_after_a_test(capsys):
+    module, (x, y) = Wrapped(), blobs(150, seed=2)
+    monitor, logits = first_is_best(module)
+    fit(monitor, module=module, max_epochs=3, logger=logger())
+    trainer(GeneralizationMonitor(), logger=logger()).test(module, loader(x, y), verbose=False)
+    for source in ("run", monitor):
+        assert_rows_are_of(examples_dataframe(source), logits[-3], blobs()[1])
+        assert_rows_are_of(examples_dataframe(source, latest=True), logits[-1], blobs()[1])
+    assert_rows_are_of(examples_dataframe("run", stage="test"), module.net(x).detach(), y)
+    assert [report.examples is not None for report in monitor.history] == [True, False, True]
+    assert len(np.load("run/gendim_examples.npz", allow_pickle=False)) == 1 + 2 * 3
+    capsys.readouterr()
+    assert main(["examples", "run", "--csv"]) == 0
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [row["label_name"] for row in rows] == [["a", "'=b", "c"][k] for k in blobs()[1]]
+    assert main(["examples", "run", "--loader", "1"]) == 1
+    assert "it has fit, loader 0; test, loader 0" in capsys.readouterr().err
+
+
+def test_a_resume_in_a_new_folder_still_has_the_kept_examples():
+    module = Wrapped()
+    monitor, logits = first_is_best(module)
+    fit(monitor, module=module, max_epochs=2, logger=logger()).save_checkpoint("last.ckpt")
+    kept = logits[-2]
+    for name in ("second", "third"):
+        monitor, _ = first_is_best(module)
+        fit(monitor, module=module, max_epochs=3, logger=logger(name), ckpt_path="last.ckpt")
+        shutil.rmtree("run", ignore_errors=True)
+    assert_rows_are_of(examples_dataframe("second"), kept, blobs()[1])
+    assert "The last validation, in epoch 2" not in monitor.verdict
+    with pytest.raises(ValueError, match="Ask for the latest"):
+        examples_dataframe("third")
+
+
+def test_all_leaks_are_listed_also_after_a_test(capsys):
+    (x, y), (train_x, train_y), module = blobs(400), blobs(seed=1), Wrapped()
+    x[100:250], y[100:250], monitor = train_x[:150], train_y[:150], GeneralizationMonitor()
+    with one_warning("gendim examples RUN --leaked"):
+        runner = fit(monitor, module=module, val=loader(x, y), logger=logger())
+    runner.test(module, loader(*blobs(seed=3)), verbose=False)
+    assert examples_dataframe("run", leaked=True)["index"].tolist() == list(range(100, 250))
+    assert sum(s.kind == "leak" for s in load_history("run")[-2].suspects) == 100
+    capsys.readouterr()
+    main(["examples", "run", "--leaked"])
+    assert "20 of 150 examples. --csv gives all" in capsys.readouterr().out
+    main(["report", "run", "-o", "page.html"])
+    assert "These are 100 of 150" in Path("page.html").read_text()
+
+
+def test_a_second_fit_takes_the_examples_of_the_first_aside():
+    first, second = GeneralizationMonitor(), GeneralizationMonitor()
+    fit(first, logger=logger())
+    fit(second, module=Wrapped(mlp(seed=5)), logger=logger())
+    for monitor, path in ((first, "run/gendim_history.1.json"), (second, "run")):
+        assert examples_dataframe(path).equals(examples_dataframe(monitor))
+
+
+def test_a_regression_has_losses_and_no_classes():
+    x, y, net = torch.randn(100, 8), torch.randn(100, 3), mlp()
+    frame = examples_dataframe(analyzed(net, loader(x, y), loss="mse"))
+    expected = (net(x) - y).square().mean(1).detach().numpy()
+    assert frame["loss"].to_numpy() == pytest.approx(expected, rel=1e-4)
+    assert frame[["label", "predicted", "suspicion", "error"]].isna().all().all()
+
+
+def test_a_shuffled_loader_says_what_its_index_is():
+    report = analyzed(mlp(), loader(shuffle=True))
+    with one_warning("place in that pass"):
+        examples_dataframe(report)
+
+
+@pytest.mark.parametrize("name", ["history-v1.json", "13d1c26/checkpoint.ckpt"])
+def test_an_older_run_gets_a_message(name, capsys):
+    assert main(["examples", str(FIXTURES / name)]) == 1
+    assert "older releases wrote none" in capsys.readouterr().err
+
+
+def test_a_damaged_or_newer_file_is_named(monkeypatch):
+    made_up.save_run("run", made_up.history())
+    Path("run/gendim_examples.npz").write_bytes(b"PK\x03\x04 cut off")
+    with pytest.raises(ValueError, match=r"gendim_examples\.npz: it is cut off or damaged"):
+        examples_dataframe("run")
+    with monkeypatch.context() as later:
+        later.setattr(examples_file, "VERSION", 2)
+        examples_file.write("run/gendim_examples.npz", {})
+    with pytest.raises(ValueError, match="upgrade"):
+        examples_dataframe("run")
+
+
+def test_a_million_examples_take_under_50_megabytes():
+    assert million_examples(Path())[0] < 50
