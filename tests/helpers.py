@@ -1,6 +1,7 @@
 import functools
 import inspect
 import sys
+import warnings
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -93,7 +94,10 @@ def validated(net=None, data=None, step=classification_step, **options):
     module = net if isinstance(net, L.LightningModule) else Wrapped(net, step)
     if isinstance(data, list):  # Lightning would take it for a list of loaders
         data = DataLoader(data, batch_size=None)
-    trainer(monitor).validate(module, loader() if data is None else data, verbose=False)
+    with warnings.catch_warnings():
+        if "train_data" in options:  # many tests pass the held-out loader, to expect no gap
+            warnings.filterwarnings("ignore", "lightning_gendim: leak")
+        trainer(monitor).validate(module, loader() if data is None else data, verbose=False)
     return monitor.report
 
 

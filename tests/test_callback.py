@@ -134,7 +134,7 @@ def test_a_non_finite_layer_gives_one_warning_and_the_rest_goes_on(value):
 def test_a_diverged_model_logs_no_nan():
     net = mlp()
     net[4].weight.data.fill_(math.nan)
-    monitor = GeneralizationMonitor(train_data=loader(), per_class=True)
+    monitor = GeneralizationMonitor(train_data=loader(*blobs(seed=1)), per_class=True)
     with one_warning("'output'.*NaN"):
         (logged,) = trainer(monitor).validate(Wrapped(net), loader(), verbose=False)
     assert all(math.isfinite(value) for key, value in logged.items() if key != "val_loss")

@@ -51,6 +51,8 @@ def near_copies(inputs: Inputs, attempts: Attempts) -> Matches | None:
     by_chance, with_siblings = _among_the_held_out(held, count, same, jump)
     if with_siblings > _MANY_SIBLINGS and not outcomes.has_groups:
         attempts.note(Code.SAMPLES, _NEEDS_GROUPS, warns=True)
+    if with_siblings <= _MANY_SIBLINGS:  # a few tight styles, which any sample of the data has
+        by_chance += with_siblings * len(held)
     nearness, compared = np.zeros(len(outcomes.rows)), np.zeros(len(outcomes.rows), bool)
     rows = samples.rows[samples.order.numpy()]
     nearness[rows[rows >= 0]] = torch.maximum(lone, among_siblings).numpy()[rows >= 0]

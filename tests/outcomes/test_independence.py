@@ -69,7 +69,9 @@ def test_the_certificate_the_bound_and_the_probes_count_groups():
         torch.randint(3, (60,))[patients],
     )
     net, data = mlp(64, 128, 3), loader(x, y, patients)
-    alone, grouped = analyzed(net, data), analyzed(net, data, groups=2)
+    with one_warning("pass `groups`"):
+        alone = analyzed(net, data)
+    grouped = analyzed(net, data, groups=2)
     assert grouped.n_independent == 60
     assert "in an average group (60 held out)" in figures(grouped)
     assert grouped.certified_error > grouped.error + math.sqrt(math.log(20) / 60) / 2

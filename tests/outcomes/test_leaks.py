@@ -60,7 +60,8 @@ def test_a_test_set_is_compared_with_the_fits_training_data():
     monitor = GeneralizationMonitor()
     runner = fit(monitor)
     assert monitor.report.leaked == 0
-    runner.test(runner.lightning_module, loader(*planted()), verbose=False)
+    with one_warning("30 of 200"):
+        runner.test(runner.lightning_module, loader(*planted()), verbose=False)
     assert [finding.message[:8] for finding in monitor.findings] == ["test: 30"]
     runner.test(Wrapped(), loader(*planted()), verbose=False)
     assert monitor.report.leaked is None
@@ -279,10 +280,11 @@ def test_frames_get_a_warning_without_train_data():
 
 
 def test_copies_are_found_in_a_dict_of_loaders_and_in_another_precision():
-    (x, y), module, monitor = blobs(seed=1), Wrapped(), GeneralizationMonitor()
-    module.training_step = lambda batch, _: F.cross_entropy(
-        module.net(batch["a"][0].float()), batch["a"][1]
-    )
+    class Combined(Wrapped):
+        def training_step(self, batch, index):
+            return F.cross_entropy(self.net(batch["a"][0].float()), batch["a"][1])
+
+    (x, y), module, monitor = blobs(seed=1), Combined(), GeneralizationMonitor()
     with one_warning("30 of 200"):
         fit(monitor, module=module, train={"a": loader(x.double(), y)}, val=loader(*planted()))
 

@@ -222,7 +222,7 @@ def test_a_note_says_what_is_ignored(loss, note):
 
 def test_rows_that_may_be_dependent_need_batch_size():
     def collate(items):
-        crops = torch.cat([x + torch.randn(4, 8) / 9 for x, _ in items])
+        crops = torch.cat([x + torch.randn(4, 8) for x, _ in items])
         return crops, torch.stack([y for _, y in items]).repeat_interleave(4)
 
     data = DataLoader(list(zip(X, NOISY, strict=True)), 16, collate_fn=collate)
