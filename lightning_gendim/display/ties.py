@@ -65,7 +65,8 @@ class Sweep:
         if known:
             cells = ("-" if isinstance(each, Failure) else each.cell() for each in found)
             measures = dict.fromkeys(in_words(each.difference.measure) for each in known)
-            column = [f"{' or '.join(measures)} over the first", "", *cells]
+            column = [f"{' or '.join(measures)} minus the first's", "", *cells]
+        if known and len(ranked) > 2:
             remarks.insert(0, wrapped(_MEANING, later=""))
         if len(set(groups)) < len(groups):
             remarks.append(_seed_table(ranked, groups))

@@ -110,3 +110,14 @@ def clean_figures(report: ReportData) -> str:
     if clean.certified_error is None:
         return f"{text}, which is not certified, since {clean.reason}."
     return f"{text}, certified at most {clean.certified_error:.1%}."
+
+
+def how_to_list(report: ReportData, flag: str) -> str:
+    """The call that gives all "leaked" examples or all "suspects" of this stage and loader."""
+    source = "report" if report.stage == "analyze" else "monitor_or_folder"
+    arguments = [source, f"{flag}=True"]
+    if report.stage in ("validate", "test"):
+        arguments.append(f'stage="{report.stage}"')
+    if report.dataloader_idx:
+        arguments.append(f"dataloader_idx={report.dataloader_idx}")
+    return f"examples_dataframe({', '.join(arguments)})"

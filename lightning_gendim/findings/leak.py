@@ -1,6 +1,6 @@
 """Held-out examples that the weights have been trained on."""
 
-from lightning_gendim.findings.finding import Finding, Series, clean_figures, onset
+from lightning_gendim.findings.finding import Finding, Series, clean_figures, how_to_list, onset
 from lightning_gendim.findings.selection import report_to_keep
 from lightning_gendim.results.examples import Search
 
@@ -27,10 +27,8 @@ def leak(series: Series) -> Finding | None:
     message += " So the held-out figures read too well, and their certificates do not hold."
     kept = report_to_keep(series)
     message += clean_figures(kept if kept is not None and kept.clean else series[-1])
-    advice = (
-        " ".join(_ADVICE[kind] for kind in leaks)
-        + " `gendim examples RUN --leaked --csv` lists them."
-    )
+    advice = " ".join(_ADVICE[kind] for kind in leaks)
+    advice += f" {how_to_list(series[-1], 'leaked')} lists them."
     epoch = series[onset(series, lambda report: report.leaked)].epoch
     return Finding("leak", None, epoch, message, advice, next(iter(leaks)))
 

@@ -79,7 +79,7 @@ def test_a_resume_in_a_new_folder_still_has_the_kept_examples():
 def test_all_leaks_are_listed_also_after_a_test(capsys):
     (x, y), (train_x, train_y), module = blobs(400), blobs(seed=1), Wrapped()
     x[100:250], y[100:250], monitor = train_x[:150], train_y[:150], GeneralizationMonitor()
-    with one_warning("gendim examples RUN --leaked"):
+    with one_warning(r"examples_dataframe\(monitor_or_folder, leaked=True\)"):
         runner = fit(monitor, module=module, val=loader(x, y), logger=logger())
     runner.test(module, loader(*blobs(seed=3)), verbose=False)
     assert examples_dataframe("run", leaked=True)["index"].tolist() == list(range(100, 250))
