@@ -129,7 +129,7 @@ def _examples(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
     else:
         is_chosen = arguments.leaked or arguments.suspects
         _print(example_list.as_text(report, columns, is_chosen=is_chosen))
-    for caveat in example_list.caveats(report):
+    for caveat in example_list.caveats(report, leaked=arguments.leaked):
         _complain(ValueError(caveat))
 
 

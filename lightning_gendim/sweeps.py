@@ -109,7 +109,7 @@ def examples_dataframe(
 
     Returns:
         The columns `index`, `label`, `predicted`, `loss`, `leaked`, `suspicion` (from 0 to 1),
-        `suspect` and `error` (the share of its labels that the model gets wrong). With
+        `suspect` and `error` (1 for a mistake; for tokens and pixels, their share). With
         `class_names` it also has `label_name` and `predicted_name`. Only an example of one class
         has a `label`, a `predicted` and a `suspicion`.
 
@@ -119,7 +119,7 @@ def examples_dataframe(
         ValueError: If the path holds several runs, or the run has not stored those examples.
     """
     report = loading.report_with_examples(_one_run(run), stage, dataloader_idx, latest=latest)
-    for caveat in example_list.caveats(report):
+    for caveat in example_list.caveats(report, leaked=leaked):
         Warner().warn(caveat, caveat)
     columns = example_list.columns_of(report, leaked=leaked, suspects=suspects)
     return example_list.as_dataframe(columns)

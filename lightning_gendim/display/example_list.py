@@ -40,9 +40,11 @@ def columns_of(report: ReportData, *, leaked: bool, suspects: bool) -> dict[str,
     return {name: column[rows] for name, column in columns.items()}
 
 
-def caveats(report: ReportData) -> list[str]:
+def caveats(report: ReportData, *, leaked: bool) -> list[str]:
     table, found = report.examples, []
     assert table is not None
+    if leaked and report.overlap is None:
+        found.append("No leak was looked for, since the training inputs were not seen.")
     if table.n < report.n:
         found.append(f"Only a random {table.n:,} of the {report.n:,} examples are stored.")
     if not table.knows_indices:

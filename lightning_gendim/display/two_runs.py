@@ -66,9 +66,13 @@ class Comparison:
         is_paired: Whether both runs were validated on the same examples.
         n: How many of b's examples are compared.
         n_leaked: How many are left out because either run was trained on them.
-        fixed_indices: The examples on which b makes fewer mistakes than a, or in a regression has
-            the lower loss. They are indices of b's held-out data, with the largest change first.
-        broken_indices: Those on which b does worse.
+        n_unmatched: How many are left out because a lacks them, or has another label for them.
+        fixed: On how many b makes fewer mistakes than a, or in a regression has the lower loss.
+            None if the runs are not paired.
+        broken: On how many b does worse.
+        fixed_indices: The fixed ones' indices in b's held-out data, with the largest change first.
+            If b's loader is shuffled they are a's, and if both are, there are none.
+        broken_indices: The same for the broken ones.
         classes: A `ClassChange` for each class, the most worsened first.
     """
 
@@ -81,20 +85,14 @@ class Comparison:
     is_paired: bool
     n: int
     n_leaked: int
+    n_unmatched: int
+    fixed: int | None = None
+    broken: int | None = None
     fixed_indices: tuple[int, ...] = ()
     broken_indices: tuple[int, ...] = ()
     classes: tuple[ClassChange, ...] = ()
     names: tuple[str, str] = field(default=("a", "b"), compare=False)
-
-    @property
-    def fixed(self) -> int | None:
-        """The number of `fixed_indices`, or None if the runs are not paired."""
-        return len(self.fixed_indices) if self.is_paired else None
-
-    @property
-    def broken(self) -> int | None:
-        """The number of `broken_indices`, or None if the runs are not paired."""
-        return len(self.broken_indices) if self.is_paired else None
+    loss: str = field(default="", compare=False)
 
     def __repr__(self) -> str:
         lines = [wrapped(printable(line)) for line in (*_verdict(self), *_example_lines(self))]
@@ -116,24 +114,32 @@ def compared(
         is_paired=sides.is_paired,
         n=len(sides.b.rows),
         n_leaked=sides.leaked,
-        fixed_indices=fixed,
-        broken_indices=broken,
+        n_unmatched=sides.unmatched,
+        fixed=len(fixed) if sides.is_paired else None,
+        broken=len(broken) if sides.is_paired else None,
+        fixed_indices=_indices(sides, fixed),
+        broken_indices=_indices(sides, broken),
+        loss=b.loss,
         classes=_classes(sides),
         names=names,
     )
 
 
-def _fixed_and_broken(sides: Sides) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _fixed_and_broken(sides: Sides) -> tuple[Column, Column]:
     if not sides.is_paired:
-        return (), ()
+        return np.zeros(0, int), np.zeros(0, int)
     a, b = sides.a, sides.b
     with np.errstate(invalid="ignore"):
         rise = np.nan_to_num(b["loss"] - a["loss"])
     has_mistakes = len(b.table.classes) or "mistakes" in a.table or "mistakes" in b.table
     change = b["mistakes"].astype(int) - a["mistakes"] if has_mistakes else rise
     order = np.lexsort((rise, change))
-    indices, change = b["index"][order], change[order]
-    return tuple(indices[change < 0].tolist()), tuple(indices[change > 0][::-1].tolist())
+    return order[change[order] < 0], order[change[order] > 0][::-1]
+
+
+def _indices(sides: Sides, places: Column) -> tuple[int, ...]:
+    known = [side for side in (sides.b, sides.a) if side.table.knows_indices]
+    return tuple(known[0]["index"][places].tolist()) if known else ()
 
 
 def _class_counts(side: Side) -> dict[int, tuple[int, int]]:
@@ -179,9 +185,10 @@ def _verdict(found: Comparison) -> list[str]:
         text = f"{b} is {'worse' if found.low > 0 else 'better'} than {a}"
     show = number if found.measure == "held_out_loss" else "{:.1%}".format
     change = with_interval(Difference(found.measure, found.difference, found.low, found.high))
+    name = in_words(found.measure, found.loss)
     text += (
-        f": the {in_words(found.measure)} goes from {show(found.a)} to {show(found.b)}, by "
-        f"{change}. The 95% interval covers the noise of the held-out set, not that of the seed."
+        f": the {name} goes from {show(found.a)} to {show(found.b)}, by {change}. The 95% "
+        "interval covers the noise of the held-out set, not that of the seed."
     )
     lines = [text]
     if not found.is_paired:
@@ -191,6 +198,8 @@ def _verdict(found: Comparison) -> list[str]:
         )
     if found.n_leaked:
         lines.append(f"{found.n_leaked:,} leaked examples are left out.")
+    if found.n_unmatched:
+        lines.append(f"{found.n_unmatched:,} are left out that {a} lacks, or labels otherwise.")
     return lines
 
 
@@ -201,6 +210,8 @@ def _example_lines(found: Comparison) -> list[str]:
         f"Of {found.n:,} examples, {found.names[1]} fixed {found.fixed:,} and broke "
         f"{found.broken:,}."
     ]
+    if (found.fixed or found.broken) and not (found.fixed_indices or found.broken_indices):
+        lines.append("To see which, validate on a DataLoader without `shuffle`.")
     for word, indices in (("fixed", found.fixed_indices), ("broken", found.broken_indices)):
         shown = ", ".join(map(str, indices[:_SHOWN_EXAMPLES]))
         if len(indices) > _SHOWN_EXAMPLES:
@@ -221,6 +232,7 @@ def _class_lines(found: Comparison) -> list[str]:
     for each in shown:
         word = "worse" if each.recall_b < each.recall_a else "better"
         mark = f"{word}, beyond chance" if each.is_beyond_chance else ""
+        mark = "not tested" if each.low is None else mark
         recalls = f"{each.recall_a:.2f}", f"{each.recall_b:.2f}"
         rows.append([printable(each.name), f"{each.n:,}", *recalls, mark])
     rest = f"({len(shown)} of {len(changed):,} changed classes; `compare(a, b).classes` has all)"

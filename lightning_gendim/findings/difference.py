@@ -27,6 +27,11 @@ class Side:
     def __getitem__(self, name: str) -> Column:
         return self.table.take(name, self.rows)
 
+    @property
+    def units(self) -> Column | None:
+        """Numbered from 0. None if each example is independent."""
+        return np.unique(self["unit"], return_inverse=True)[1] if "unit" in self.table else None
+
     def only(self, flags: Column) -> "Side":
         return Side(self.table, self.rows[flags])
 
@@ -53,12 +58,16 @@ class Sides:
     is_paired: bool
     leaked: int = 0
     """How many examples are left out because either run was trained on them."""
+    unmatched: int = 0
+    """How many of b's are left out because a lacks them, or has another label for them."""
 
     @classmethod
     def of(cls, first: ReportData, second: ReportData) -> "Sides":
         a, b = first.examples, second.examples
         assert a is not None and b is not None
         common = _in_common(a, b)
+        if common and len(common[0]) == a.n == b.n and "label" not in a:
+            _check_the_targets(first, second)
         rows = common or (np.arange(a.n), np.arange(b.n))
         sides = Side(a, rows[0]), Side(b, rows[1])
         leaks = [side["leaked"] for side in sides]
@@ -68,7 +77,13 @@ class Sides:
             usable, leaked = [usable[0] & usable[1]] * 2, int((leaks[0] | leaks[1]).sum())
         if min(flags.sum() for flags in usable) < _FEWEST:
             raise Failure("too few of the held-out examples are labelled and have not leaked")
-        return cls(sides[0].only(usable[0]), sides[1].only(usable[1]), bool(common), leaked)
+        return cls(
+            sides[0].only(usable[0]),
+            sides[1].only(usable[1]),
+            bool(common),
+            leaked,
+            b.n - len(rows[1]),
+        )
 
     def difference(self, measure: str, doubt: float = DOUBT) -> Difference:
         """b's minus a's, with an interval that misses the true one with a chance of `doubt`."""
@@ -78,11 +93,13 @@ class Sides:
         if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
             raise Failure("the loss of some examples is NaN or inf")
         if self.is_paired:
-            units = min(self.a["unit"], self.b["unit"], key=lambda each: len(np.unique(each)))
-            parts = [_spread(theirs - ours, weights, units)]
+            known = [units for side in (self.a, self.b) if (units := side.units) is not None]
+            parts = [_spread(theirs - ours, weights, min(known, key=np.max, default=None))]
         else:
-            parts = [_spread(ours, our_weights, self.a["unit"])]
-            parts.append(_spread(theirs, weights, self.b["unit"]))
+            parts = [
+                _spread(ours, our_weights, self.a.units),
+                _spread(theirs, weights, self.b.units),
+            ]
         variance, freedom = sum(part[0] for part in parts), min(part[1] for part in parts)
         reach = float(stdtrit(freedom, 1 - doubt / 2)) * math.sqrt(variance)
         value = self.b.mean(measure) - self.a.mean(measure)
@@ -90,12 +107,12 @@ class Sides:
         return Difference(measure, value, max(value - reach, -limit), min(value + reach, limit))
 
 
-def _spread(values: Column, weights: Column, units: Column) -> tuple[float, float]:
+def _spread(values: Column, weights: Column, units: Column | None) -> tuple[float, float]:
     """The variance of a weighted mean over independent units, and its degrees of freedom."""
-    numbers = np.unique(units, return_inverse=True)[1]
-    sums, shares = (
-        np.bincount(numbers, each / weights.sum()) for each in (values * weights, weights)
-    )
+    shares = weights / weights.sum()
+    sums = values * shares
+    if units is not None:
+        sums, shares = np.bincount(units, sums), np.bincount(units, shares)
     if len(sums) < 2:
         raise Failure("all held-out examples are of one group")
     variance = np.square(sums - sums.sum() * shares).sum() * len(sums) / (len(sums) - 1)
@@ -103,7 +120,7 @@ def _spread(values: Column, weights: Column, units: Column) -> tuple[float, floa
     # for paired shares, count one more each way: a typical change, in a unit of typical weight.
     changes = (sums / np.maximum(shares, 1e-300))[sums != 0]
     typical = np.square(changes).mean() if len(changes) else 1.0
-    heaviness = np.power(shares, 4).sum() / np.square(shares).sum()
+    heaviness = np.square(np.square(shares)).sum() / np.square(shares).sum()
     # A few heavy units, as of a rare class, tell the variance no better than a small sample does.
     freedom = np.square(shares).sum() / heaviness
     return float(variance + 2 * typical * heaviness), max(float(freedom) - 1, 1.0)
@@ -117,10 +134,24 @@ def _in_common(a: ExampleTable, b: ExampleTable) -> tuple[Column, Column] | None
     keys = [each[by] + (each["label"].astype(np.int64) << 40) for each in (a, b)]
     if np.array_equal(*keys):
         return np.arange(a.n), np.arange(b.n)
+    inputs = [_told_apart(each[by].astype(np.int64)) for each in (a, b)]
+    if len(np.intersect1d(inputs[0], inputs[1])) < _LEAST_IN_COMMON * max(a.n, b.n):
+        return None
     _, ours, theirs = np.intersect1d(
         _told_apart(keys[0]), _told_apart(keys[1]), return_indices=True
     )
-    return (ours, theirs) if len(ours) >= _LEAST_IN_COMMON * max(a.n, b.n) else None
+    return (ours, theirs) if by == "identity" or len(ours) == a.n else None
+
+
+def _check_the_targets(a: ReportData, b: ReportData) -> None:
+    """Only classes are stored. But the loss of a constant depends on the targets alone."""
+    if a.loss != b.loss or a.baseline_loss is None or b.baseline_loss is None:
+        return
+    if not math.isclose(a.baseline_loss, b.baseline_loss, rel_tol=1e-3):
+        raise Failure(
+            "the runs have other targets for the same inputs, or scale them differently; validate "
+            "both models on the same targets"
+        )
 
 
 def _told_apart(keys: Column) -> Column:
@@ -154,8 +185,11 @@ def behind_the_best(series: Series) -> Difference | None:
     return Sides.of(kept, last).difference(measure, DOUBT / (len(series) - 1))
 
 
-def in_words(measure: str) -> str:
-    return "loss" if measure == "held_out_loss" else measure.replace("_", " ")
+def in_words(measure: str, loss: str = "") -> str:
+    """A regression's loss is the squared error, whatever its step computes."""
+    if measure != "held_out_loss":
+        return measure.replace("_", " ")
+    return "squared error" if loss == "mse" else "loss"
 
 
 def with_interval(difference: Difference) -> str:

@@ -83,7 +83,7 @@ def _about_the_last(series: Series) -> str:
         judgement = "is really worse" if behind.value > 0 else "is better in one respect"
     return (
         f"The last validation, in {moment(series[-1], series)}, {judgement}: its "
-        f"{in_words(behind.measure)} differs by {with_interval(behind)}."
+        f"{in_words(behind.measure, series[-1].loss)} differs by {with_interval(behind)}."
     )
 
 

@@ -27,7 +27,8 @@ def with_examples(report: ReportData, outcomes: Outcomes, names: Mapping[int, st
     if report.error is not None:
         columns["mistakes"] = rows["mistakes"]
         if outcomes.has_classes or (outcomes.loss == DECISIONS and not outcomes.is_multi_label):
-            columns |= {"label": rows["label"], "predicted": rows["predicted"]}
+            predicted = np.where(np.isnan(rows["margin"]), -1, rows["predicted"])
+            columns |= {"label": rows["label"], "predicted": predicted}
         if "labelled" in (sums := class_counts(outcomes)):
             labels = np.flatnonzero(sums["labelled"])
             counts = np.stack([labels, sums["labelled"][labels], sums["right"][labels]], axis=1)

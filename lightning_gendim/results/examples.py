@@ -42,9 +42,9 @@ class Suspect:
             pass, as the report then notes.
         label: Its class, for a classifier.
         predicted: The class that the model gives it.
-        score: From 0 to 1, the worst. For "mislabeled", the square root of the probability of
-            `predicted` minus that of `label`. For "leak", 1 for a copy of a training input, and
-            less for a near one.
+        score: From 0 to 1, the worst. For "mislabeled" it is sqrt(p) - sqrt(q), with p the
+            probability of `predicted` and q that of `label`. For "leak", 1 for a copy of a training
+            input, and less for a near one.
     """
 
     kind: str

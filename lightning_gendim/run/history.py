@@ -102,9 +102,8 @@ class History:
         except formats.FormatError as error:
             message = f"cannot read the checkpoint's GeneralizationMonitor state: {error}"
             raise formats.FormatError(message) from error
-        for path in state.get("examples", ()) if resuming else ():
-            if not isinstance(tables := attempt(examples_file.read, path), Failure):
-                reports = examples_file.attached(reports, tables)
+        if resuming:
+            reports = _with_examples(reports, state.get("examples", ()))
         if resuming or not self.reports:
             self._reports, self._run_start = reports, 0
         self._resumed = resuming
@@ -121,6 +120,7 @@ class History:
             "validations": self.validations,
             "run_start": self._run_start,
             "folders": self._folders,
+            "examples": self.examples_files,
         }
         formats.write_atomically(str(self._mailbox), json.dumps(letter))
 
@@ -134,13 +134,22 @@ class History:
             return
         self._letter_read = status.st_ino, status.st_mtime_ns
         letter = json.loads(self._mailbox.read_bytes())
-        self._reports = [as_report(formats.decode(stored)[0]) for stored in letter["reports"]]
+        reports = [as_report(formats.decode(stored)[0]) for stored in letter["reports"]]
+        self._reports = _with_examples(reports, letter["examples"])
         self._folders = letter["folders"]
         self.validations, self._run_start = letter["validations"], letter["run_start"]
 
     def start_call(self) -> None:
         self._resumed, self.loaded_inputs = False, NONE
         self._read_the_mailbox()  # a new worker starts from memory that may predate the last one
+
+
+def _with_examples(reports: list[Report], paths: Sequence[str]) -> list[Report]:
+    """Without a file, whoever asks for the examples is told that they are missing."""
+    for path in paths:
+        if not isinstance(tables := attempt(examples_file.read, path), Failure):
+            reports = examples_file.attached(reports, tables)
+    return reports
 
 
 def _discard(mailbox: Path, owner: int) -> None:

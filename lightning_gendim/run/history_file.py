@@ -89,7 +89,7 @@ class HistoryFile:
         if self._fit is not None and self._is_another_fits(content):
             self._step_aside(self._fit)
         elif not self._has_written or content not in (self._seen, None):
-            self._encoded = _Encoded().extended(self._kept(content))
+            self._encoded, self._examples = _Encoded().extended(self._kept(content)), None
         encoded = self._encoded.extended(self._unwritten)
         text = formats.history_json(encoded.texts(), self._hyperparameters, self._identity)
         formats.write_atomically(self._path, text)
@@ -97,11 +97,10 @@ class HistoryFile:
         self._seen, self._has_written = text.encode(), True
 
     def add_examples(self, reports: Sequence[Report]) -> str:
-        """`reports` are the run's. The file keeps what it has of other stages and loaders."""
+        """`reports` are of this call's stage. The file keeps those of other stages and loaders."""
         path = examples_file.path_beside(self._path)
         if self._examples is None:
-            stored = attempt(examples_file.read, path)
-            self._examples = {} if isinstance(stored, Failure) else stored
+            self._examples = self._stored_examples(path)
         wanted = examples_file.attached(examples_file.worth_keeping(reports), self._examples)
         own = {examples_file.stamp(r): r.examples for r in wanted if r.examples is not None}
         renewed = {key[:2] for key in own}
@@ -109,6 +108,15 @@ class HistoryFile:
         self._examples = others | own
         examples_file.write(path, self._examples)
         return path
+
+    def _stored_examples(self, path: str) -> examples_file.Tables:
+        try:
+            return examples_file.read(path)
+        except formats.FormatError as error:
+            names = (f"{path}.{number}" for number in itertools.count(1))
+            moved = formats.move_to_first_free(path, names)
+            self._warner.warn(path, f"cannot add to {error}. It is now {moved}.")
+            return {}
 
     def _is_another_fits(self, content: bytes | None) -> bool:
         """Whether a fit has written since this one last looked. A test is no such change."""

@@ -65,7 +65,9 @@ class Publisher:
             self._history.logged_to(folders)
             self._open(folders)
             self._files.store(folders)
-            self._history.examples_files = self._files.store_examples(self._history.of_this_run)
+            stage = self._runner.stage  # a test may hold the earlier reports of a checkpoint
+            own = [report for report in self._history.of_this_run if report.stage == stage]
+            self._history.examples_files = self._files.store_examples(own)
 
     def conclude(self, *, with_figures: bool) -> None:
         if not self._has_reports:

@@ -49,6 +49,22 @@ def test_runs_are_paired_by_example_in_any_order(nets):
     assert compare(a, b, by="balanced_error").difference == pytest.approx(balanced)
 
 
+def test_indices_come_from_the_loader_that_is_not_shuffled(nets):
+    plain, shuffled = ([analyzed(n, loader(X, Y, shuffle=s)) for n in nets] for s in (False, True))
+    expected = compare(*plain)
+    assert compare(plain[0], shuffled[1]).broken_indices == expected.broken_indices
+    assert (compare(*shuffled).broken, compare(*shuffled).broken_indices) == (expected.broken, ())
+
+
+def test_changed_labels_are_left_out_and_other_targets_are_refused(nets):
+    relabelled = torch.where(torch.arange(600) < 200, (Y + 1) % 3, Y)
+    found = compare(*(analyzed(nets[0], loader(X, y)) for y in (Y, relabelled)))
+    assert (found.difference, found.n, found.n_unmatched) == (0, 400, 200)
+    runs = [analyzed(mlp(), loader(X, k * X[:, :3]), loss="mse") for k in (1, 3)]
+    with pytest.raises(ValueError, match="other targets"):
+        compare(*runs)
+
+
 def test_other_held_out_data_is_compared_unpaired(nets):
     a, b = analyzed(nets[0], loader(X, Y)), analyzed(nets[0], loader(*blobs(600, seed=7)))
     found = compare(a, b)

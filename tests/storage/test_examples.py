@@ -61,6 +61,16 @@ def test_the_kept_and_the_latest_validation_are_stored_also_after_a_test(capsys)
     assert "it has fit, loader 0; test, loader 0" in capsys.readouterr().err
 
 
+def test_a_test_of_an_early_checkpoint_leaves_the_fits_examples():
+    module = Wrapped()
+    monitor, logits = first_is_best(module)
+    saver = monitor.checkpoint(dirpath="saved")
+    fit(monitor, saver, module=module, max_epochs=3, logger=logger(), enable_checkpointing=True)
+    runner = trainer(GeneralizationMonitor(), logger=logger())
+    runner.test(module, loader(), ckpt_path=saver.best_model_path, verbose=False)
+    assert_rows_are_of(examples_dataframe("run", latest=True), logits[-1], blobs()[1])
+
+
 def test_a_resume_in_a_new_folder_still_has_the_kept_examples():
     module = Wrapped()
     monitor, logits = first_is_best(module)
@@ -129,6 +139,10 @@ def test_a_damaged_or_newer_file_is_named(monkeypatch):
         examples_file.write("run/gendim_examples.npz", {})
     with pytest.raises(ValueError, match="upgrade"):
         examples_dataframe("run")
+    newer = Path("run/gendim_examples.npz").read_bytes()
+    with one_warning("It is now"):
+        trainer(GeneralizationMonitor(), logger=logger()).test(Wrapped(), loader(), verbose=False)
+    assert Path("run/gendim_examples.npz.1").read_bytes() == newer
 
 
 def test_a_million_examples_take_under_50_megabytes():
