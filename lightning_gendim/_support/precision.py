@@ -1,12 +1,15 @@
 """Where and how full-precision arithmetic runs."""
 
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 DEVICES_WITHOUT_FLOAT64 = frozenset({"mps", "xla", "hpu"})
+_MATMUL_SETTINGS = threading.RLock()  # they are global, and two monitors may run in two threads
 
 
 def has_float64(device: torch.device) -> bool:
@@ -32,15 +35,50 @@ def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tenso
     return tensor.to(torch.float32 if dtype == torch.float64 else dtype).to(device)
 
 
-def multiplies_in_float32(device: torch.device) -> bool:
-    """False if the run has chosen TF32 or a lower matmul precision. We never change that choice."""
-    if not has_float64(device):  # these hand all such work to the CPU
-        return False
-    backend = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
-    setting = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
-    if setting is None:  # before torch 2.9
-        return torch.get_float32_matmul_precision() == "highest"
-    return setting in ("none", "ieee")
+@contextmanager
+def full_float32(device: torch.device) -> Iterator[None]:
+    """Float32 products keep all their digits in here, whatever autocast and TF32 are set to.
+
+    The user's settings come back afterwards. Never run their model inside.
+    """
+    with _MATMUL_SETTINGS, without_autocast(device), ExitStack() as undo:
+        if _may_round_products():
+            _stop_rounding_products(undo)
+        yield
+
+
+def _matmul_backends() -> list[Any]:
+    """What holds a `fp32_precision` for products, on a CPU and on a GPU. None before torch 2.9."""
+    on_a_cpu = getattr(torch.backends.mkldnn, "matmul", None)
+    return [] if on_a_cpu is None else [on_a_cpu, torch.backends.cuda.matmul]
+
+
+def _may_round_products() -> bool:
+    if backends := _matmul_backends():
+        return any(backend.fp32_precision not in ("none", "ieee") for backend in backends)
+    return torch.get_float32_matmul_precision() != "highest"
+
+
+def _stop_rounding_products(undo: ExitStack) -> None:
+    """Torch has an old setting and new ones. It raises if they disagree, so all are changed."""
+    for backend in _matmul_backends():
+        undo.callback(setattr, backend, "fp32_precision", _own_precision(backend))
+        backend.fp32_precision = "ieee"
+    # Only now is the old getter sure not to raise. Its setter overwrites the new settings, so it
+    # is undone first.
+    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision("highest")
+
+
+def _own_precision(backend: Any) -> str:
+    """The value that was set. For "none" the getter gives that of a more general setting."""
+    with ExitStack() as undo:
+        general: Any
+        for general in (torch.backends, torch.backends.cudnn):
+            if (value := general.fp32_precision) != "none":
+                undo.callback(setattr, general, "fp32_precision", value)
+                general.fp32_precision = "none"
+        return str(backend.fp32_precision)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from lightning_gendim._support.precision import (
     float64_device,
-    multiplies_in_float32,
+    full_float32,
+    has_float64,
     rounding_of,
     to_float64,
-    without_autocast,
 )
 
 FLOAT32_ERROR = 1e-3
@@ -51,7 +51,7 @@ def row_blocks(rows: int, columns: int) -> Iterator[slice]:
 def self_distances(points: Tensor, out: Tensor | None = None, *, fast: bool = False) -> Tensor:
     """The (n, n) distances between the rows of `points`. With `fast`, they may be float32."""
     if fast and _may_use_float32(points, points):
-        with suppress(_Float32IsNotEnoughError), without_autocast(points.device):
+        with suppress(_Float32IsNotEnoughError), full_float32(points.device):
             return _within(points, torch.float32, out)
     return _within(points, torch.float64, out)
 
@@ -59,7 +59,7 @@ def self_distances(points: Tensor, out: Tensor | None = None, *, fast: bool = Fa
 def cross_distances(first: Tensor, second: Tensor, *, fast: bool = False) -> Tensor:
     """The (n, m) distances from the rows of `first` to those of `second`; `fast` as above."""
     if fast and _may_use_float32(first, second):
-        with suppress(_Float32IsNotEnoughError), without_autocast(first.device):
+        with suppress(_Float32IsNotEnoughError), full_float32(first.device):
             return _between(first, second, torch.float32)
     return _between(first, second, torch.float64)
 
@@ -111,7 +111,7 @@ def _nearest_among(
 def _may_use_float32(first: Tensor, second: Tensor) -> bool:
     is_large = len(first) * len(second) >= _FEWEST_FLOAT32_PAIRS
     is_float32 = first.dtype == second.dtype == torch.float32
-    return is_large and is_float32 and multiplies_in_float32(first.device)
+    return is_large and is_float32 and has_float64(first.device)  # else the CPU does it
 
 
 def _within(points: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor
 from lightning_gendim._support.precision import (
     at_least_float32,
     float64_device,
-    multiplies_in_float32,
+    full_float32,
+    has_float64,
     to_float64,
-    without_autocast,
 )
 from lightning_gendim.geometry.distances import row_blocks
 
@@ -53,7 +53,7 @@ def fit_head(vectors: Tensor, labels: Tensor) -> Head:
     unit = float(torch.stack(x.aminmax()).abs().max()) or 1.0
     y = F.one_hot(indices, len(classes)).to(float64_device(x), torch.float64)
     shares = y.mean(dim=0)
-    with without_autocast(device):
+    with full_float32(device):
         weight = _ridge(x.div_(unit), y - shares) / unit
     # Rounded now, so that a stored head makes the very predictions that are judged.
     weight, shares = (part.to(dtype).to(device) for part in (weight, shares))
@@ -68,7 +68,7 @@ def _ridge(x: Tensor, y: Tensor) -> Tensor:
     penalties = [variance * penalty for penalty in PENALTIES]
     if 2 * x.shape[1] <= len(x):
         return _narrow_ridge(to_float64(x), y, penalties)
-    if not multiplies_in_float32(x.device):
+    if not has_float64(x.device):  # its products may be rounded whatever the setting
         x = to_float64(x)
     dual = _dual_ridge(to_float64(x @ x.T), y, penalties)
     return torch.mm(dual.to(x.dtype).to(x.device).T, x)

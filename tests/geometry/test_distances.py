@@ -40,12 +40,13 @@ def test_float32_is_used_only_where_it_is_enough(kind, shift):
         assert within.dtype == between.dtype == {"gaussian": torch.float32}.get(kind, torch.float64)
 
 
-def test_wide_rows_take_float32_unless_its_products_are_rounded():
+def test_wide_rows_take_full_float32_whatever_the_matmul_precision():
     x = torch.randn(600, 4096).relu()
-    assert self_distances(x, fast=True).dtype == torch.float32
+    expected = self_distances(x, fast=True)
+    assert expected.dtype == torch.float32
     torch.set_float32_matmul_precision("medium")
     try:
-        assert relative_error(self_distances(x, fast=True), x, x) < 1e-9
+        assert torch.equal(self_distances(x, fast=True), expected)
     finally:
         torch.set_float32_matmul_precision("highest")
 
