@@ -26,6 +26,8 @@ MIN_DISTINCT_POINTS = 4
 _LARGEST_CREDIBLE = 1e6
 _TLE_SHORTEST = 1e-4  # scikit-dimension's cutoff, but of the radius, so that scale changes nothing
 _LARGEST_RANK = 512
+# As a share of the mean squared distance, whose rounding moves an eigenvalue by about 1e-6.
+_LEAST_TRUSTED_EIGENVALUE = 3e-4
 
 
 def estimate_dimension(
@@ -53,21 +55,39 @@ def estimate_dimension(
     return value
 
 
-def effective_rank(vectors: Tensor) -> float:
+def effective_rank(vectors: Tensor, distances: Tensor | None = None) -> float:
     """The exponential of the entropy of the normalized singular values, without centring.
 
-    If the vectors are wider than 512, only the first 512 vectors are used.
+    If the vectors are wider than 512, only the first 512 vectors are used. The `distances`
+    between the vectors then save a product.
 
     >>> round(effective_rank(torch.eye(8)[:3]), 6), effective_rank(torch.zeros(4, 2))
     (3.0, 0.0)
     """
     if vectors.shape[1] > _LARGEST_RANK:
-        vectors = vectors[:_LARGEST_RANK].T
+        first = slice(_LARGEST_RANK)
+        if distances is not None and vectors.dtype != torch.float64:  # whose squares can overflow
+            squares = _eigenvalues_from_distances(vectors[first], distances[first, first])
+            if squares is not None:
+                return _rank_of(squares)
+        vectors = vectors[first].T
     largest = float(torch.stack(vectors.aminmax()).abs().max())
     if largest == 0:
         return 0.0
     blocks = (to_float64(vectors[part]) / largest for part in row_blocks(*vectors.shape))
-    squares = torch.linalg.eigvalsh(functools.reduce(torch.add, (x.T @ x for x in blocks)))
+    return _rank_of(torch.linalg.eigvalsh(functools.reduce(torch.add, (x.T @ x for x in blocks))))
+
+
+def _eigenvalues_from_distances(vectors: Tensor, distances: Tensor) -> Tensor | None:
+    """Those of the Gram matrix. None if the smallest could be made of the distances' rounding."""
+    norms = torch.linalg.vector_norm(to_float64(vectors), dim=1).square()
+    squares = to_float64(distances).square()
+    values: Tensor = torch.linalg.eigvalsh((norms[:, None] + norms - squares) / 2)
+    return values if values[0] > _LEAST_TRUSTED_EIGENVALUE * squares.mean() > 0 else None
+
+
+def _rank_of(squares: Tensor) -> float:
+    """From the squared singular values, in rising order."""
     singular = squares[squares > 1e-14 * squares[-1]].sqrt()
     return float(torch.special.entr(singular / singular.sum()).sum().exp())
 

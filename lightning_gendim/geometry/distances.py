@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +37,7 @@ _MOST_DOUBTFUL_PAIRS = 4
 """Per point. With more, computing them from their differences costs more than using float64."""
 _BLOCK_ELEMENTS = 2**20
 _GRAM_BLOCK_ROWS = 256
+_GROUP_SIZE = 16
 
 
 class _Float32IsNotEnoughError(Exception):
@@ -89,10 +91,33 @@ def nearest(
         return _nearest_among(distances, count, among, examples)
     try:
         distances.fill_diagonal_(torch.inf)
-        values, indices = distances.topk(count, largest=False)
-        return values, indices
+        if not distances.is_cpu or len(distances) < 3 * _GROUP_SIZE * max(count, 16):
+            values, indices = distances.topk(count, largest=False)
+            return values, indices
+        parts = [_columns_of_smallest(distances[p], count) for p in row_blocks(*distances.shape)]
+        indices = torch.cat(parts)
+        return distances.gather(1, indices), indices
     finally:
         distances.fill_diagonal_(0)
+
+
+def _columns_of_smallest(rows: Tensor, count: int) -> Tensor:
+    """As `topk`, which on a CPU takes twice as long.
+
+    The `count` smallest minima of groups of columns are that many entries of the row, so nothing
+    above them is needed. Few other entries are under them.
+    """
+    n, width = rows.shape
+    minima = rows[:, : width - width % _GROUP_SIZE].unflatten(1, (_GROUP_SIZE, -1)).amin(dim=1)
+    limits = np.partition(minima.numpy(), count - 1)[:, count - 1, None]
+    entries = rows.numpy()
+    i, j = np.divmod(np.flatnonzero(entries <= limits), width)
+    sizes = np.bincount(i, minlength=n)
+    if sizes.min() < count or sizes.max() > width // 8:  # NaN, or many ties
+        return rows.topk(count, largest=False).indices
+    starts, candidates = sizes.cumsum() - sizes, np.full((n, sizes.max()), np.inf, entries.dtype)
+    candidates[i, np.arange(len(i)) - starts[i]] = entries[i, j]
+    return torch.from_numpy(j[starts[:, None] + candidates.argsort()[:, :count]])
 
 
 def _nearest_among(

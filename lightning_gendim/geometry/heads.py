@@ -19,7 +19,9 @@ from lightning_gendim.geometry.distances import row_blocks
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0)
 """Ridge penalties, as multiples of the vectors' total variance, so that scale does not matter."""
+_LEAST_FLOAT32_PENALTY = 3e-2  # under it, rounding in the factorization could choose the penalty
 _MOST_LEFT_OUT = 384
+_GRAM_BLOCK_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,16 @@ class Head:
         return self.classes[self.scores(vectors).argmax(dim=1)]
 
 
-def fit_head(vectors: Tensor, labels: Tensor) -> Head:
-    """Fit a head, choosing the penalty with the least leave-one-out squared error."""
+def is_wide(count: int, width: int) -> bool:
+    """Whether a head on so many vectors is fitted from their Gram matrix."""
+    return 2 * width > count
+
+
+def fit_head(vectors: Tensor, labels: Tensor, distances: Tensor | None = None) -> Head:
+    """Fit a head, choosing the penalty with the least leave-one-out squared error.
+
+    For wide vectors, the `distances` between them save the largest product.
+    """
     dtype, device = at_least_float32(vectors.dtype), vectors.device
     classes, indices = labels.unique(return_inverse=True)
     centre = vectors.mean(dim=0, dtype=dtype)
@@ -54,23 +64,44 @@ def fit_head(vectors: Tensor, labels: Tensor) -> Head:
     y = F.one_hot(indices, len(classes)).to(float64_device(x), torch.float64)
     shares = y.mean(dim=0)
     with full_float32(device):
-        weight = _ridge(x.div_(unit), y - shares) / unit
+        gram = None if distances is None else _centred_gram(distances / unit)
+        weight = _ridge(x.div_(unit), y - shares, gram) / unit
     # Rounded now, so that a stored head makes the very predictions that are judged.
     weight, shares = (part.to(dtype).to(device) for part in (weight, shares))
     return Head(centre, weight, shares, classes.to(device))
 
 
-def _ridge(x: Tensor, y: Tensor) -> Tensor:
+def _centred_gram(distances: Tensor) -> Tensor:
+    """The products of the centred vectors, as in classical scaling."""
+    halves = distances.square().mul_(-0.5)
+    means = halves.mean(dim=1, dtype=torch.float64)
+    means = (means - means.mean() / 2).to(halves.dtype)
+    return halves.sub_(means).sub_(means[:, None])
+
+
+def _gram(x: Tensor) -> Tensor:
+    """`x @ x.T`, of which little more than half is computed."""
+    gram = x.new_empty(len(x), len(x))
+    for start in range(0, len(x), _GRAM_BLOCK_ROWS):
+        rows = slice(start, start + _GRAM_BLOCK_ROWS)
+        gram[rows, start:] = block = x[rows] @ x[start:].T
+        gram[start:, rows] = block.T
+    return gram
+
+
+def _ridge(x: Tensor, y: Tensor, gram: Tensor | None) -> Tensor:
     """The (classes, width) weights, for centred `x` and `y`."""
     variance = float(torch.linalg.vector_norm(x)) ** 2 / len(x)
     if variance == 0:
         return torch.zeros(y.shape[1], x.shape[1], device=x.device)
     penalties = [variance * penalty for penalty in PENALTIES]
-    if 2 * x.shape[1] <= len(x):
+    if not is_wide(*x.shape):
         return _narrow_ridge(to_float64(x), y, penalties)
     if not has_float64(x.device):  # its products may be rounded whatever the setting
         x = to_float64(x)
-    dual = _dual_ridge(to_float64(x @ x.T), y, penalties)
+    if gram is None:
+        gram = _gram(x)
+    dual = _dual_ridge(gram, y, penalties)
     return torch.mm(dual.to(x.dtype).to(x.device).T, x)
 
 
@@ -93,10 +124,12 @@ def _dual_ridge(gram: Tensor, y: Tensor, penalties: list[float]) -> Tensor:
 
     @functools.cache
     def fitted(index: int) -> tuple[float, Tensor]:
-        shifted = gram.clone()
+        shifted = gram.to(float64_device(gram), copy=True)
+        if PENALTIES[index] < _LEAST_FLOAT32_PENALTY:
+            shifted = shifted.double()
         shifted.diagonal().add_(penalties[index])
         factor, failure = torch.linalg.cholesky_ex(shifted)
-        dual = torch.cholesky_solve(y, factor)
+        dual = torch.cholesky_solve(y.to(factor.dtype), factor)
         if failure:  # the penalty is under the rounding of the Gram matrix
             return math.inf, dual
         # Leaving a sample out takes the inverse's diagonal, whose end follows from the factor's.

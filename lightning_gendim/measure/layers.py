@@ -106,8 +106,8 @@ class _LayerMeasurer:
         """The layer's results, and the queued problems that will give its W1."""
         inputs, held, attempts = self._inputs, self._held, Attempts(name)
         check_layer(held, name)
-        result, wrong_labels = self._probe(name, attempts)  # before the cloud takes memory
         cloud = self._cloud(name)
+        result, wrong_labels = self._probe(name, cloud, attempts)
         _note_caveats(inputs, name, cloud, attempts)
         result = self._with_geometry(result, cloud, attempts)
 
@@ -140,10 +140,13 @@ class _LayerMeasurer:
         sets = measure_sets(inputs, name, cloud)
         return MeasuredLayer(result, notes, gap_score, sets, wrong_labels), problems
 
-    def _probe(self, name: str, attempts: Attempts) -> tuple[LayerResult, WrongShare | None]:
+    def _probe(
+        self, name: str, cloud: Cloud, attempts: Attempts
+    ) -> tuple[LayerResult, WrongShare | None]:
         train, delta, probe = self._inputs.extra.train, self._inputs.certificate_delta, None
         if isinstance(self._split, ProbeSplit):
-            probe = attempts.value("probe", self._split.probe, name, delta, len(self._held.layers))
+            layers = len(self._held.layers)
+            probe = attempts.value("probe", self._split.probe, name, delta, layers, cloud.distances)
         if probe is None:
             return LayerResult(name), None
         result = LayerResult(
@@ -172,7 +175,9 @@ class _LayerMeasurer:
             collapsed=cloud.has_few_points,
             dimension=attempts.number("dimension", estimate_dimension, cloud, method),
             diameter=attempts.number("diameter", lambda: cloud.diameter),
-            effective_rank=attempts.number("effective_rank", effective_rank, cloud.points),
+            effective_rank=attempts.number(
+                "effective_rank", effective_rank, cloud.points, cloud.distances
+            ),
         )
 
     def _is_refuted(self, name: str, cloud: Cloud) -> bool:

@@ -13,9 +13,10 @@ from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson
 from lightning_gendim.capture.samples import BATCH_CLASSES, Samples, coarse
-from lightning_gendim.geometry.heads import Head, fit_head
+from lightning_gendim.geometry.heads import Head, fit_head, is_wide
 from lightning_gendim.measure.classes import class_indices
 from lightning_gendim.measure.inputs import check_layer
+from lightning_gendim.measure.splits import block
 from lightning_gendim.measure.training_labels import Judged, WrongShare, columns_of, wrong_share
 
 _ENOUGH_FOR_A_CLASS, _MANY_CLASSES = 20, 10
@@ -96,12 +97,21 @@ class ProbeSplit:
             f"errs more than a head with more data would; {remedy}"
         )
 
-    def probe(self, name: str, delta: float, layers: int) -> ProbeResult:
-        """Fit and judge a head. `delta` is split among `layers`, so the best can be picked."""
+    def probe(
+        self, name: str, delta: float, layers: int, distances: Tensor | None = None
+    ) -> ProbeResult:
+        """Fit and judge a head. `delta` is split among `layers`, so the best can be picked.
+
+        `distances`, between all of the layer's kept vectors, only save time.
+        """
         if self.samples.layers[name].sees_labels:
             raise Failure("the labels go into this layer")
         samples, column = self.samples, probe_column(self.samples, name)
-        head = fit_head(samples.take(column, self.fitted), self.labels[self.fitted])
+        vectors, among_fitted = samples.take(column, self.fitted), None
+        if distances is not None and column == name and is_wide(*vectors.shape):
+            among_fitted = block(distances, self.fitted, self.fitted)
+        head = fit_head(vectors, self.labels[self.fitted], among_fitted)
+        del vectors
         judged = _judged(head, samples.take(column, self.judged), self.labels[self.judged])
         wrong = judged.wrong
         rates = _rates_by_example(wrong, _examples(self.samples, self.judged))

@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from sklearn.linear_model import RidgeCV
 
 from lightning_gendim.geometry.dimension import effective_rank
+from lightning_gendim.geometry.distances import self_distances
 from lightning_gendim.geometry.heads import PENALTIES, fit_head
+from tests.geometry.clouds import CLOUDS
 from tests.helpers import blobs
 
 
@@ -21,6 +23,18 @@ def test_the_head_is_scikit_learns_ridge(width, scale):
     assert scores.numpy() == pytest.approx(ridge.predict(x[150:].double().numpy()), abs=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["gaussian", "heavy tail", "tight"])
+@pytest.mark.parametrize("bend", [torch.tanh, torch.positive], ids=["bent", "low rank"])
+def test_a_wide_head_in_float32_is_that_in_float64_with_or_without_distances(kind, bend):
+    z = CLOUDS[kind](1200)
+    x = bend(z @ torch.randn(z.shape[1], 700) / z.std() / 4) + 3
+    y = (z[:, 0] > z[:, 0].median()).long()
+    expected = fit_head(x[:600].double(), y[:600]).scores(x[600:]).numpy()
+    for distances in (None, self_distances(x, fast=True)[:600, :600]):
+        scores = fit_head(x[:600], y[:600], distances).scores(x[600:])
+        assert scores.numpy() == pytest.approx(expected, abs=1e-3)
+
+
 def test_a_head_names_the_classes_that_it_saw():
     x, y = blobs()
     head = fit_head(x, 10 * y + 5)
@@ -33,4 +47,14 @@ def test_effective_rank_is_that_of_a_dense_svd(rows, width, rank):
     used = x[:512] if width > 512 else x
     singular = np.linalg.svd(used.double().numpy(), compute_uv=False)
     shares = singular / singular.sum()
-    assert effective_rank(x) == pytest.approx(np.exp(-(shares * np.log(shares)).sum()), rel=1e-4)
+    expected = np.exp(-(shares * np.log(shares)).sum())
+    assert effective_rank(x) == pytest.approx(expected, rel=1e-4)
+    assert effective_rank(x, self_distances(x, fast=True)) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("noise", [0, 1e-3, 1e-2, 0.1, 0.3, 1])
+@pytest.mark.parametrize("shift", [0, 100])
+def test_the_rounding_of_distances_adds_no_rank(noise, shift):
+    x = torch.randn(600, 9) @ torch.randn(9, 1500) + noise * torch.randn(600, 1500) + shift
+    found = effective_rank(x, self_distances(x, fast=True))
+    assert found == pytest.approx(effective_rank(x), rel=1e-5)

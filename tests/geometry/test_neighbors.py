@@ -8,7 +8,7 @@ from tests.geometry.clouds import CLOUDS
 
 
 @pytest.mark.parametrize("kind", CLOUDS)
-@pytest.mark.parametrize(("n", "count"), [(600, 20), (384, 1)])
+@pytest.mark.parametrize(("n", "count"), [(600, 20), (384, 1), (1030, 20), (777, 1)])
 def test_neighbours_are_those_of_a_full_sort(kind, n, count):
     points = CLOUDS[kind](n)
     distances = self_distances(points)
