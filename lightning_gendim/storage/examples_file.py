@@ -4,6 +4,7 @@ The entry "header" is JSON. It has the format, the version and, for table i, the
 belongs to. The entries "rows i" and "classes i" hold that table.
 """
 
+import re
 import io
 import json
 import os
@@ -36,8 +37,7 @@ def path_beside(history: str) -> str:
     ('logs/gendim_examples.npz', 'gendim_examples.1.npz')
     """
     folder, name = os.path.split(history)
-    name = "_examples".join(name.rsplit("_history", 1))
-    return os.path.join(folder, name.removesuffix(".json") + ".npz")
+    return os.path.join(folder, re.sub(r"(_history)?(\.\d+)?\.json$", r"_examples\2.npz", name))
 
 
 def worth_keeping(reports: Sequence[AnyReport]) -> list[AnyReport]:

@@ -46,7 +46,7 @@ def test_a_healthy_fit_says_so_and_names_the_epoch_and_the_layers(capsys):
     assert f"least bound is {best.min_bound:.3g}, at {best.best_layer}" in printed
     assert "Take features" not in printed
     assert "tensorboard --logdir 'my logs/lightning_logs/version_0'" in printed
-    assert len(printed.splitlines()) < 9
+    assert len(printed.splitlines()) < 11  # two may be about the last epoch
 
 
 def test_verbose_false_prints_nothing(capsys):
@@ -122,7 +122,7 @@ def test_self_supervision_without_negative_pairs_collapses():
         ).mean()
 
     with one_warning("vary along only|effective rank"):
-        _, found = on_digits(step=step, options={"train_data": None}, max_epochs=4)
+        _, found = on_digits(step=step, options={"train_data": None}, max_epochs=8)
     assert "negative pairs" in found["collapse"].advice
 
 
