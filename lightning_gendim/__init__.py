@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lightning_gendim.findings.finding import Finding
     from lightning_gendim.probing.features import features
     from lightning_gendim.probing.fitting import fit_probe
+    from lightning_gendim.probing.label_errors import LabelErrors, find_label_errors
     from lightning_gendim.probing.probe import Probe
     from lightning_gendim.report import ClassResult, LayerResult, Report, load_history
     from lightning_gendim.results.examples import ClassError, Suspect, UnlabeledResult
@@ -28,6 +29,7 @@ __all__ = [
     "Finding",
     "GeneralizationMonitor",
     "GeneralizationWarning",
+    "LabelErrors",
     "LayerResult",
     "LossConstants",
     "Probe",
@@ -38,6 +40,7 @@ __all__ = [
     "dashboard",
     "diagnose",
     "features",
+    "find_label_errors",
     "fit_probe",
     "functional",
     "load_history",
@@ -53,6 +56,7 @@ _HOMES = {
     "Finding": "findings.finding",
     "GeneralizationMonitor": "callback",
     "GeneralizationWarning": "_support.faults",
+    "LabelErrors": "probing.label_errors",
     "LayerResult": "report",
     "LossConstants": "bound.theorem",
     "Probe": "probing.probe",
@@ -63,6 +67,7 @@ _HOMES = {
     "dashboard": "sweeps",
     "diagnose": "findings.diagnosis",
     "features": "probing.features",
+    "find_label_errors": "probing.label_errors",
     "fit_probe": "probing.fitting",
     "load_history": "report",
     "runs_dataframe": "sweeps",

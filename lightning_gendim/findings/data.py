@@ -50,8 +50,9 @@ def training_labels(series: Series) -> Finding | None:
         "them that much more often than they contradict held-out labels."
     )
     advice = (
-        "Check that both sets number the classes alike. If so, correct or remove the wrong labels; "
-        "until then stop early, since the model learns them last."
+        "Check that both sets number the classes alike. If so, "
+        "lightning_gendim.find_label_errors(model, train_loader, val_loader) lists the wrong "
+        "labels. Correct or remove them; until then stop early, since the model learns them last."
     )
     began = next(report for report in series if _wrong_training_share(report))
     return Finding("training_labels", None, began.epoch, message, advice)
