@@ -98,8 +98,8 @@ def find_label_errors(
     (array([7]), array([1]))
     """
     checked = options_for(None, {"include_input": True, **options})
-    loader, order, size = indexed_loader(dataloader, checked.seed)
     reader, heads = VectorReader(model, checked, device, progress), _Heads()
+    loader, order, size = indexed_loader(dataloader, checked.seed, reader)
     with reader.blocks(loader, "Fitting heads") as blocks:
         heads.fit(blocks)
     if heads.rows != len(order):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from lightning_gendim._support.devices import Device
 from lightning_gendim._support.faults import Failure
@@ -32,6 +32,7 @@ LIFTED, TOKENS = "random features of the input", "the bag of tokens"
 OF_THE_INPUT = (LIFTED, TOKENS, INPUT)
 """These owe nothing to training."""
 _WIDEST, _BLOCK_ROWS, _USUAL_BATCH, _LEAST_SOFT_LABEL = 1024, 1024, 32, 0.7
+_CHECKED_FOR_ORDER = 256
 _NO_CLASSES = (
     "wrong labels can be found only where each example has one class, and not for a regression, "
     "tokens, pixels, several labels an example or mixed-up examples. If the batches hold such "
@@ -39,7 +40,9 @@ _NO_CLASSES = (
 )
 
 
-def indexed_loader(source: Any, seed: int) -> tuple[DataLoader[Any], Indices, int]:
+def indexed_loader(
+    source: Any, seed: int, reader: "VectorReader"
+) -> tuple[DataLoader[Any], Indices, int]:
     """A loader of each example once, in a fixed random order; that order; the data set's size."""
     dataset = getattr(source, "dataset", None)
     is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
@@ -54,6 +57,8 @@ def indexed_loader(source: Any, seed: int) -> tuple[DataLoader[Any], Indices, in
     order = np.unique(np.asarray(drawn, dtype=np.int64))
     order = order[position_keys(np.arange(len(order)), seed).argsort()]
     size = getattr(source.batch_sampler, "batch_size", None) or _USUAL_BATCH
+    if source.collate_fn is not default_collate and reader.is_reordered(source, order, size):
+        size = 1
     batches = BatchSampler(order.tolist(), size, drop_last=False)
     return _loader_like(source, dataset, batch_sampler=batches), order, len(dataset)
 
@@ -105,6 +110,22 @@ class VectorReader:
             runner.batches(activity, self._progress) as batches,
         ):
             yield self._blocks(runner, self._first, batches)
+
+    def is_reordered(self, source: DataLoader[Any], order: Indices, size: int) -> bool:
+        """Whether its `collate_fn` moves examples within a batch, as sorting by length does."""
+        batches = BatchSampler(order[:_CHECKED_FOR_ORDER].tolist(), size, drop_last=False)
+        both_ways = [each[::step] for each in batches for step in (1, -1)]
+        loader = _loader_like(source, source.dataset, batch_sampler=both_ways)
+        with self.blocks(loader, "Checking the order") as blocks:
+            labels = torch.cat([block.labels for block in blocks])
+        sizes = list(map(len, both_ways))
+        if len(labels) != sum(sizes):
+            return False  # it drops or adds examples, which the whole pass will report
+        parts = labels.split(sizes)
+        self._lift = None  # it is better drawn from a whole block
+        return not all(
+            torch.equal(a, b.flip(0)) for a, b in zip(parts[::2], parts[1::2], strict=True)
+        )
 
     def _blocks(self, runner: Standalone, first: TrialRun, batches: Any) -> Iterator[Block]:
         sampler = Sampler(self._options, Numbering())

@@ -9,7 +9,7 @@ import pytest
 import transformers as hf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_gendim import Report, load_history
+from lightning_gendim import Report, compare, load_history
 from tests.helpers import ROOT, names
 
 pytestmark = pytest.mark.slow
@@ -17,12 +17,12 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def run_example(monkeypatch, capsys):
-    def run(name, *arguments):
+    def run(name, *arguments, logs="lightning_logs"):
         monkeypatch.syspath_prepend(ROOT / "examples")
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         monkeypatch.setenv("PL_GLOBAL_SEED", "0")
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-        return Report.load("lightning_logs"), capsys.readouterr().out
+        return Report.load(logs), capsys.readouterr().out
 
     return run
 
@@ -45,6 +45,16 @@ def test_a_probe_beats_the_network_that_memorised_noisy_labels(run_example):
     assert report.best_probe_layer == "net.1"
     assert errors["network"] > errors["probe"] + 10
     assert errors["probe"] <= float(re.search(r"errs at most ([\d.]+)%", printed)[1])
+
+
+def test_cleaned_labels_give_a_model_that_is_really_better(run_example):
+    _, printed = run_example("clean_labels.py", logs="lightning_logs/version_1")
+    assert "find_label_errors" in printed
+    listed, hits, wrong = map(int, re.search(r"(\d+) listed, (\d+) .* (\d+) fl", printed).groups())
+    assert hits >= max(0.8 * listed, 0.7 * wrong)
+    result = compare("lightning_logs/version_0", "lightning_logs/version_1")
+    assert result.high < 0
+    assert str(result) in printed
 
 
 def test_label_free(run_example):

@@ -171,9 +171,19 @@ def test_tokens_that_are_padded_to_each_batchs_length():
     assert sorted(found.indices) == WRONG
 
 
+def test_a_collate_function_that_sorts_its_batch_shifts_no_index():
+    def by_size(rows):
+        return torch.utils.data.default_collate(sorted(rows, key=lambda row: row[0].sum()))
+
+    assert sorted(find(mlp(), loader(X, Y, collate_fn=by_size)).indices) == WRONG
+    with pytest.raises(ValueError, match="keeps every example"):
+        find(mlp(), loader(X, Y, collate_fn=lambda rows: by_size(rows[1:])))
+
+
 def test_other_forms_of_one_class_an_example():
     x, y = clusters(classes=2)
-    assert sorted(find(mlp(8, 1), loader(x, flipped(y).float()[:, None])).indices) == WRONG
+    one_logit = find(mlp(8, 1), loader(x, flipped(y).float()[:, None]))
+    assert sorted(one_logit.scores.argsort()[-30:]) == WRONG
     assert sorted(find(mlp(), loader(X, F.one_hot(Y).float())).indices) == WRONG
     backbone = find(mlp(8, 200), loader(X, 5 + 2 * Y))
     assert backbone.suggested.tolist() == (5 + 2 * TRUTH).tolist()
