@@ -196,7 +196,7 @@ class Endless(Dataset):
 
     def __init__(self, size: int) -> None:
         self.size, self.y = size, torch.randint(10, (1009,))
-        self.x = torch.randn(10, 64)[self.y] + torch.randn(1009, 64)
+        self.x = 2 * torch.randn(10, 8)[self.y] + torch.randn(1009, 8)
 
     def __len__(self) -> int:
         return self.size
@@ -207,10 +207,10 @@ class Endless(Dataset):
 
 def scaling() -> None:
     print("| Examples | Seconds | Peak memory of the process, MB |\n|---|---|---|")
-    net, find = mlp(64, 256, 128, 10)(), lightning_gendim.find_label_errors
+    net, find = mlp(8, 64, 10)(), lightning_gendim.find_label_errors
     for size in (50_000, 500_000):
         started = time.process_time()
-        find(net, DataLoader(Endless(size), 256, shuffle=True), progress=False, device="cpu")
+        find(net, DataLoader(Endless(size), 1024, shuffle=True), progress=False, device="cpu")
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Linux counts in KB
         print(f"| {size:,} | {time.process_time() - started:.1f} | {peak:.0f} |", flush=True)
 

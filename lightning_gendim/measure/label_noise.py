@@ -13,7 +13,7 @@ _STEPS, _MOST_CLASSES_IN_PAIRS = 30, 200
 _STRONG, _USABLE = 0.15, 0.25
 _STILL_SEEN = 0.9  # a layer that finds less of what the input finds has memorised the rest
 _FEWEST_TO_JUDGE_HELD_OUT, _NEGLIGIBLE = 500, 0.01
-_ROUGH = "That estimate is rough, since the classes are hard to tell apart in the input."
+_ROUGH = "That may be too high, since the classes are hard to tell apart in the input."
 _NO_HELD_OUT = (
     "The share of wrong labels cannot be estimated, and `indices` may miss most of them: the input "
     "alone does not predict the classes well, and the layers may have memorised them. Pass "
@@ -146,7 +146,7 @@ def explain_labels(
         for h in heads
     ]
     noise = fit_noise(train, torch.tensor(is_fair).float(), is_mix_fixed=False)
-    return noise, noise.share(train), [_ROUGH] if noise.own_error(train) > _STRONG else []
+    return noise, noise.share(train), [_ROUGH] if error > _STRONG else []
 
 
 def _share_by_held_out(train: Scored, held: Scored, on_held: NoiseModel) -> float | None:
