@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -139,12 +140,13 @@ def test_examples_without_a_label_or_a_finite_input_are_not_judged():
 class Augmented(Dataset):
     def __init__(self, is_seeded):
         self.draws, self.is_seeded = np.random.default_rng(0), is_seeded
+        self.seeds = itertools.count()  # a state that can't be put back, like the system's entropy
 
     def __len__(self):
         return len(Y)
 
     def __getitem__(self, index):
-        draws = self.draws if self.is_seeded else np.random.default_rng()
+        draws = self.draws if self.is_seeded else np.random.default_rng(next(self.seeds))
         x = X[index] + 0.05 * (torch.randn(8) + draws.normal())
         return {"x": x, "class": Y[index], "index": index}
 
