@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lightning_gendim.findings.finding import Finding
     from lightning_gendim.probing.features import features
     from lightning_gendim.probing.fitting import fit_probe
+    from lightning_gendim.probing.label_errors import LabelErrors, find_label_errors
     from lightning_gendim.probing.probe import Probe
     from lightning_gendim.report import ClassResult, LayerResult, Report, load_history
     from lightning_gendim.results.examples import ClassError, Suspect, UnlabeledResult
@@ -37,6 +38,7 @@ __all__ = [
     "Finding",
     "GeneralizationMonitor",
     "GeneralizationWarning",
+    "LabelErrors",
     "LayerResult",
     "LossConstants",
     "Probe",
@@ -49,6 +51,7 @@ __all__ = [
     "diagnose",
     "examples_dataframe",
     "features",
+    "find_label_errors",
     "fit_probe",
     "functional",
     "load_history",
@@ -66,6 +69,7 @@ _HOMES = {
     "Finding": "findings.finding",
     "GeneralizationMonitor": "callback",
     "GeneralizationWarning": "_support.faults",
+    "LabelErrors": "probing.label_errors",
     "LayerResult": "report",
     "LossConstants": "bound.theorem",
     "Probe": "probing.probe",
@@ -78,6 +82,7 @@ _HOMES = {
     "diagnose": "findings.diagnosis",
     "examples_dataframe": "sweeps",
     "features": "probing.features",
+    "find_label_errors": "probing.label_errors",
     "fit_probe": "probing.fitting",
     "load_history": "report",
     "runs_dataframe": "sweeps",
