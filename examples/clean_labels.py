@@ -34,7 +34,9 @@ def main() -> None:
     model, noisy = fit(shuffled(x, y), held_out)
     found = find_label_errors(model, shuffled(x, y), held_out)
     # With real data, look at the examples in `found.indices` before you take the suggestions.
-    _, cleaned = fit(shuffled(x, torch.from_numpy(found.suggested)), held_out)
+    mended = y.clone()
+    mended[found.indices] = torch.from_numpy(found.suggested[found.indices])
+    _, cleaned = fit(shuffled(x, mended), held_out)
 
     wrong, listed = y != truth, found.indices
     print(f"\n{found}")

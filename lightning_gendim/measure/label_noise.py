@@ -23,6 +23,10 @@ _UNCLEAR = (
     "The share of wrong labels cannot be told from none: the training labels are not contradicted "
     "clearly more often than the held-out ones. The highest `scores` are still the ones to check."
 )
+UNRELATED = (
+    "These labels cannot be predicted from the inputs at all, so none is listed. Check that each "
+    "input still has its own label, and that `targets` names the labels."
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,11 @@ class Scored:
 
     def by(self, head: int) -> "Scored":
         return Scored(self.scores[..., head : head + 1], self.labels)
+
+    def shows_skill(self) -> bool:
+        """Whether some head scores a class clearly higher on its own examples than on others."""
+        own = (self.scores - self.scores.mean(dim=0))[torch.arange(len(self.labels)), self.labels]
+        return bool((own.mean(dim=0) > 3 * own.std(dim=0) / math.sqrt(len(own))).any())
 
     def judged(self, head: int) -> Judged:
         return Judged.by_scores(self.scores[..., head], self.labels)

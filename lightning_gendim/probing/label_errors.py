@@ -14,8 +14,10 @@ from torch.utils.data import DataLoader
 from lightning_gendim._support.devices import Device
 from lightning_gendim._support.faults import Failure
 from lightning_gendim.geometry.left_out import RidgeHead, RidgeSums
-from lightning_gendim.measure.label_noise import Scored, explain_labels
+from lightning_gendim.measure.label_noise import UNRELATED, Scored, explain_labels
 from lightning_gendim.measure.training_labels import columns_of
+from lightning_gendim.outcomes.fingerprints import Fingerprinter
+from lightning_gendim.outcomes.recurrence import as_one_table, can_recur, some_values
 from lightning_gendim.probing.first_batch import options_for
 from lightning_gendim.probing.labelled_vectors import (
     OF_THE_INPUT,
@@ -23,9 +25,10 @@ from lightning_gendim.probing.labelled_vectors import (
     VectorReader,
     indexed_loader,
 )
+from lightning_gendim.results.records import INPUT, OUTPUT
 from lightning_gendim.validation.subsets import FixedSubset
 
-_KEPT, _KEPT_HELD_OUT, _FEWEST = 8192, 4096, 30
+_KEPT, _KEPT_HELD_OUT, _FEWEST, _MOST_CLASSES = 8192, 4096, 30, 2000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +39,7 @@ class LabelErrors:
         scores: For each example, the estimated log-odds that its label is wrong, so higher is more
             suspect. NaN for one that was not judged.
         suggested: For each example, its likeliest class: its own label unless it is in `indices`.
-            -1 for one that was not judged.
+            -1 for one that was not judged, or has no likely class.
         indices: The examples whose labels are more likely wrong than right, worst first.
         share: An estimate of the share of wrong labels, or None, and then a note says why.
         notes: What limits this result, in sentences.
@@ -74,7 +77,8 @@ def find_label_errors(
 
     Args:
         model: The trained network, from any epoch.
-        dataloader: The training loader. Each example that its sampler can draw is judged once.
+        dataloader: The training loader. Each example that its sampler can draw is judged once;
+            with a sampler of your own, every example of the data set is.
         held_out: Batches that the model was not trained on. They show which layers have memorised
             wrong labels, so pass them if you can. Their own labels need not all be right.
         progress: Whether to show progress bars.
@@ -86,7 +90,8 @@ def find_label_errors(
 
     Raises:
         TypeError: If an option is unknown, or the model cannot be called in the default way.
-        ValueError: If the examples have no index, or not one class each, or are too few.
+        ValueError: If the examples have no index, or not one class each, or are too few, or
+            have over 2,000 classes.
 
     >>> from torch.utils.data import TensorDataset
     >>> y = torch.arange(300) % 3
@@ -140,6 +145,10 @@ def find_label_errors(
             f"{skipped:,} examples were not judged, and their score is NaN: the sampler never "
             "draws them, or they have no label, or values that are not finite."
         )
+    # Layers that have memorised the labels show skill on any, and then most of them look wrong.
+    if not (held or train).shows_skill() or (scores > 0).sum() > 0.9 * len(order):
+        suggested[scores > 0] = -1
+        return LabelErrors(scores, suggested, np.zeros(0, np.int64), None, (UNRELATED,))
     worst_first = np.argsort(-scores, kind="stable")[: int((scores > 0).sum())]
     return LabelErrors(scores, suggested, worst_first, share, tuple(notes))
 
@@ -148,6 +157,43 @@ _CHANGING = (
     "The examples changed between two readings despite the same seeds, so each label had a say in "
     "its own score, and fewer are listed; pass a loader without augmentation."
 )
+
+
+def _check_the_classes(counts: Counter[int], outputs: int) -> None:
+    if counts.total() < _FEWEST or len(counts) < 2:
+        raise Failure(
+            f"at least {_FEWEST} labelled examples of two or more classes are needed, on which the "
+            f"model gives no NaN or inf; there are {counts.total()}, of {len(counts)} classes"
+        )
+    if len(counts) > min(counts.total() / 2, _MOST_CLASSES):
+        raise Failure(
+            f"{len(counts):,} classes are too many for {counts.total():,} examples; if those are "
+            "not the labels, name the right ones with `targets`, as in `targets=2`"
+        )
+    strays = [label for label in counts if label >= max(outputs, 2)]
+    if len(strays) == 1 and strays[0] > len(counts):
+        raise Failure(
+            f"the label {strays[0]} is not among the model's {max(outputs, 2)} classes; if it "
+            "stands for no label, use -100"
+        )
+
+
+class _Repeats:
+    """A copy would vouch for its twin's label when that is left out, so only one is fitted on."""
+
+    def __init__(self) -> None:
+        self._fingerprinter, self._seen = Fingerprinter(), set[int]()
+        self._can_recur: bool | None = None
+
+    def among(self, block: Block) -> Tensor:
+        x = block.layers.get(INPUT, next(iter(block.layers.values())))
+        if self._can_recur is None:
+            self._can_recur = can_recur(as_one_table([[some_values(x)]]))
+        flags = []
+        for key in (self._fingerprinter(x)[()].cpu() + block.labels).tolist():
+            flags.append(key in self._seen and not self._can_recur)
+            self._seen.add(key)
+        return torch.tensor(flags)
 
 
 @dataclass
@@ -165,7 +211,8 @@ class _Heads:
         return list(self._by_name)
 
     def fit(self, blocks: Iterator[Block]) -> None:
-        sums, counts = dict[str, RidgeSums](), Counter[int]()
+        sums, counts, repeats = dict[str, RidgeSums](), Counter[int](), _Repeats()
+        outputs = 0
         for block in blocks:
             if self.rows == 0:
                 sums = {name: RidgeSums(x) for name, x in block.layers.items()}
@@ -173,16 +220,13 @@ class _Heads:
                 self.kept.append(block)
             self.rows += len(block.labels)
             self.checksums.append(block.checksums())
-            block = block[block.labels >= 0]
+            block = block[(block.labels >= 0) & ~repeats.among(block)]
+            outputs = block.layers[OUTPUT].shape[1] if OUTPUT in block.layers else 0
             counts.update(block.labels.tolist())
             sums = {name: sums[name] for name in sums if name in block.layers}
             for name in sums:
                 sums[name].add(block.layers[name], block.labels)
-        if counts.total() < _FEWEST or len(counts) < 2:
-            raise Failure(
-                f"at least {_FEWEST} labelled examples with finite values are needed, of two or "
-                f"more classes, and the loader gave {counts.total()} of {len(counts)}"
-            )
+        _check_the_classes(counts, outputs)
         self.classes, sizes = torch.tensor(sorted(counts.items())).T.contiguous()
         self._by_name = {name: each.head(sizes) for name, each in sums.items()}
 

@@ -26,7 +26,7 @@ from lightning_gendim.results.records import INPUT, OUTPUT
 from lightning_gendim.standalone import Standalone
 from lightning_gendim.validation.collecting import Collector
 from lightning_gendim.validation.steps import LaterStep, StepSetup
-from lightning_gendim.validation.subsets import _loader_like, dataset_indices, reading_order
+from lightning_gendim.validation.subsets import dataset_indices, loader_like, reading_order
 
 LIFTED, TOKENS = "random features of the input", "the bag of tokens"
 OF_THE_INPUT = (LIFTED, TOKENS, INPUT)
@@ -60,7 +60,7 @@ def indexed_loader(
     if source.collate_fn is not default_collate and reader.is_reordered(source, order, size):
         size = 1
     batches = BatchSampler(order.tolist(), size, drop_last=False)
-    return _loader_like(source, dataset, batch_sampler=batches), order, len(dataset)
+    return loader_like(source, dataset, batch_sampler=batches), order, len(dataset)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class VectorReader:
         """Whether its `collate_fn` moves examples within a batch, as sorting by length does."""
         batches = BatchSampler(order[:_CHECKED_FOR_ORDER].tolist(), size, drop_last=False)
         both_ways = [each[::step] for each in batches for step in (1, -1)]
-        loader = _loader_like(source, source.dataset, batch_sampler=both_ways)
+        loader = loader_like(source, source.dataset, batch_sampler=both_ways)
         with self.blocks(loader, "Checking the order") as blocks:
             labels = torch.cat([block.labels for block in blocks])
         sizes = list(map(len, both_ways))

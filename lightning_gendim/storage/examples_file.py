@@ -4,10 +4,10 @@ The entry "header" is JSON. It has the format, the version and, for table i, the
 belongs to. The entries "rows i" and "classes i" hold that table.
 """
 
-import re
 import io
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any

@@ -103,7 +103,7 @@ class FixedSubset:
             chosen = [indices[i] for i in np.sort(np.argsort(keys)[:count]).tolist()]
             size = getattr(loader.batch_sampler, "batch_size", 1)
             batches = [chosen[start : start + size] for start in range(0, len(chosen), size)]
-            loader = _loader_like(loader, loader.dataset, batch_sampler=batches)
+            loader = loader_like(loader, loader.dataset, batch_sampler=batches)
         elif not isinstance(loader, Sequence):
             self.is_stream = True
             loader = _private_copy(loader)
@@ -128,7 +128,7 @@ class FixedSubset:
                 yield self._loader
 
 
-def _loader_like(source: DataLoader[Any], dataset: Any, **sampling: Any) -> DataLoader[Any]:
+def loader_like(source: DataLoader[Any], dataset: Any, **sampling: Any) -> DataLoader[Any]:
     """With workers if the source has them: a file that the data set opens in the main process
     would be shared by the training workers that are forked later."""
     names = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
@@ -141,12 +141,12 @@ def _private_copy(loader: Any) -> Any:
         return _copy_but_share_data(loader)
     dataset = loader.dataset
     if isinstance(dataset, IterableDataset):
-        return _loader_like(loader, _copy_but_share_data(dataset), batch_size=loader.batch_size)
+        return loader_like(loader, _copy_but_share_data(dataset), batch_size=loader.batch_size)
     if loader.batch_sampler is None:
         sampler = _copy_but_share_data(loader.sampler)
-        return _loader_like(loader, dataset, batch_size=None, sampler=sampler)
+        return loader_like(loader, dataset, batch_size=None, sampler=sampler)
     batches = _copy_but_share_data(loader.batch_sampler)
-    return _loader_like(loader, dataset, batch_sampler=batches)
+    return loader_like(loader, dataset, batch_sampler=batches)
 
 
 def _copy_but_share_data(value: Any) -> Any:

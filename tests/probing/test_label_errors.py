@@ -93,6 +93,22 @@ def test_a_clean_set_with_a_rare_class_is_left_alone(spread):
     assert (y[kept][found.indices] == 2).sum() <= 2
 
 
+def test_repeated_examples_do_not_vouch_for_each_other():
+    x, y = clusters(100, 20, spread=0.3)
+    once = find(mlp(20, 20), loader(x, flipped(y)))
+    thrice = find(mlp(20, 20), loader(x.repeat(3, 1), flipped(y).repeat(3)))
+    assert len(once.indices) >= 5
+    assert set(thrice.indices % 100) >= set(once.indices[:5])
+    assert len(thrice.indices) == 3 * len(set(thrice.indices % 100))
+
+
+def test_what_cannot_be_classes_is_refused():
+    with pytest.raises(ValueError, match=r"label 255 .* use -100"):
+        find(mlp(), loader(X, Y.masked_fill(torch.arange(300) < 40, 255)))
+    with pytest.raises(ValueError, match="`targets`"):
+        find(mlp(), loader(X, torch.arange(300), Y))
+
+
 def test_many_classes():
     x, y = clusters(1500, 50, spread=0.3)
     found = find(mlp(50, 60), loader(x, flipped(y), batch_size=256))  # ten outputs are never used
@@ -103,7 +119,8 @@ def test_many_classes():
 def test_the_share_is_not_guessed_where_nothing_predicts_the_classes():
     noise = loader(torch.randn(300, 8), Y)
     assert find(mlp(), noise).share is None
-    assert "Pass `held_out`" in repr(find(mlp(), noise))
+    assert "cannot be predicted from the inputs" in repr(find(mlp(), noise))
+    assert "Pass `held_out`" in repr(find(mlp(), loader(*clusters(spread=3))))
     found = find(mlp(), noise, loader(torch.randn(300, 8), Y))
     assert (found.share, len(found.indices)) == (None, 0)
 
