@@ -156,7 +156,9 @@ def test_a_second_reading_sees_the_same_augmentations_or_says_so(is_seeded, monk
     monkeypatch.setattr(label_errors, "_KEPT", 200)
     options = {"forward_fn": lambda net, batch: net(batch["x"]), "targets": "class"}
     found = find(mlp(), DataLoader(Augmented(is_seeded), 32, shuffle=True), **options)
-    assert sorted(found.indices) == WRONG
+    assert sorted(found.scores.argsort()[-30:]) == WRONG
+    assert set(found.indices) <= set(WRONG)
+    assert len(found.indices) == 30 or not is_seeded  # the note says that fewer are listed
     assert ("changed between two readings" in repr(found)) != is_seeded
 
 
