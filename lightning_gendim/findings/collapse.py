@@ -130,7 +130,10 @@ class _BestSoFar:
         errors = [o.probe_error for o in others if o is not layer and o.probe_error is not None]
         if layer.probe_error is None or not errors:
             return True
-        return layer.probe_error > min(errors) + probe_stderr(report, layer)
+        worst = layer.probe_error
+        if (layer.effective_rank or 0) < _NEAR_ONE:  # then what follows it has suffered from it too
+            worst = max(worst, report.layers[-1].probe_error or 0)
+        return worst > min(errors) + probe_stderr(report, layer)
 
     def _has_lost_the_classes(self, report: ReportData, layer: LayerResult) -> bool:
         """A model that has not learned yet, or has had a bad epoch, still holds them."""

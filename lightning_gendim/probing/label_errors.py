@@ -52,6 +52,8 @@ class LabelErrors:
     notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
+        if UNRELATED in self.notes:
+            return UNRELATED
         text = f"{len(self.indices):,} of {int((self.suggested >= 0).sum()):,} labels look wrong"
         if len(self.indices):
             text += f", and `indices` lists them, worst first: {self.indices[:5].tolist()}"

@@ -122,7 +122,7 @@ def test_self_supervision_without_negative_pairs_collapses():
         ).mean()
 
     with one_warning("vary along only|effective rank"):
-        _, found = on_digits(step=step, options={"train_data": None}, max_epochs=8)
+        _, found = on_digits(step=step, options={"train_data": None}, max_epochs=4)
     assert "negative pairs" in found["collapse"].advice
 
 
