@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks import command, models
@@ -40,34 +40,6 @@ class Sizes:
     batches: int = 64
     rounds: int = 4
     channels: int = 64
-
-
-class Bottleneck(nn.Module):
-    def __init__(self, before: int, width: int, stride: int) -> None:
-        super().__init__()
-        self.branch = nn.Sequential(
-            *(normed(before, width, 1), nn.ReLU()),
-            *(normed(width, width, 3, stride), nn.ReLU()),
-            normed(width, 4 * width, 1),
-        )
-        self.skip = nn.Identity() if before == 4 * width else normed(before, 4 * width, 1, stride)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.branch(x) + self.skip(x))
-
-
-def normed(before: int, after: int, kernel: int, stride: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(after))
-
-
-def resnet50(channels: int) -> nn.Module:
-    layers, before = [normed(3, channels, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], channels
-    for stage, depth in enumerate((3, 4, 6, 3)):
-        for block in range(depth):
-            layers.append(Bottleneck(before, channels << stage, 1 + (stage > 0 and block == 0)))
-            before = 4 * channels << stage
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(before, 1000))
 
 
 def tests(sizes: Sizes) -> Iterator[Row]:
@@ -136,7 +108,10 @@ def memory(sizes: Sizes) -> Iterator[Row]:
 
 def resnet(sizes: Sizes) -> Iterator[Row]:
     """An ImageNet epoch would take too long, so it is scaled up from some steps of each kind."""
-    net, shape = resnet50(sizes.channels).to(sizes.device), (sizes.batch, 3, sizes.side, sizes.side)
+    net, shape = (
+        models.resnet50(sizes.channels).to(sizes.device),
+        (sizes.batch, 3, sizes.side, sizes.side),
+    )
     labels = torch.randint(1000, (sizes.batch,), device=sizes.device)
     batches = [(torch.randn(shape, device=sizes.device), labels) for _ in range(sizes.batches)]
     optimizer = torch.optim.SGD(net.parameters(), 1e-4)

@@ -85,6 +85,34 @@ def resnet(depth: int, cifar: bool = False) -> nn.Module:
     return net
 
 
+class Bottleneck(nn.Module):
+    def __init__(self, before: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            *(normed(before, width, 1), nn.ReLU()),
+            *(normed(width, width, 3, stride), nn.ReLU()),
+            normed(width, 4 * width, 1),
+        )
+        self.skip = nn.Identity() if before == 4 * width else normed(before, 4 * width, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.branch(x) + self.skip(x))
+
+
+def normed(before: int, after: int, kernel: int, stride: int = 1) -> nn.Module:
+    convolution = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(after))
+
+
+def resnet50(channels: int, classes: int = 1000) -> nn.Module:
+    layers, before = [normed(3, channels, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], channels
+    for stage, depth in enumerate((3, 4, 6, 3)):
+        for block in range(depth):
+            layers.append(Bottleneck(before, channels << stage, 1 + (stage > 0 and block == 0)))
+            before = 4 * channels << stage
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(before, classes))
+
+
 def distilbert_on_sst2(data: Path, **padding: Any) -> tuple[nn.Module, DataLoader]:
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_gendim._support.faults import Warner
 from lightning_gendim._support.precision import has_float64
@@ -81,3 +81,10 @@ def placed_on(model: nn.Module, device: torch.device) -> Iterator[None]:
 def move(model: nn.Module, device: torch.device) -> None:
     with torch.inference_mode(False):  # weights that are made in that mode cannot be trained
         model.to(device)
+
+
+def sent_to(device: torch.device, values: Tensor) -> Tensor:
+    """Only from pinned memory does a copy to a GPU never wait for the work before it."""
+    if device.type == "cuda":
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)

@@ -87,8 +87,9 @@ class Sampler:
     def open(self, batch: Any, size: int, graph_of: Tensor | None, keeping: Keeping) -> OpenBatch:
         keys = position_keys(self.positions(size), self.seed)
         likely = HostIndices(self.reservoir.could_admit(keys, all_come=keeping != "some examples"))
-        for _, tensor in leaves(batch):  # so that no hook has to copy from the host
-            likely.on(tensor.device)
+        if keeping != "positions" and len(likely) < size:
+            for _, tensor in leaves(batch):  # so that no hook has to copy from the host
+                likely.on(tensor.device)
 
         def rows_for(tensor: Tensor) -> HostIndices | None:
             if keeping == "positions" or len(tensor) != size or len(likely) == size:

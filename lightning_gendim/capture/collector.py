@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gendim._support.faults import Failure, on_failure
+from lightning_gendim._support.faults import Failure, attempt, on_failure
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import at_least_float32, rounding_of, widest_float
 from lightning_gendim.capture.batch import CapturedBatch, Sampler
@@ -25,7 +25,7 @@ from lightning_gendim.capture.samples import (
     Samples,
     coarse,
 )
-from lightning_gendim.capture.sampling import HostIndices
+from lightning_gendim.capture.sampling import MOST_WAITING_BATCHES, HostIndices, latest_of_each
 from lightning_gendim.losses import LOSSES
 from lightning_gendim.options import Options
 from lightning_gendim.outcomes.labels import (
@@ -41,7 +41,7 @@ from lightning_gendim.outcomes.table import Outcomes
 from lightning_gendim.planning.layout import Layout, misfit
 from lightning_gendim.planning.plan import Plan
 from lightning_gendim.results.records import INPUT, OUTPUT
-from lightning_gendim.scoring.pairs import Pairs
+from lightning_gendim.scoring.pairs import Pairs, joined
 
 
 class LayerCollector:
@@ -62,6 +62,7 @@ class LayerCollector:
             self._layouts = {INPUT: plan.parts.input.layout} | self._layouts
         self._infos: dict[str, LayerInfo] = {}
         self._label_width = 1
+        self._waiting: list[tuple[Pairs, Indices, Indices]] = []
         self._has_inputs = plan.parts.compared_input is not None
         self._keeps_losses = options.per_class or options.train_data is not None
 
@@ -78,9 +79,26 @@ class LayerCollector:
         if captured.classes is not None:
             classes = HostIndices(places.rows).of(captured.classes)
             self._reservoir.write(BATCH_CLASSES, slots, classes)
-        if pairs is None or not self._task.lined_up:
-            return
-        kept = HostIndices(_pair_indices(places)).on(pairs.scores.device)
+        if pairs is not None and self._task.lined_up:
+            self._add_pairs(pairs, _pair_indices(places), free_slots)
+
+    def _add_pairs(self, pairs: Pairs, kept: Indices, slots: Indices) -> None:
+        """Those of small batches wait to be stored together."""
+        can_wait = pairs.is_small and pairs.labels is not None
+        if self._waiting and not (can_wait and self._waiting[0][0].width == pairs.width):
+            self._store_the_waiting()
+        self._waiting.append((pairs, kept, slots))
+        if not can_wait or len(self._waiting) == MOST_WAITING_BATCHES:
+            self._store_the_waiting()
+
+    def _store_the_waiting(self) -> None:
+        (parts, indices, their_slots), self._waiting = zip(*self._waiting, strict=True), []
+        starts = np.cumsum([0, *map(len, parts[:-1])])
+        every_index = np.concatenate([a + b for a, b in zip(indices, starts, strict=True)])
+        every_slot, pairs = np.concatenate(their_slots), joined(parts)
+        latest = latest_of_each(every_slot)
+        kept = HostIndices(every_index[latest]).on(pairs.scores.device)
+        slots = HostIndices(every_slot[latest])
         if not self._plan.output.is_read_as_returned:
             self._store_predictions(pairs, kept, slots)
         if pairs.labels is not None:
@@ -122,15 +140,11 @@ class LayerCollector:
             vectors, _ = self._vectors(captured, [part], layout, places, captured.size)
             self._reservoir.write(INPUTS, slots, vectors)
 
-    def _storing(self, name: str) -> AbstractContextManager[None]:
+    def _give_up(self, name: str, failure: Failure) -> None:
         """A fault costs this one layer."""
-
-        def give_up(failure: Failure) -> None:
-            self._infos[name] = LayerInfo(problem=failure.reason)
-            self._reservoir.drop(name)
-            self._reservoir.drop(coarse(name))
-
-        return on_failure(give_up)
+        self._infos[name] = LayerInfo(problem=failure.reason)
+        self._reservoir.drop(name)
+        self._reservoir.drop(coarse(name))
 
     def _store_layers(
         self, captured: CapturedBatch, places: SampleLocations, slots: HostIndices
@@ -139,19 +153,28 @@ class LayerCollector:
         if captured.pairs is not None and self._task.lined_up:
             size = len(captured.pairs.scores)
         for name, parts in captured.layers.items():
-            layout = self._layouts[name]
             if name in self._infos and self._infos[name].problem:
                 continue
-            with self._storing(name):
-                if isinstance(parts, str) or layout is None:
-                    raise Failure(parts)
-                vectors, unmasked = self._vectors(captured, parts, layout, places, size)
-                info = LayerInfo(parts[0].width, parts[0].rounding, unmasked, layout.pooled)
-                self._write(name, slots, vectors, info)
-                maps = [replace(p, values=p.coarse) for p in parts if p.coarse is not None]
-                if maps:
-                    vectors, _ = self._vectors(captured, maps, layout, places, size)
-                    self._reservoir.write(coarse(name), slots, vectors)
+            if failure := attempt(self._store_layer, name, parts, captured, places, slots, size):
+                self._give_up(name, failure)
+
+    def _store_layer(
+        self,
+        name: str,
+        parts: list[Activation] | str,
+        captured: CapturedBatch,
+        places: SampleLocations,
+        slots: HostIndices,
+        size: int,
+    ) -> None:
+        if isinstance(parts, str) or (layout := self._layouts[name]) is None:
+            raise Failure(parts)
+        vectors, unmasked = self._vectors(captured, parts, layout, places, size)
+        info = LayerInfo(parts[0].width, parts[0].rounding, unmasked, layout.pooled)
+        self._write(name, slots, vectors, info)
+        if maps := [replace(p, values=p.coarse) for p in parts if p.coarse is not None]:
+            vectors, _ = self._vectors(captured, maps, layout, places, size)
+            self._reservoir.write(coarse(name), slots, vectors)
 
     def _vectors(
         self,
@@ -177,7 +200,7 @@ class LayerCollector:
     def _store_predictions(self, pairs: Pairs, kept: Tensor, slots: HostIndices) -> None:
         if OUTPUT in self._infos and self._infos[OUTPUT].problem:
             return
-        with self._storing(OUTPUT):
+        with on_failure(partial(self._give_up, OUTPUT)):
             dtype, parts = pairs.scores.dtype, []
             for block in blocks(kept, pairs.width):
                 logits = to_logits(pairs.take(block), self._task.link)
@@ -216,7 +239,12 @@ class LayerCollector:
         if before.unmasked:  # a mask in any batch shows that there are some
             self._infos[name] = info
 
+    def finish(self) -> None:
+        if self._waiting:
+            self._store_the_waiting()
+
     def samples(self, outcomes: Outcomes) -> Samples:
+        """Call `finish` first."""
         infos = {name: self._infos.get(name, LayerInfo()) for name in self._layouts}
         for name in self._plan.parts.seeing_labels:
             infos[name] = replace(infos[name], sees_labels=True)

@@ -64,11 +64,15 @@ class MaskFinder(Observer):
 
     def _offer(self, name: Any, value: Any, call: Call | None) -> None:
         if name in _MARKS_TOKENS and isinstance(value, Tensor) and value.ndim == 2:
-            self._masks.append(Mask((value != 0) == _MARKS_TOKENS[name], call, True))
+            self._masks.append(Mask(value != 0 if _MARKS_TOKENS[name] else value == 0, call, True))
 
     @property
     def count(self) -> int:
         return len(self._masks)
+
+    def modules_given_one(self) -> frozenset[str]:
+        """Those that later batches must watch. Empty if this batch has not stated a mask."""
+        return frozenset(mask.call.name for mask in self._masks if mask.stated and mask.call)
 
     def tokens_of(
         self, call: Call | None, size: int, length: int, sequence_first: bool
@@ -93,5 +97,7 @@ class MaskFinder(Observer):
                 same_turn = mask.call.occurrence == call.occurrence
             rank = (True, len(tokens) == size, mask.stated, related, same_turn)
             if rank > best_rank:
-                best, best_rank = replace(mask, tokens=tokens[:size]), rank
-        return best
+                best, best_rank, best_tokens = mask, rank, tokens
+        if best is None or (best_tokens is best.tokens and best_rank[1]):
+            return best
+        return replace(best, tokens=best_tokens[:size])

@@ -77,6 +77,7 @@ class ActivationReader:
     ) -> None:
         self._rows_for, self._is_single, self._sketch = rows_for, is_single, sketcher
         self._points, self._masks, self._graph_of = points, masks, graph_of
+        self._poolings: dict[object, _Pooling] = {}
 
     def read(
         self,
@@ -159,8 +160,24 @@ class ActivationReader:
             if mask is None:
                 size = self.rows_of(activation, layout)
                 mask = self._masks.tokens_of(activation.call, size, values.shape[1], sequence_first)
-            values, unmasked = _pooled(values, rows, mask, places.rows, layout), mask is None
+            values, unmasked = self._pooled(values, rows, mask, places.rows, layout), mask is None
         return self._sketch(values.to(at_least_float32(values.dtype))), unmasked
+
+    def _pooled(
+        self, tokens: Tensor, rows: Indices, mask: Tensor | None, mask_rows: Indices, layout: Layout
+    ) -> Tensor:
+        """One vector for each of `rows`, which may repeat. A batch's layers share the mask's work."""
+        key = (
+            id(mask),
+            tokens.shape[:2],
+            tokens.device,
+            layout.reduce,
+            rows.tobytes(),
+            mask_rows.tobytes(),
+        )
+        if key not in self._poolings:
+            self._poolings[key] = _Pooling(tokens, rows, mask, mask_rows, layout)
+        return self._poolings[key](tokens)
 
     def _means_over_graphs(self, nodes: Tensor, least_graphs: int) -> Tensor:
         if self._graph_of is None or len(self._graph_of) != len(nodes):
@@ -196,22 +213,32 @@ def _columns(places: SampleLocations, layout: Layout, length: int) -> Indices:
     return places.cells * length // places.grid[0]
 
 
-def _pooled(
-    tokens: Tensor, rows: Indices, mask: Tensor | None, mask_rows: Indices, layout: Layout
-) -> Tensor:
-    """One vector for each of `rows`, which may repeat."""
-    distinct, first, repeated = np.unique(rows, return_index=True, return_inverse=True)
-    if len(distinct) < len(tokens):
-        tokens = HostIndices(distinct).of(tokens)
-    tokens = tokens.to(at_least_float32(tokens.dtype))
-    if mask is None:
-        real = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
-    else:
-        real = HostIndices(mask_rows[first]).of(mask).to(tokens.device)
-    if layout.reduce == "first":
-        real = real & (real.cumsum(dim=1) == 1)
-    elif layout.reduce == "last":
-        real = real & (real.cumsum(dim=1) == real.sum(dim=1, keepdim=True))
-    # `where`, not a product: padded positions may hold NaN.
-    total = torch.where(real[:, :, None], tokens, 0).sum(dim=1)
-    return HostIndices(repeated).of(total / real.sum(dim=1, keepdim=True).clamp(min=1))
+class _Pooling:
+    """Averages the tokens that count, for some rows of a batch."""
+
+    def __init__(
+        self, like: Tensor, rows: Indices, mask: Tensor | None, mask_rows: Indices, layout: Layout
+    ) -> None:
+        self._mask = mask  # while it lives, no other tensor gets its `id`
+        self._rows = self._repeats = None
+        if not np.array_equal(rows, np.arange(len(like))):
+            distinct, first, repeats = np.unique(rows, return_index=True, return_inverse=True)
+            self._rows, mask_rows = HostIndices(distinct), mask_rows[first]
+            self._repeats = None if np.array_equal(rows, distinct) else HostIndices(repeats)
+        if mask is None:
+            real = like.new_ones(len(mask_rows), like.shape[1], dtype=torch.bool)
+        else:
+            is_whole = np.array_equal(mask_rows, np.arange(len(mask)))
+            real = (mask if is_whole else HostIndices(mask_rows).of(mask)).to(like.device)
+        if layout.reduce == "first":
+            real = real & (real.cumsum(dim=1) == 1)
+        elif layout.reduce == "last":
+            real = real & (real.cumsum(dim=1) == real.sum(dim=1, keepdim=True))
+        self._is_padding, self._counts = ~real[:, :, None], real.sum(1, keepdim=True).clamp(min=1)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        tokens = tokens if self._rows is None else self._rows.of(tokens)
+        # Filled, not multiplied: padded positions may hold NaN.
+        real = tokens.masked_fill(self._is_padding, 0)
+        means = real.sum(dim=1, dtype=at_least_float32(tokens.dtype)) / self._counts
+        return means if self._repeats is None else self._repeats.of(means)

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gendim._support.devices import sent_to
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import storage_address
 from lightning_gendim.outcomes.numbering import Indices
 
 _LARGE_BYTES = 2**22
-_HOST = torch.device("cpu")
+_MOST_WAITING_BYTES, MOST_WAITING_BATCHES = 2**19, 64
 EXAMPLE_BITS = 47
 """A position's key is its rank within its example, above this many bits of the example's key."""
 
@@ -21,15 +22,14 @@ class HostIndices:
 
     def __init__(self, indices: Indices) -> None:
         self.indices = indices
-        self._on_device = {_HOST: torch.from_numpy(indices)}
+        self._on_device: dict[torch.device, Tensor] = {}
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def on(self, device: torch.device) -> Tensor:
         if device not in self._on_device:
-            on_host = self._on_device[_HOST]
-            self._on_device[device] = on_host.to(device, non_blocking=device.type == "cuda")
+            self._on_device[device] = sent_to(device, torch.from_numpy(self.indices))
         return self._on_device[device]
 
     def of(self, values: Tensor) -> Tensor:
@@ -38,12 +38,22 @@ class HostIndices:
 
 
 class Reservoir:
-    """The `capacity` samples with the smallest keys so far, in columns on the device."""
+    """The `capacity` samples with the smallest keys so far, in columns on the device.
+
+    Small writes wait to be done together, since their cost is in calling each operation.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.keys: Indices = np.empty(0, dtype=np.int64)
-        self.columns: dict[object, Tensor] = {}
         self.capacity = capacity
+        self._columns: dict[object, Tensor] = {}
+        self._waiting: dict[object, list[tuple[HostIndices, Tensor]]] = {}
+
+    @property
+    def columns(self) -> dict[object, Tensor]:
+        for column in list(self._waiting):
+            self._write_the_waiting(column)
+        return self._columns
 
     def could_admit(self, keys: Indices, *, all_come: bool) -> Indices:
         """Which of these keys may be kept. Unless `all_come`, any of them may be left out first."""
@@ -73,17 +83,42 @@ class Reservoir:
         return rows, slots
 
     def drop(self, column: object) -> None:
-        self.columns.pop(column, None)
+        self._columns.pop(column, None)
+        self._waiting.pop(column, None)
 
     def write(self, column: object, slots: HostIndices, values: Tensor) -> None:
-        if column not in self.columns:
-            self.columns[column] = new_column(values, self.capacity)
-        stored = self.columns[column]
-        if stored.shape[1:] != values.shape[1:]:
+        """Nothing may change `values` afterwards."""
+        if column not in self._columns:
+            self._columns[column] = new_column(values, self.capacity)
+        if self._columns[column].shape[1:] != values.shape[1:]:
             raise Failure("its size differs between batches")
+        waiting = self._waiting.setdefault(column, [])
+        waiting.append((slots, values))
+        is_large = len(waiting) * values.nbytes >= _MOST_WAITING_BYTES
+        if is_large or len(waiting) == MOST_WAITING_BATCHES:
+            self._write_the_waiting(column)
+
+    def _write_the_waiting(self, column: object) -> None:
+        stored, waiting = self._columns[column], self._waiting.pop(column)
+        slots, values = waiting[0]
+        if len(waiting) > 1:
+            every_slot = np.concatenate([each.indices for each, _ in waiting])
+            values, latest = torch.cat([each for _, each in waiting]), latest_of_each(every_slot)
+            slots = HostIndices(every_slot[latest])
+            if len(latest) < len(every_slot):
+                values = HostIndices(latest).of(values)
         # Copying unwraps a tensor that was made under `torch.func.functionalize`.
         values = values.to(stored, copy=not storage_address(values))
         stored[slots.on(stored.device)] = values
+
+
+def latest_of_each(slots: Indices) -> Indices:
+    """A sample may have lost its slot to a later one.
+
+    >>> latest_of_each(np.array([4, 7, 4, 2])).tolist()
+    [1, 2, 3]
+    """
+    return np.sort(len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1])
 
 
 def new_column(like: Tensor, capacity: int) -> Tensor:

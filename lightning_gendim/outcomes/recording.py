@@ -201,8 +201,7 @@ class _Table:
         self._steepest: Tensor | None = None
 
     def add(self, pairs: Pairs, examples: int) -> None:
-        is_plain = pairs.owners is None and not pairs.grid
-        can_wait = is_plain and pairs.scores.numel() < _MOST_WAITING_VALUES
+        can_wait = pairs.is_small
         if not can_wait or (self._waiting and self._waiting[0].width != pairs.width):
             self._score_the_waiting()
         self._waiting.append(pairs)

@@ -87,6 +87,11 @@ class Pairs:
     def width(self) -> int:
         return self.scores.shape[-1]
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it may wait for others to be joined with: its cost is in calling operations."""
+        return self.owners is None and self.scores.ndim == 2 and self.scores.numel() < 2**14
+
     def take(self, indices: Tensor) -> Tensor:
         """The scores of some pairs."""
         if not self.grid or self.scores.is_contiguous():

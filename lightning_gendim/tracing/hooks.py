@@ -97,6 +97,10 @@ class Watch:
         self._failure = ""
         self._cleanup = ExitStack()
         self._observers, self._recorder, self._in_step = observers, recorder, in_step
+        self._on_enter = [
+            each.enter for each in observers if type(each).enter is not Observer.enter
+        ]
+        self._on_exit = [each.exit for each in observers if type(each).exit is not Observer.exit]
         self._ends_early, self._losses = ends_early, 0
         self._running: list[Call] = []
         self._counts: Counter[str] = Counter()
@@ -171,33 +175,36 @@ class Watch:
         call = Call(name, self._counts[name], module, next(reversed(self._running), None))
         self._counts[name] += 1
         self._running.append(call)
-        self._tell(lambda observer: observer.enter(call, args, kwargs), None)
+        with unrecorded():
+            for enter in self._on_enter:
+                self._note(attempt(enter, call, args, kwargs))
         return call
 
     def exit(self, call: Call, output: Any) -> Any:
         if self._thread is None:
             return output
-        return self._tell(lambda observer: observer.exit(call, output), output)
-
-    def _tell(self, message: Callable[[Observer], Any], output: Any) -> Any:
+        replacement = output
         with unrecorded():
-            for observer in self._observers:
-                result = attempt(message, observer)
-                if isinstance(result, Failure):
-                    self._failure = self._failure or result.reason
-                elif result is not None:
-                    output = result
-        return output
+            for leave in self._on_exit:
+                result = attempt(leave, call, output)
+                if result is not None and not self._note(result):
+                    replacement = result
+        return replacement
+
+    def _note(self, result: Any) -> bool:
+        """Whether an observer has failed."""
+        if isinstance(result, Failure):
+            self._failure = self._failure or result.reason
+        return isinstance(result, Failure)
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
     """The parameters of the module's `forward`. Empty for TorchScript, which has no signature."""
-    forward = inspect.getattr_static(type(module), "forward")
-    if not inspect.isfunction(forward):
-        return ()
-    return _names_after_self(forward)
+    kind: type = type(module)
+    return _parameter_names(kind)
 
 
 @functools.lru_cache(maxsize=512)
-def _names_after_self(method: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(inspect.signature(method).parameters)[1:]
+def _parameter_names(kind: type) -> tuple[str, ...]:
+    forward = inspect.getattr_static(kind, "forward")
+    return tuple(inspect.signature(forward).parameters)[1:] if inspect.isfunction(forward) else ()

@@ -122,9 +122,10 @@ class Recorder(PausableMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if self.is_muted():
+        written = _written_by(func, args, kwargs)
+        if (self._paused and not written) or self.is_muted():
             return func(*args, **kwargs)
-        if written := _written_by(func, args, kwargs):
+        if written:
             self._safely(self._before_write, written)
         result = func(*args, **kwargs)
         if not self._paused:

@@ -85,4 +85,5 @@ class Collector:
     def samples(self, loader: LoaderFacts | None = None) -> Samples:
         """The kept samples, which hold the outcomes too."""
         assert self._layers is not None
+        self._layers.finish()  # which may still find that the labels are of no use
         return self._layers.samples(self.outcomes(loader))

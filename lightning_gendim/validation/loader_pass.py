@@ -169,7 +169,10 @@ class LoaderPass:
         positions = self._sampler.positions(captured.size)
         collector = Collector(plan, options, self._sampler, with_layers=self._with_layers)
         collector.add(captured)
-        self._setup = StepSetup(collector, self._selection, options.scored, host.in_step)
+        masked = captured.opened.masks.modules_given_one()
+        self._setup = StepSetup(
+            collector, self._selection, options.scored, host.in_step, masked_modules=masked
+        )
         self._notes += plan.notes
         if self._random_state and self._random_state != random_state(host.device):
             note = Note(Code.APPROXIMATE, _COMPILED_AND_RANDOM, warns=True, subject="compiled")

@@ -135,6 +135,8 @@ class StepSetup:
     replay: Replay | None = None
     """Scores the output in the monitor's own passes, where no step of the user's does."""
     reads_labels: bool = True
+    masked_modules: frozenset[str] = frozenset()
+    """Those that were given a padding mask in the first batch."""
 
     @cached_property
     def curves(self) -> list[Curve]:
@@ -148,7 +150,9 @@ class StepSetup:
         """Those that must be watched."""
         plan, modules = self.collector.plan, self.selection.modules
         names = {plan.output.module, *(layer.key[0] for layer in plan.hidden), *plan.opaque}
-        if plan.pools_tokens:
+        if plan.pools_tokens and self.masked_modules:
+            names.update(self.masked_modules)
+        elif plan.pools_tokens:
             names.update(name for name, module in modules.items() if may_reveal_padding(module))
         # Recording must pause for these.
         fused = [name for name, module in modules.items() if isinstance(module, UNRECORDED)]

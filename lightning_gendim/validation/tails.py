@@ -27,7 +27,7 @@ _OTHER_POSITIONS = "a position's output also depends on other positions"
 _OTHER_PATHS = "the operations after it differ between batches"
 _SCALED_BY_INTEGERS = ("mul", "div", "pow", "add", "sub", "softplus", "leaky_relu", "elu", "celu")
 _SMALL_BUFFER = 2**14
-_RECORDED = frozenset({2, *(4**power for power in range(1, 16))})
+_RECORDED = frozenset(2 * 8**power for power in range(10))
 _MOST_KINDS = 16
 _SIZED_BY_VALUES = (
     "nonzero",
@@ -127,7 +127,7 @@ def _logits_node(node: Node | None, link: Link | None) -> Node | None:
 class TailCheck:
     """A constant from the first batch holds for a later one only if the same operations run.
 
-    Recording them all is slow. So it is done for the 2nd, 4th, 16th, 64th... batch and each new
+    Recording them all is slow. So it is done for the 2nd, 16th, 128th... batch and each new
     kind of batch, or for every batch if the model reads a tensor's value, as a branch on the data
     must. In the others it is only checked that no module runs which the first batch did not use.
     """
@@ -145,7 +145,12 @@ class TailCheck:
         self._names = [n for n, t in tails.items() if t.spectral.value is not None and n != OUTPUT]
         end = -1 if planned.scores is None else planned.scores.index
         telling = [*tracer.graph.escapes, *filter(_has_a_size_from_values, tracer.graph.nodes)]
-        self._may_branch = any(node.index < end for node in telling)
+        starts = [layer.node(tracer) for layer in planned.plan.hidden if layer.name in self._names]
+        first = min((node.index for node in starts if node and INPUT not in self._names), default=0)
+        self._may_branch = any(
+            node.index < end and not (node.index <= first and _reads_a_mask(node, tracer))
+            for node in telling
+        )
         # An input that the step makes itself, as from text, shows only where it enters a module.
         self.needs_every_module = any(
             n.op == INPUT and n.source is None for n in tracer.graph.nodes
@@ -234,6 +239,12 @@ class TailCheck:
             name: replace(tail, spectral=withdrawn) if self._differs.get(name) else tail
             for name, tail in tails.items()
         }
+
+
+def _reads_a_mask(node: Node, tracer: Tracer) -> bool:
+    """Transformers ask whether a batch has any padding, to choose a kernel for their attention."""
+    sources = [each.source for each in tracer.graph.ancestors(*node.parents) if each.op == INPUT]
+    return bool(sources) and all(path and "mask" in str(path[-1]) for path in sources)
 
 
 def _has_a_size_from_values(node: Node) -> bool:

@@ -1,0 +1,78 @@
+"""The Python that the monitor adds to a batch, which a GPU cannot hide.
+
+The networks are as deep as the real ones, but so narrow that their arithmetic takes no time.
+
+python -m benchmarks.host_time
+"""
+
+import time
+from collections.abc import Callable
+from statistics import fmean, median
+from typing import Any
+
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch import nn
+from torch.utils.data import DataLoader
+
+from benchmarks import command, models
+from lightning_gendim import GeneralizationMonitor
+
+BATCH = 8
+Made = tuple[nn.Module, Callable[[], Any]]
+
+
+def narrow_resnet() -> Made:
+    return models.resnet50(8, 10), lambda: (
+        torch.randn(BATCH, 3, 32, 32),
+        torch.randint(10, (BATCH,)),
+    )
+
+
+def narrow_bert() -> Made:
+    from transformers import BertConfig, BertForSequenceClassification
+
+    def batch() -> dict[str, torch.Tensor]:
+        real = torch.arange(16) < torch.randint(8, 17, (BATCH, 1))
+        ids, labels = torch.randint(1, 1000, (BATCH, 16)) * real, torch.randint(2, (BATCH,))
+        return {"input_ids": ids, "attention_mask": real.long(), "labels": labels}
+
+    config = BertConfig(
+        vocab_size=1000, hidden_size=16, num_attention_heads=2, intermediate_size=64
+    )
+    return BertForSequenceClassification(config), batch
+
+
+MODELS = {"ResNet-50 of 8 channels": narrow_resnet, "12-layer BERT of width 16": narrow_bert}
+
+
+def batch_seconds(
+    net: nn.Module, batches: list[Any], device: str, monitor: GeneralizationMonitor | None
+) -> float:
+    """The mean of all batches but the first, on this thread's clock, which counts no waiting."""
+    starts, ends = [], []
+    before = LambdaCallback(on_validation_batch_start=lambda *_: starts.append(time.thread_time()))
+    after = LambdaCallback(on_validation_batch_end=lambda *_: ends.append(time.thread_time()))
+    trainer = models.quiet_trainer(*filter(None, [before, monitor, after]), accelerator=device)
+    trainer.validate(models.Classifier(net), DataLoader(batches, batch_size=None), verbose=False)
+    return fmean(end - start for start, end in zip(starts[1:], ends[1:], strict=True))
+
+
+def added_share(name: str, device: str, count: int = 256, rounds: int = 5) -> tuple[float, float]:
+    """A plain batch's seconds, and the share that is added. All 2,048 examples are kept."""
+    threads, (net, make) = torch.get_num_threads(), MODELS[name]()
+    batches, pairs = [make() for _ in range(count)], []
+    torch.set_num_threads(1)
+    for _ in range(rounds):
+        turns = None, GeneralizationMonitor()
+        pairs.append([batch_seconds(net, batches, device, monitor) for monitor in turns])
+    torch.set_num_threads(threads)
+    return median(plain for plain, _ in pairs), median(ours / plain - 1 for plain, ours in pairs)
+
+
+if __name__ == "__main__":
+    device = command.parser(__doc__).parse_args().device
+    command.quieten_and_seed()
+    for name in MODELS:
+        seconds, share = added_share(name, device)
+        print(f"{name}: {share:+.0%} on {1000 * seconds:.1f} ms (target: under 25%)")
