@@ -65,6 +65,8 @@ class StandIn(TorchDispatchMode):
     def __init__(self, capacity=float("inf")):
         super().__init__()
         self.capacity, self.live, self.peak, self.waits = capacity, 0, 0, 0
+        self.uploads = 0
+        """Copies from the host, also of a number that is assigned to some places of a tensor."""
         self.kernels, self.float64_products, self.largest_eigh_batch = Counter(), 0, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -84,6 +86,12 @@ class StandIn(TorchDispatchMode):
             raise RuntimeError(f"{name} got tensors on two devices")
         to_host = target == HOST or (name == "copy_" and not isinstance(args[0], OnDevice))
         self._count(func, name, args, to_host or bool(from_host and not kwargs.get("non_blocking")))
+        is_assigned = name in _TAKING_HOST_INDICES and not all(
+            isinstance(t, OnDevice) for t in tensors
+        )
+        self.uploads += not to_host and (
+            bool(from_host) or is_assigned or (name == "_to_copy" and not ours)
+        )
         if target == DEVICE:
             kwargs = {**kwargs, "device": HOST}
         result = func(*map_tensors(args, _values), **map_tensors(kwargs, _values))

@@ -2,8 +2,10 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 
@@ -48,6 +50,39 @@ def test_every_option_gives_the_cpus_numbers(make_net, make_data):
         expected.unlabeled[0].estimated_error
     )
     assert (report.decisions, report.overlap) == (expected.decisions, expected.overlap)
+
+
+def binary_step(net, batch):
+    return F.binary_cross_entropy_with_logits(net(batch[0]).squeeze(1), (batch[1] > 0).float())
+
+
+@pytest.mark.parametrize(
+    ("make_net", "make_data", "step"),
+    [(mlp, blobs, None), (lambda: mlp(8, 16, 1), blobs, binary_step), (Encoder, sentences, None)],
+)
+@pytest.mark.parametrize(("kept", "most"), [(2048, 0), (16, 3)])
+def test_a_later_batch_copies_little_from_the_host(make_net, make_data, step, kept, most):
+    """Once the sample is full, it sends the rows that may enter it."""
+    counts = []
+
+    def batches():
+        parts = list(zip(*(OnDevice(part).split(8) for part in make_data()), strict=True))
+        for batch in parts[:10]:
+            counts.append(device.uploads)
+            yield batch
+
+    with StandIn() as device:
+        analyzed(moved(make_net()), batches(), forward_fn=step, max_samples=kept)
+    assert max(np.diff(counts[1:])) <= most
+
+
+def test_the_stand_in_counts_an_assigned_number_as_a_copy():
+    with StandIn() as device:
+        values, places = OnDevice(torch.zeros(5)), OnDevice(torch.tensor([1, 2]))
+        values.index_fill_(0, places, 1)
+        assert device.uploads == 0
+        values[places] = torch.tensor(1.0)
+    assert device.uploads == 1
 
 
 def test_a_device_without_float64_hands_that_work_to_the_cpu(monkeypatch):

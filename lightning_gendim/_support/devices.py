@@ -88,3 +88,8 @@ def sent_to(device: torch.device, values: Tensor) -> Tensor:
     if device.type == "cuda":
         return values.pin_memory().to(device, non_blocking=True)
     return values.to(device)
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu" and hasattr(torch, device.type):
+        getattr(torch, device.type).synchronize(*([device] if device.type != "mps" else []))

@@ -77,7 +77,9 @@ class LayerCollector:
         if self._has_inputs:
             self._store_inputs(captured, places, slots)
         if captured.classes is not None:
-            classes = HostIndices(places.rows).of(captured.classes)
+            classes = captured.classes
+            if places.cells is not None or len(places.rows) < len(classes):
+                classes = HostIndices(places.rows).of(classes)
             self._reservoir.write(BATCH_CLASSES, slots, classes)
         if pairs is not None and self._task.lined_up:
             self._add_pairs(pairs, _pair_indices(places), free_slots)

@@ -166,7 +166,7 @@ class ActivationReader:
     def _pooled(
         self, tokens: Tensor, rows: Indices, mask: Tensor | None, mask_rows: Indices, layout: Layout
     ) -> Tensor:
-        """One vector for each of `rows`, which may repeat. A batch's layers share the mask's work."""
+        """One vector for each of `rows`, which may repeat. All layers share the mask's work."""
         key = (
             id(mask),
             tokens.shape[:2],

@@ -24,6 +24,7 @@ class Fingerprinter:
     def __init__(self) -> None:
         self._masks: dict[KeyPath, KeyPath | None] | None = None
         self._weights: dict[torch.device, Tensor] = {}
+        self._token_weights: dict[torch.device, Tensor] = {}
 
     def __call__(self, batch: Any) -> dict[KeyPath, Tensor]:
         """Empty for a batch that has not a row for each example, or not the first one's form."""
@@ -37,11 +38,19 @@ class Fingerprinter:
     def _of(self, batch: Any, path: KeyPath, mask: KeyPath | None) -> Tensor:
         values = at(batch, path)
         if mask is not None:
-            return _of_tokens(values, at(batch, mask) != 0)
+            return self._of_tokens(values, at(batch, mask) != 0)
         if values.ndim == 1 and not values.is_floating_point():
             ids: Tensor = values.to(torch.int64, copy=True)
             return ids
         return self._of_values(values.detach().reshape(values.shape[0], -1))
+
+    def _of_tokens(self, ids: Tensor, real: Tensor) -> Tensor:
+        """Padding on either side changes nothing."""
+        weights = self._token_weights.get(ids.device)
+        if weights is None or len(weights) <= ids.shape[1]:
+            places = torch.arange(2 * ids.shape[1], device=ids.device)
+            weights = self._token_weights[ids.device] = hashed(places, 0) << 31 ^ hashed(places, 1)
+        return ((ids + 1) * real * weights[real.cumsum(dim=1)]).sum(dim=1)
 
     def _of_values(self, values: Tensor) -> Tensor:
         """A product with a weight for each place rounds in one way only, and fills all bits.
@@ -83,12 +92,6 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _may_be_an_input(path: KeyPath) -> bool:
     return not path or not (path[-1] in LABEL_KEYS or str(path[-1]).endswith("mask"))
-
-
-def _of_tokens(ids: Tensor, real: Tensor) -> Tensor:
-    """Padding on either side changes nothing."""
-    places = real.cumsum(dim=1)
-    return ((ids + 1) * real * (hashed(places, 0) << 31 ^ hashed(places, 1))).sum(dim=1)
 
 
 def input_paths(fed: Collection[KeyPath], taken: Collection[KeyPath]) -> tuple[KeyPath, ...]:

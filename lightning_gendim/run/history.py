@@ -34,6 +34,7 @@ class History:
         self.examples_files: list[str] = []
         """Where the examples of the validation to keep are, for a fit that resumes this one."""
         self._reports: list[Report] = []
+        self._encode_state = formats.StateEncoder()
         self._run_start = 0
         self._folders: list[str] = []
         self._resumed = False
@@ -47,11 +48,12 @@ class History:
 
     def __getstate__(self) -> dict[str, Any]:
         self._read_the_mailbox()
-        return vars(self)
+        return {name: value for name, value in vars(self).items() if name != "_encode_state"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         newer = {"_folders": [], "_resumed": False, "_letter_read": (0, 0), "examples_files": []}
         vars(self).update({**newer, "trained_on": NONE, "loaded_inputs": NONE, **state})
+        self._encode_state = formats.StateEncoder()
         if os.getpid() == self._owner:  # a copy, not a worker: it must not get another's reports
             self._open_mailbox()
 
@@ -92,7 +94,7 @@ class History:
         return FitStart(step, None)
 
     def state_dict(self) -> dict[str, Any]:
-        state = formats.encode_state(self.of_this_run, self.validations)
+        state = self._encode_state(self.of_this_run, self.validations)
         return {**state, "trained_on": self.trained_on.tolist(), "examples": self.examples_files}
 
     def load_state_dict(self, state: dict[str, Any], resuming: bool) -> None:

@@ -12,7 +12,7 @@ from lightning_gendim.report import Report, as_report
 from lightning_gendim.results.records import ReportData
 from lightning_gendim.storage import examples_file, formats, loading
 
-_WAITING_SECONDS = 30
+_WAITING_SECONDS, _REPORTS_WRITTEN_FOR_EACH = 10, 50
 _UNWRITABLE = "write the history file", "Check that the log folder is writable."
 _SHARED = (
     "another fit is writing to {0}, so this one's history is now {1}. The loggers' own files and "
@@ -203,11 +203,14 @@ class HistoryFiles:
         self._stored_at = 0.0
         self.unstored: list[Report] = []
 
-    @property
-    def is_due(self) -> bool:
-        """Reports without layers wait for a while, since each file is written whole."""
+    def is_due(self, length: int) -> bool:
+        """A file is written whole, so in a history of this `length` reports may wait for others.
+
+        Those with layers wait only in a long one, where a write would cost more than they did.
+        """
         is_late = time.perf_counter() > self._stored_at + _WAITING_SECONDS
-        return is_late or any(report.has_layers for report in self.unstored)
+        measured = sum(report.has_layers for report in self.unstored)
+        return is_late or measured > length // _REPORTS_WRITTEN_FOR_EACH
 
     def lacks(self, folders: Sequence[str]) -> bool:
         return any(folder not in self._files for folder in folders)

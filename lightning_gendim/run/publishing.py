@@ -50,7 +50,7 @@ class Publisher:
             return
         self._has_reports = True
         self._files.unstored += reports
-        if self._files.is_due:
+        if self._files.is_due(len(self._history.reports)):
             self.store()
         self._runner.write_remaining_keys(self._warner)
         with self._guard("write to TensorBoard"):

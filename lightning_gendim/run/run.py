@@ -154,6 +154,8 @@ class Run:
         if loader is None and len(self._passes) > 1:
             self._passes = dict.fromkeys(self._passes, Failure(_COMBINED))
         if isinstance(found := self._passes.get(loader or 0), LoaderPass):
+            if self._budget is not None:
+                found.wait_for_the_model(only_if_needed=True)
             with self._guard("start capturing"):
                 found.before_batch(batch)
             if self._budget is not None:
@@ -163,6 +165,7 @@ class Run:
         """`returned` is the step's result."""
         found = self._passes.get(loader or 0)
         if isinstance(found, LoaderPass) and self._budget is not None:
+            found.wait_for_the_model(only_if_needed=True)
             self._budget.end_step()
         with self._guard("finish capturing"):
             close_all_watches()
@@ -177,6 +180,9 @@ class Run:
     def end_validation(self, *, strict: bool = False) -> list[Report]:
         """Make and log a report for each loader. With `strict`, raise if one cannot be made."""
         is_measured = bool(self._passes)
+        for found in self._passes.values() if self._budget is not None else ():
+            if isinstance(found, LoaderPass):
+                found.wait_for_the_model()
         for index in list(self._passes):
             with nullcontext() if strict else self._guard(f"measure loader {index}"):
                 self._fresh.append(self._report(index))

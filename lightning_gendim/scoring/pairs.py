@@ -180,7 +180,7 @@ class PairReader:
             counted = self._counted(comparison, device)
             is_whole |= counted is None and len(flat) == total
             if counted is None:
-                hits[flat] = 1
+                hits.index_fill_(0, flat, 1)  # assigning would copy the 1 from the host
             else:
                 hits.index_add_(0, flat, _by_cell(counted, comparison).any(dim=1).int())
             if self.owners_of is not None:

@@ -1,33 +1,35 @@
 """The stored forms of reports: report JSON, history JSON and checkpoint state.
 
-All three share one version number. A field may be added, with a default, at the same version;
-any other change needs a new version and a migration in `_check_header`.
+A field may be added, with a default, at the same version. Any other change needs a new version,
+and `decode` must go on reading the earlier ones.
 """
 
+import base64
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import sys
 import types
 import typing
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
 
 from lightning_gendim.results.examples import ClassError
 from lightning_gendim.results.quantities import BEST_LAYERS
-from lightning_gendim.results.records import AnyReport, LayerResult, ReportData
+from lightning_gendim.results.records import AnyReport, ReportData
 
-VERSION = 1
+VERSION, STATE_VERSION = 1, 2
 REPORT, HISTORY, STATE = (f"lightning_gendim.{kind}" for kind in ("report", "history", "state"))
 HISTORY_SUFFIX = "_history.json"
 APART = ".fit-"
 """`<prefix>.fit-<identity>_history.json` is of a fit that found another at work in its folder."""
 _DERIVED = (*BEST_LAYERS, "min_bound", "leaked")
 _CLASSES_OF_AN_OLDER_REPORT = 10
-_OFTEN_THE_SAME = ("notes", "method_notes", "overlap", "step_bugs")
 _NEVER_NEGATIVE = (
     "bound",
     "geometry",
@@ -53,9 +55,6 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return {_plain(key): item for key, item in value.items()}
-    # Pickle stores a string once if it is the same object, and notes repeat at every validation.
-    if type(value) is str:
-        return sys.intern(value)
     return value
 
 
@@ -168,32 +167,36 @@ def move(source: str, target: str) -> None:
         filesystem.rm_file(path)
 
 
-def encode_state(reports: Sequence[ReportData], validations: int) -> dict[str, Any]:
-    """Plain values, with the field names stored once, and without classes and suspects."""
-    report_fields = [name for name in _stored_fields(ReportData) if name != "suspects"]
-    layer_fields = [f.name for f in dataclasses.fields(LayerResult) if f.name != "classes"]
-    class_fields = [f.name for f in dataclasses.fields(ClassError)]
-    shared: dict[tuple[str, Any], Any] = {}
+class StateEncoder:
+    """Makes a run's checkpoint state. It encodes each report once, however often it is saved.
 
-    def values(report: ReportData, name: str) -> Any:
-        if name == "layers":
-            return [[_plain(getattr(row, key)) for key in layer_fields] for row in report.layers]
-        if name == "class_errors":
-            return [[_plain(getattr(row, key)) for key in class_fields] for row in _worst(report)]
-        value = getattr(report, name)
-        if name in _OFTEN_THE_SAME:  # pickle stores an object once
-            return shared.setdefault((name, value), _plain(value))
-        return _plain(value)
+    A report is its JSON, compressed against the text `sample` and spelled in Base85. Saving a few
+    long strings is far quicker than saving each number.
+    """
 
-    return {
-        "format": STATE,
-        "version": VERSION,
-        "validations": validations,
-        "report_fields": report_fields,
-        "layer_fields": layer_fields,
-        "class_fields": class_fields,
-        "reports": [[values(report, name) for name in report_fields] for report in reports],
-    }
+    def __init__(self) -> None:
+        self._sample = ""
+        self._packed: list[tuple[ReportData, str]] = []
+
+    def __call__(self, reports: Sequence[ReportData], validations: int) -> dict[str, Any]:
+        known = itertools.chain(self._packed, itertools.repeat((None, "")))
+        self._packed = [
+            (report, text if earlier is report else self._pack(report))
+            for report, (earlier, text) in zip(reports, known, strict=False)
+        ]
+        return {
+            "format": STATE,
+            "version": STATE_VERSION,
+            "validations": validations,
+            "sample": self._sample,
+            "reports": [text for _, text in self._packed],
+        }
+
+    def _pack(self, report: ReportData) -> str:
+        text = report_json(brief(report))
+        self._sample = self._sample or text
+        packer = zlib.compressobj(9, strategy=zlib.Z_FILTERED, zdict=self._sample.encode())
+        return base64.b85encode(packer.compress(text.encode()) + packer.flush()).decode()
 
 
 def decode(document: Any) -> list[ReportData]:
@@ -201,7 +204,7 @@ def decode(document: Any) -> list[ReportData]:
     kind = _check_header(document)
     try:
         if kind == STATE:
-            reports = [_unpacked(values, document) for values in document["reports"]]
+            reports = [_unpacked(packed, document) for packed in document["reports"]]
         elif kind == HISTORY:
             reports = document["reports"]
         else:
@@ -216,7 +219,7 @@ def decode(document: Any) -> list[ReportData]:
         return decoded
     except KeyError as error:
         raise FormatError(f"the contents are damaged: {error} is missing") from error
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, zlib.error) as error:
         raise FormatError(f"the contents are damaged: {error}") from error
 
 
@@ -226,21 +229,26 @@ def _check_header(document: Any) -> str:
     version = document.get("version")
     if not isinstance(version, int | float) or version < 1:
         raise FormatError("it has no valid format version")
-    if version > VERSION:
+    if version > (newest := STATE_VERSION if document["format"] == STATE else VERSION):
         raise FormatError(
-            f"it has format version {version}, newer than this release reads ({VERSION}); "
+            f"it has format version {version}, newer than this release reads ({newest}); "
             "upgrade lightning_gendim"
         )
     return str(document["format"])
 
 
-def _unpacked(values: Sequence[Any], state: Mapping[str, Any]) -> dict[str, Any]:
+def _unpacked(packed: Any, state: Mapping[str, Any]) -> Any:
+    if state["version"] == 1:
+        return _from_lists(packed, state)
+    unpacker = zlib.decompressobj(zdict=str(state["sample"]).encode())
+    return json.loads(unpacker.decompress(base64.b85decode(packed)))
+
+
+def _from_lists(values: Sequence[Any], state: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 of the state has the names of the fields once, and each report as a list."""
     report = dict(zip(state["report_fields"], values, strict=True))
     rows = [dict(zip(state["layer_fields"], row, strict=True)) for row in report["layers"]]
-    classes = [
-        dict(zip(state["class_fields"], row, strict=True)) for row in report.get("class_errors", ())
-    ]
-    return {**report, "layers": rows, "class_errors": classes}
+    return {**report, "layers": rows}
 
 
 def _is_possible(number: Any, name: str) -> bool:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lightning_gendim._support.devices import wait_for
 from lightning_gendim._support.faults import Failure, attempt, on_failure
 from lightning_gendim._support.isolation import is_compiled, random_state
 from lightning_gendim._support.limits import MIN_SAMPLES
@@ -131,6 +132,15 @@ class LoaderPass:
             self._step = FirstStep(
                 self._selection, self._options, self._host, self._sampler, batch, size
             )
+
+    def wait_for_the_model(self, *, only_if_needed: bool = False) -> None:
+        """Let the device finish the user's work, so that a clock does not count it as ours.
+
+        Most later batches are finished without a wait, and then none is needed.
+        """
+        task = None if self._setup is None else self._setup.collector.plan.task
+        if not only_if_needed or task is None or task.by_position or task.masked:
+            attempt(wait_for, self._host.device)
 
     def after_batch(self, returned: Any) -> None:
         """`returned` is the step's result."""

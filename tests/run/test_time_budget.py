@@ -10,10 +10,10 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning_gendim import GeneralizationMonitor, dashboard, load_history
 from lightning_gendim.cli import main
 from lightning_gendim.run import time_budget
-from lightning_gendim.validation import reporting
+from lightning_gendim.validation import loader_pass, reporting
 from tests.browser import browser_page
 from tests.distributed_runs import tagged_sentences, tagger
-from tests.helpers import blobs, events, fit, loader, one_warning
+from tests.helpers import Wrapped, blobs, classification_step, events, fit, loader, one_warning
 
 
 class Clock:
@@ -129,3 +129,23 @@ def test_a_budget_that_the_error_alone_exceeds_is_told(monkeypatch):
 def test_a_bad_budget_is_refused(bad):
     with pytest.raises(ValueError, match="time_budget"):
         GeneralizationMonitor(time_budget=bad)
+
+
+def test_the_wait_for_a_gpu_is_not_billed_to_the_monitor(monkeypatch):
+    """The steps only queue their work, 5 s each, and whoever next needs a value waits for it."""
+    clock, queued = Clock(monkeypatch), []
+
+    def wait(*_):
+        clock.now += sum(queued)
+        queued.clear()
+
+    def step(module, batch):
+        queued.append(5)
+        return classification_step(module, batch)
+
+    gather = reporting.gather
+    monkeypatch.setattr(reporting, "gather", lambda *arguments: wait() or gather(*arguments))
+    monkeypatch.setattr(loader_pass, "wait_for", wait)
+    monitor = GeneralizationMonitor(time_budget=0.1, verbose=False)
+    fit(monitor, clock.epochs, module=Wrapped(step=step), max_epochs=8)
+    assert all(report.has_layers for report in monitor.history)

@@ -2,14 +2,16 @@ import dataclasses
 import io
 import json
 import os
+import random
 from pathlib import Path
 
 import pytest
 import torch
 
 from lightning_gendim import GeneralizationMonitor, Report, load_history
+from lightning_gendim.report import as_report
 from lightning_gendim.storage import formats
-from lightning_gendim.storage.formats import brief, encode_state
+from lightning_gendim.storage.formats import StateEncoder, brief
 from tests import made_up
 from tests.helpers import ROOT, analyzed, fit, loader, mlp
 
@@ -20,20 +22,35 @@ def test_a_thousand_validations_of_eight_rows_stay_under_two_megabytes():
     options = {"per_class": True, "train_data": loader(), "reduce": lambda z: z}
     report = analyzed(mlp(8, *[32] * 7, 3), **options)
     assert len(report.layers) == 8
-    report.save("report.json")
-    history = [dataclasses.replace(Report.load("report.json"), epoch=t) for t in range(1000)]
+
+    def changed(part):
+        values = vars(part).items()
+        numbers = {name: value * random.random() for name, value in values if type(value) is float}
+        return dataclasses.replace(part, **numbers)
+
+    layers = (tuple(map(changed, report.layers)) for _ in range(1000))
+    history = [dataclasses.replace(changed(report), layers=each) for each in layers]
     file = io.BytesIO()
-    torch.save(encode_state(history, 1000), file)
+    torch.save(StateEncoder()(history, 1000), file)
     assert file.tell() < 2_000_000
+
+
+def test_each_report_is_encoded_once_for_all_checkpoints(monkeypatch):
+    history, encoder, encoded = made_up.history(epochs=30), StateEncoder(), []
+    to_json = formats.report_json
+    monkeypatch.setattr(formats, "report_json", lambda r: encoded.append(r.epoch) or to_json(r))
+    states = [encoder(history[:count], count) for count in range(31)]
+    assert encoded == list(range(30))
+    assert list(map(as_report, formats.decode(states[-1]))) == history
 
 
 def test_a_newer_format_is_refused_before_training():
     monitor = GeneralizationMonitor()
     fit(monitor).save_checkpoint("run.ckpt")
     checkpoint = torch.load("run.ckpt", weights_only=True)
-    checkpoint["callbacks"][monitor.state_key]["version"] = 2
+    checkpoint["callbacks"][monitor.state_key]["version"] = 3
     torch.save(checkpoint, "run.ckpt")
-    with pytest.raises(ValueError, match=r"version 2, newer.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 3, newer.*upgrade"):
         fit(GeneralizationMonitor(), max_epochs=2, ckpt_path="run.ckpt")
 
 

@@ -1,0 +1,62 @@
+"""What the monitor costs where the model costs next to nothing.
+
+python -m benchmarks.small_runs
+"""
+
+import tempfile
+import time
+from statistics import fmean, median
+from unittest.mock import patch
+
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import nn
+
+from benchmarks import command, models
+from lightning_gendim import GeneralizationMonitor
+from lightning_gendim.run.time_budget import TimeBudget
+
+
+def epoch_seconds(
+    net: nn.Sequential, sizes: tuple[int, int], epochs: int, *callbacks: object, **settings: object
+) -> list[float]:
+    """Of each epoch: one training step, and a validation of (examples, batch size)."""
+    x, y = torch.randn(sizes[0] + 64, net[0].in_features), torch.randint(10, (sizes[0] + 64,))
+    train, held = models.batches(x[:64], y[:64]), models.batches(x[64:], y[64:], size=sizes[1])
+    held = torch.utils.data.DataLoader(list(held), batch_size=None)
+    starts = []
+    clock = LambdaCallback(on_train_epoch_start=lambda *_: starts.append(time.process_time()))
+    with tempfile.TemporaryDirectory() as folder:
+        settings |= {"max_epochs": epochs + 1, "logger": TensorBoardLogger(folder)}
+        trainer = models.quiet_trainer(clock, *callbacks, accelerator="cpu", **settings)
+        trainer.fit(models.Classifier(net), train, held)
+    return torch.tensor(starts, dtype=torch.float64).diff().tolist()
+
+
+def without_layers() -> float:
+    """The seconds that are added to a validation of the paper's MLP, in 4 batches of 500."""
+    net, monitor = (
+        models.mlp(*models.PAPER_MLP),
+        GeneralizationMonitor(time_budget=0.99, verbose=False),
+    )
+    plain = median(epoch_seconds(net, (2000, 500), 60))
+    with patch.object(TimeBudget, "allows_layers", lambda *_: False):
+        return median(epoch_seconds(net, (2000, 500), 60, monitor)) - plain
+
+
+def long_run(epochs: int = 600) -> tuple[float, float]:
+    """A tiny epoch with a checkpoint, at the start and at the end."""
+    monitor = GeneralizationMonitor(verbose=False)
+    seconds = epoch_seconds(
+        models.mlp(8, 16, 10), (64, 64), epochs, monitor, enable_checkpointing=True
+    )
+    return fmean(seconds[5:55]), fmean(seconds[-50:])
+
+
+if __name__ == "__main__":
+    command.quieten_and_seed()
+    torch.set_num_threads(1)
+    print(f"A validation without layers: +{1000 * without_layers():.0f} ms (target: 5 ms)")
+    first, last = long_run()
+    print(f"A tiny epoch: {1000 * first:.0f} ms at first, {1000 * last:.0f} ms at the 600th")
