@@ -87,6 +87,11 @@ class Pairs:
     def width(self) -> int:
         return self.scores.shape[-1]
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it may wait for others to be joined with: its cost is in calling operations."""
+        return self.owners is None and self.scores.ndim == 2 and self.scores.numel() < 2**14
+
     def take(self, indices: Tensor) -> Tensor:
         """The scores of some pairs."""
         if not self.grid or self.scores.is_contiguous():
@@ -175,7 +180,7 @@ class PairReader:
             counted = self._counted(comparison, device)
             is_whole |= counted is None and len(flat) == total
             if counted is None:
-                hits[flat] = 1
+                hits.index_fill_(0, flat, 1)  # assigning would copy the 1 from the host
             else:
                 hits.index_add_(0, flat, _by_cell(counted, comparison).any(dim=1).int())
             if self.owners_of is not None:

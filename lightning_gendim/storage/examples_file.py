@@ -7,6 +7,7 @@ belongs to. The entries "rows i" and "classes i" hold that table.
 import io
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,8 +37,7 @@ def path_beside(history: str) -> str:
     ('logs/gendim_examples.npz', 'gendim_examples.1.npz')
     """
     folder, name = os.path.split(history)
-    name = "_examples".join(name.rsplit("_history", 1))
-    return os.path.join(folder, name.removesuffix(".json") + ".npz")
+    return os.path.join(folder, re.sub(r"(_history)?(\.\d+)?\.json$", r"_examples\2.npz", name))
 
 
 def worth_keeping(reports: Sequence[AnyReport]) -> list[AnyReport]:
