@@ -27,12 +27,14 @@ def label_noise(
         partners = cloud.neighbor_indices[:, 0]
     else:
         partners = _nearest_with_fair_ties(cloud.distances, members, cloud.examples)
-    values = to_float64(labels)
-    own, theirs = values[members], values[partners]
-    if width > SKETCH_WIDTH:
-        gaps = _sketched_l1_distances(own, theirs, width)
-    else:
-        gaps = _l1_distances(own, theirs)
+    parts = []
+    for part in row_blocks(len(members), labels[0].numel()):  # label vectors can be wide
+        own, theirs = (to_float64(labels[i[part].to(labels.device)]) for i in (members, partners))
+        if width > SKETCH_WIDTH:
+            parts.append(_sketched_l1_distances(own, theirs, width))
+        else:
+            parts.append(_l1_distances(own, theirs))
+    gaps = torch.cat(parts)
     mean, deviation = torch.stack([gaps.mean(), gaps.std()]).tolist()
     independent = len(gaps)
     if cloud.examples is not None:

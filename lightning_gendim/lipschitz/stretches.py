@@ -40,8 +40,13 @@ class StretchCheck:
     """Checks spectral constants on the pairs of every kept sample with a few random ones."""
 
     def __init__(self, outputs: Tensor, rounding: float) -> None:
-        self._sizes, self._rounding = to_float64(outputs).abs(), rounding
-        errors = _ERROR * torch.linalg.vector_norm(self._sizes, dim=1)
+        norms, link_norms = [], []
+        for part in row_blocks(*outputs.shape):  # outputs can be wide
+            sizes = to_float64(outputs[part]).abs()
+            norms.append(torch.linalg.vector_norm(sizes, dim=1))
+            link_norms.append(torch.linalg.vector_norm(sizes.exp_(), dim=1))
+        self._link_norms, self._rounding = torch.cat(link_norms), rounding
+        errors = _ERROR * torch.cat(norms)
         self._least_distances = cross_distances(outputs[:_ANCHORS], outputs) - _in_pairs(errors)
 
     def refute(self, spectral: Spectral, cloud: Cloud, sketched: bool) -> bool:
@@ -52,7 +57,7 @@ class StretchCheck:
         errors = spectral.value * _ERROR * norms
         if spectral.link_rounding:  # a probability near 0 or 1 keeps few digits of its logit
             rounding = _ROUNDINGS * max(spectral.link_rounding, self._rounding)
-            errors += rounding * torch.linalg.vector_norm(self._sizes.exp(), dim=1).to(errors)
+            errors += rounding * self._link_norms.to(errors)
         allowed = spectral.value * cloud.distances[:_ANCHORS] + _in_pairs(errors)
         seen = self._least_distances.to(allowed)
         if sketched:
