@@ -41,24 +41,50 @@ def _plain_w1(points: torch.Tensor) -> float:
     return cost[linear_sum_assignment(cost)].mean()
 
 
-def mlp(data: Path, device: str) -> None:
+def _against(name: str, rival: ByHand, rounds: int, target: int, data: Path, device: str) -> None:
     net = models.trained_paper_mlp(data, accelerator=device, limit_val_batches=0)
     x, y = models.flat_mnist(data)[2:]
     kept = x[np.argsort(position_keys(np.arange(len(x)), 0))[:2048]]
-    for name, w1, rounds, target in (("by hand", geomloss_w1, 21, 4), ("paper", paper_w1, 4, 50)):
-        rival, monitor = ByHand(w1), GeneralizationMonitor(verbose=False)
-        plain, (by_rival, by_monitor) = added_seconds(
-            net, models.batches(x, y), device, rounds, rival, monitor
-        )
-        with torch.no_grad():  # the monitor had the last turn, so these are the weights it saw
-            accuracy = monitor.report["output"].wasserstein / _plain_w1(net.cpu()(kept))
-        show(
-            f"MLP validation, 6 rows, against {name}",
-            f"{_added(by_monitor)} against {_added(by_rival)}, on {plain:.2f} s",
-            f"{fmean(by_rival[1:]) / fmean(by_monitor[1:]):.1f}x faster (target {target}x)",
-            f"W1 of the logits over exact: {accuracy:.4f} "
-            f"against {rival.last_w1 / _plain_w1(rival.last_row):.2f}",
-        )
+    monitor = GeneralizationMonitor(verbose=False)
+    plain, (by_rival, by_monitor) = added_seconds(
+        net, models.batches(x, y), device, rounds, rival, monitor
+    )
+    with torch.no_grad():  # the monitor had the last turn, so these are the weights it saw
+        accuracy = monitor.report["output"].wasserstein / _plain_w1(net.cpu()(kept))
+    show(
+        f"MLP validation, 6 rows, against {name}",
+        f"{_added(by_monitor)} against {_added(by_rival)}, on {plain:.2f} s",
+        f"{fmean(by_rival[1:]) / fmean(by_monitor[1:]):.1f}x faster (target {target}x)",
+        f"W1 of the logits over exact: {accuracy:.4f} "
+        f"against {rival.last_w1 / _plain_w1(rival.last_row):.2f}",
+    )
+
+
+def mlp(data: Path, device: str) -> None:
+    _against("by hand", ByHand(geomloss_w1), 9, 4, data, device)
+
+
+def mlp_against_the_paper(data: Path, device: str) -> None:
+    _against("paper", ByHand(paper_w1), 4, 50, data, device)
+
+
+def train_data(data: Path, device: str) -> None:
+    """The paper's MLP on odd against even digits. Few classes make the largest problems."""
+    x, y, x_test, y_test = models.flat_mnist(data)
+    train, held = models.batches(x, y % 2, shuffle=True), models.batches(x_test, y_test % 2)
+    net = models.mlp(*models.PAPER_MLP[:-1], 2)
+    trainer = models.quiet_trainer(accelerator=device, max_epochs=3, limit_val_batches=0)
+    trainer.fit(models.Classifier(net), train)
+    # The fit that is timed trains on one batch, so "trainer" would mean that one.
+    monitors = [GeneralizationMonitor(train_data=given, verbose=False) for given in (None, train)]
+    plain, (default, with_data) = added_seconds(net, held, device, 8, *monitors)
+    report = monitors[1].report
+    show(
+        "Two-class MLP validation, `train_data` against the default",
+        f"{_added(with_data)} against {_added(default)}, on {plain:.2f} s",
+        f"{fmean(with_data[1:]) / fmean(default[1:]):.1f}x as long (target 2x)",
+        f"gap {report.gap:.3f}, bounded by {report['output'].gap_bound:.3f}",
+    )
 
 
 def _added(seconds: list[float]) -> str:
@@ -191,7 +217,18 @@ def _fit_on_a_budget(share: float, data: Path, device: str) -> None:
     )
 
 
-BENCHMARKS = (mlp, figures, dimension, against_torchid, imports, distilbert, resnet, time_budget)
+BENCHMARKS = (
+    mlp,
+    mlp_against_the_paper,
+    train_data,
+    figures,
+    dimension,
+    against_torchid,
+    imports,
+    distilbert,
+    resnet,
+    time_budget,
+)
 
 
 def main() -> None:
