@@ -14,7 +14,7 @@ from lightning_gendim._support.faults import Failure
 from lightning_gendim.geometry.prices import column_prices
 
 _Array = npt.NDArray[Any]
-_WARM_START_SIDE = 256
+_WARM_START_SIDE = 128
 # As a multiple of the optimum. Subtracting larger prices rounds away the costs that decide it.
 _LARGEST_PRICE = 1e5
 

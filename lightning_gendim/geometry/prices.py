@@ -30,6 +30,7 @@ _FIRST_STAGE = _Stage(0.05, 8)
 _SPARSE_STAGES = _Stage(0.015, 24, reach=16), _Stage(0.004, 32, reach=22)
 # Tight clusters, repeated points and heavy tails have no sparse kernel that balances.
 _FALLBACK_STAGE = _Stage(0.02, 32)
+_SMALLEST_REFINED_SIDE = 400  # the solver finishes a smaller problem sooner by itself
 _DENSEST, _MOST_UNBALANCED = 1 / 12, 1 / 8
 _OVER_RELAXATION = 1.8
 _SMALLEST_EXPONENT = -55  # no slow denormals
@@ -46,12 +47,15 @@ def column_prices(cost: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
         reduced -= prices
         scale = reduced[::8].mean()
         f, g = _dense_potentials(reduced, scale, _FIRST_STAGE)
-        reduced -= f[:, None]
-        reduced -= g
-        refined = _sparse_prices(reduced, scale)
-        if refined is None:
-            _, refined = _dense_potentials(reduced, scale, _FALLBACK_STAGE)
-        found: npt.NDArray[np.float64] = (prices + g + refined).astype(np.float64)
+        prices += g
+        if len(cost) >= _SMALLEST_REFINED_SIDE:
+            reduced -= f[:, None]
+            reduced -= g
+            refined = _sparse_prices(reduced, scale)
+            if refined is None:
+                _, refined = _dense_potentials(reduced, scale, _FALLBACK_STAGE)
+            prices += refined
+        found: npt.NDArray[np.float64] = prices.astype(np.float64)
     if not np.isfinite(found).all():
         return np.zeros(len(cost))
     return found

@@ -26,6 +26,7 @@ class Classes:
 
     members: dict[int, Tensor]
     losses: dict[int, float]
+    sample_losses: Tensor
 
     @property
     def too_small(self) -> int:
@@ -57,9 +58,8 @@ def classes_of(samples: Samples) -> Classes:
     labels, counts = indices.unique(return_counts=True)
     groups = zip(labels.tolist(), indices.argsort(stable=True).split(counts.tolist()), strict=True)
     members = {label: group for label, group in groups if label >= 0}
-    return Classes(
-        members, {label: float(losses[group].mean()) for label, group in members.items()}
-    )
+    means = {label: float(losses[group].mean()) for label, group in members.items()}
+    return Classes(members, means, losses)
 
 
 def measure_classes(

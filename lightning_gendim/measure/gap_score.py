@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.limits import MIN_SAMPLES, SKETCH_WIDTH
+from lightning_gendim._support.memo import key_of
 from lightning_gendim._support.precision import to_float64
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
@@ -75,9 +76,14 @@ class Scorer:
         labels, fitted = self.labels.to(held.device), known[:_MOST_FITTED]
         if int(labels.max()) >= held.shape[1]:
             raise Failure("the training labels are not the output's classes")
-        among_train = self_distances(inputs.input_vectors()[1][fitted.cpu()], fast=True)
-        to_train = inputs.input_distances[:, fitted]
-        guesses = guessed_labels(among_train, to_train, labels[fitted], held.shape[1])
+
+        def guess() -> Tensor:
+            among_train = self_distances(inputs.input_vectors[1][fitted.cpu()], fast=True)
+            to_train = inputs.input_distances[:, fitted]
+            return guessed_labels(among_train, to_train, labels[fitted], held.shape[1]).cpu()
+
+        setting = "guessed labels", key_of(self.labels), held.shape[1]
+        guesses = inputs.from_the_inputs(setting, guess).to(held.device)
         training_loss = -train[known].gather(1, labels[known, None]).mean()
         value = float(-(guesses * held).sum(dim=1).mean() - training_loss)
         return GapScore(finite(value), WITH_TRAINING_DATA)

@@ -1,18 +1,23 @@
 """What the layers of a report are measured from."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
+from lightning_gendim._support.memo import Memo, key_of
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.lipschitz.suffix import Tail, automatic_method
 from lightning_gendim.measure.splits import half_size
 from lightning_gendim.options import Options
 from lightning_gendim.results.records import INPUT
+
+_T = TypeVar("_T")
 
 
 class NotFiniteError(Failure):
@@ -28,6 +33,8 @@ class ExtraData:
     unlabeled: dict[str, Samples | Failure] = field(default_factory=dict)
     is_augmented: bool | None = None
     """Whether the training inputs differ from one reading to the next."""
+    memo: Memo = field(default_factory=Memo)
+    """For what follows from the inputs alone, which are mostly the same at each validation."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,7 @@ class Inputs:
             )
         return min(len(self.held), len(self.extra.reference))
 
+    @cached_property
     def input_vectors(self) -> tuple[Tensor, Tensor]:
         """The kept held-out and training inputs."""
         column, train = self.held.input_column, self.extra.train
@@ -71,7 +79,12 @@ class Inputs:
     @cached_property
     def input_distances(self) -> Tensor:
         """(held-out, training)."""
-        return cross_distances(*self.input_vectors(), fast=True)
+        return cross_distances(*self.input_vectors, fast=True)
+
+    def from_the_inputs(self, setting: Hashable, compute: Callable[[], _T]) -> _T:
+        """A result that depends only on `input_vectors` and `setting`. Do not change it."""
+        held, train = self.input_vectors
+        return self.extra.memo.get(held, (key_of(train), setting), compute)
 
     @property
     def hidden_layers(self) -> list[str]:

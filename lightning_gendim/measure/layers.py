@@ -131,13 +131,14 @@ class _LayerMeasurer:
                 "classes", lambda: measure_classes(inputs, name, cloud, self._held_classes)
             )
             result = replace(result, classes=classes)
+        halves = problems[0] if problems and inputs.extra.reference is None else None
         if inputs.extra.train is not None:
-            result = self._with_training_terms(result, cloud, inputs.extra.train, attempts)
+            result = self._with_training_terms(result, cloud, halves, attempts)
         gap_score = None
         if isinstance(self._scorer, Scorer) and self._scorer.layer == name:
             gap_score = attempts.value("gap_score", self._scorer.without_training_data, cloud)
         notes = (*attempts.notes, _WITHDRAWAL) if is_refuted else attempts.notes
-        sets = measure_sets(inputs, name, cloud)
+        sets = measure_sets(inputs, name, cloud, halves)
         return MeasuredLayer(result, notes, gap_score, sets, wrong_labels), problems
 
     def _probe(
@@ -224,10 +225,11 @@ class _LayerMeasurer:
         return tail.spectral.value
 
     def _with_training_terms(
-        self, result: LayerResult, cloud: Cloud, train: Samples, attempts: Attempts
+        self, result: LayerResult, cloud: Cloud, halves: Problem | None, attempts: Attempts
     ) -> LayerResult:
         def training_vectors() -> Tensor:
-            vectors = vectors_of(train, result.name, " on the training subset")
+            assert self._inputs.extra.train is not None
+            vectors = vectors_of(self._inputs.extra.train, result.name, " on the training subset")
             if vectors.shape[1] != cloud.points.shape[1]:
                 raise Failure("the layer has another size on the training subset")
             return vectors
@@ -235,7 +237,7 @@ class _LayerMeasurer:
         theirs = attempts.value("train_shift", training_vectors)
         if theirs is None:
             return result
-        comparison = Comparison(self._inputs, cloud, theirs)
+        comparison = Comparison(self._inputs, cloud, theirs, halves)
         result = replace(result, train_shift=attempts.number("train_shift", comparison.shift))
         classes = attempts.value(
             "train_shift_by_class or gap_bound", lambda: (self._held_classes, self._train_classes)

@@ -37,30 +37,38 @@ def near_copies(inputs: Inputs, attempts: Attempts) -> Matches | None:
         return None
     if samples.has_inputs and len(outcomes.input_paths) > 1:  # one may rightly be a training one
         return None
-    held, train = inputs.input_vectors()
+    held, train = inputs.input_vectors
     if min(len(held), len(train)) < MIN_SAMPLES:
         raise Failure("there are too few samples")
     same = 1e-3 if outcomes.input_paths else -1.0  # equal inputs are left to the fingerprints
-    count = min(_NEIGHBORS, min(len(held), len(train)) // 2)
-    radii, indices = inputs.input_distances.topk(count, largest=False)
-    lone = _nearness_of_a_lone_copy(radii, same)
     # A layer that stands in for token ids is pooled, which blurs the jump from siblings to others.
     jump = _JUMP if samples.has_inputs else 1.0
-    differences = held - train[indices[:, 0].to(train.device)]
-    among_siblings = _nearness_among_siblings(radii, differences, jump)
-    by_chance, with_siblings = _among_the_held_out(held, count, same, jump)
+    found, by_chance, with_siblings = inputs.from_the_inputs(
+        ("near-copies", same, jump), lambda: _search(inputs, same, jump)
+    )
     if with_siblings > _MANY_SIBLINGS and not outcomes.has_groups:
         attempts.note(Code.SAMPLES, _NEEDS_GROUPS, warns=True)
     if with_siblings <= _MANY_SIBLINGS:  # a few tight styles, which any sample of the data has
         by_chance += with_siblings * len(held)
     nearness, compared = np.zeros(len(outcomes.rows)), np.zeros(len(outcomes.rows), bool)
     rows = samples.rows[samples.order.numpy()]
-    nearness[rows[rows >= 0]] = torch.maximum(lone, among_siblings).numpy()[rows >= 0]
+    nearness[rows[rows >= 0]] = found.numpy()[rows >= 0]
     compared[rows[rows >= 0]] = True
     # Where many are only just near enough, or clips are split, many others are not near enough.
     clear_share = (nearness > _CLEARLY_NEAR).sum() / max(1, (nearness > 0).sum())
     recall = _BEST_RECALL * clear_share if with_siblings < _SOME_SIBLINGS else 0.0
     return Matches(len(train), nearness > 0, by_chance, compared, nearness=nearness, recall=recall)
+
+
+def _search(inputs: Inputs, same: float, jump: float) -> tuple[Tensor, float, float]:
+    """Each held-out input's nearness to a training input, and what `_among_the_held_out` gives."""
+    held, train = inputs.input_vectors
+    count = min(_NEIGHBORS, min(len(held), len(train)) // 2)
+    radii, indices = inputs.input_distances.topk(count, largest=False)
+    lone = _nearness_of_a_lone_copy(radii, same)
+    differences = held - train[indices[:, 0].to(train.device)]
+    nearness = torch.maximum(lone, _nearness_among_siblings(radii, differences, jump))
+    return nearness, *_among_the_held_out(held, count, same, jump)
 
 
 def warn_of_siblings(outcomes: Outcomes, attempts: Attempts) -> None:

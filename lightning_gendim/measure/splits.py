@@ -56,7 +56,7 @@ def _split(count: int, examples: Tensor | None, split: int, seed: int) -> tuple[
         groups = np.argsort(shuffled)[groups]
     order = np.argsort(groups, kind="stable")
     borders = np.flatnonzero(np.diff(groups[order], prepend=-1))
-    border = min(borders.tolist(), key=lambda at: abs(at - count // 2), default=0)
+    border = int(borders[np.abs(borders - count // 2).argmin()]) if count else 0
     m = min(border, count - border)
     return torch.from_numpy(order[:m]), torch.from_numpy(order[border : border + m])
 

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.limits import SKETCH_WIDTH
+from lightning_gendim.geometry.cells import LARGEST_CELL, cells
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import cross_distances
-from lightning_gendim.geometry.transport import solve
+from lightning_gendim.geometry.transport import Problem, TransportQueue, solve
 from lightning_gendim.measure.classes import Classes
 from lightning_gendim.measure.inputs import Inputs, vectors_of
 from lightning_gendim.measure.splits import block, first_split
 from lightning_gendim.results.records import OUTPUT
 
 _SMALLEST_SIDE = 2
+_NO_BASELINE = "too few distinct samples for a baseline"
 
 
 @dataclass(frozen=True)
@@ -26,50 +28,65 @@ class Comparison:
     inputs: Inputs
     cloud: Cloud
     theirs: Tensor
+    between_halves: Problem | None = None
+    """The layer's own W1 problem in its first split, if it has one."""
 
     def shift(self) -> float:
         """W1(held-out, other data) over W1(held-out, more held-out). It is near 1 if alike."""
         held, other = (torch.arange(len(x), device="cpu") for x in (self.cloud.points, self.theirs))
-        return self._ratio([(held, other)], small=False)
+        first, second, other = self._sides(held, other)
+        if len(first) < _SMALLEST_SIDE:
+            raise Failure(_NO_BASELINE)
+        baseline = self.between_halves
+        if baseline is None or len(first) != self.inputs.transport_size:
+            queue = TransportQueue(self.inputs.options.solver)
+            baseline = queue.add(block(self.cloud.distances, first, second))
+        moved = baseline.queue.add(self._costs(first, other, fast=True))
+        return _ratio(moved.result().value, baseline.result().value)
 
     def shift_by_class(self, held: Classes, train: Classes) -> float:
         """As `shift`, with each W1 summed over the classes in proportion to their sizes."""
-        shared = [label for label in held.members if label in train.members]
-        return self._ratio([(held.members[c], train.members[c]) for c in shared], small=True)
-
-    def _ratio(self, groups: list[tuple[Tensor, Tensor]], small: bool) -> float:
-        """Each group has indices into the held-out and the other vectors."""
-        examples, weights = self.inputs.held.groups, []
+        points, weights = self.cloud.points, []
 
         def costs() -> Iterator[Tensor]:
-            """For each group, to the other data and then within the held-out, at equal sizes."""
-            for held, other in groups:
-                if examples is None:
-                    m = min(len(held) // 2, len(other))
-                    first, second = held[:m], held[m:]
-                else:
-                    first, second = first_split(held, examples)
-                    m = min(len(first), len(other))
-                if m >= _SMALLEST_SIDE:
-                    weights.append(len(held))
-                    sides = self.cloud.points[first[:m]], self.theirs[other[:m]]
-                    yield cross_distances(*sides, fast=True)
-                    yield block(self.cloud.distances, first[:m], second[:m])
+            """For each cell, to the other data and then within the held-out."""
+            for label in (label for label in held.members if label in train.members):
+                first, second, other = self._sides(held.members[label], train.members[label])
+                if len(first) < _SMALLEST_SIDE:
+                    continue
+                across = cells(points, first, self.theirs, other)
+                within = cells(points, first, points, second)
+                for (i, j), (k, m) in zip(across, within, strict=True):
+                    weights.append(len(held.members[label]) * len(i) / len(first))
+                    yield self._costs(i, j)
+                    yield block(self.cloud.distances, k, m)
 
-        solved = solve(costs(), self.inputs.options.solver, small=small)
+        solved = solve(costs(), self.inputs.options.solver, small=True)
         moved, baseline = (
             sum(weight * w1.value for weight, w1 in zip(weights, part, strict=True))
             for part in (solved[0::2], solved[1::2])
         )
-        if baseline == 0:
-            raise Failure("too few distinct samples for a baseline")
-        return moved / baseline
+        return _ratio(moved, baseline)
+
+    def _sides(self, held: Tensor, other: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of these indices: two held-out samples and one of the other data, all of one size."""
+        examples = self.inputs.held.groups
+        if examples is None:
+            m = min(len(held) // 2, len(other))
+            first, second = held[:m], held[m:]
+        else:
+            first, second = first_split(held, examples)
+            m = min(len(first), len(other))
+        return first[:m], second[:m], other[:m]
+
+    def _costs(self, held: Tensor, other: Tensor, fast: bool = False) -> Tensor:
+        return cross_distances(self.cloud.points[held], self.theirs[other], fast=fast)
 
     def gap_bound(self, held: Classes, train: Classes, lipschitz: float) -> float:
         """Sum of q_c M_F L W1(held-out_c, training_c), plus the part of the gap it cannot see.
 
         That part is measured, not bounded: unequal class shares, classes on one side only, and
-        samples that were not kept.
+        samples that were not kept. A large class has the cost of a good plan in place of its W1.
         """
         inputs, unseen = self.inputs, self.inputs.gap
         if inputs.extra.train is None or unseen is None or not isinstance(inputs.options.loss, str):
@@ -84,14 +101,31 @@ class Comparison:
             if label not in train.members:
                 continue
             theirs, share = train.members[label], len(members) / total
-            cost = cross_distances(self.cloud.points[members], self.theirs[theirs])
-            moves = cross_distances(held_outputs[members], train_outputs[theirs])
-            # The proof needs L to hold for these pairs, and an estimated L can be too low.
-            stretch = max(lipschitz, float((moves / cost).nan_to_num(0, torch.inf).max()))
-            unseen -= share * (held.losses[label] - train.losses[label])
-            costs.append(cost)
-            factors.append(share * inputs.held.outcomes.steepest[0] * stretch)
+            if (size := max(len(members), len(theirs))) > LARGEST_CELL:
+                # Cells need equal sizes. The proof holds as well if some samples count twice.
+                members, theirs = (
+                    x[torch.arange(size, device="cpu") % len(x)] for x in (members, theirs)
+                )
+            unseen -= share * (_mean_loss(held, members) - _mean_loss(train, theirs))
+            stretch, parts = lipschitz, cells(self.cloud.points, members, self.theirs, theirs)
+            for i, j in parts:
+                costs.append(self._costs(i, j))
+                moves = cross_distances(held_outputs[i], train_outputs[j])
+                # The proof needs L to hold for these pairs, and an estimated L can be too low.
+                stretch = max(stretch, float(moves.div_(costs[-1]).nan_to_num_(0, torch.inf).max()))
+            factor = share * inputs.held.outcomes.steepest[0] * stretch
+            factors += [factor * len(i) / len(members) for i, _ in parts]
         if not costs:
             raise Failure("the training subset has none of the held-out classes")
         solved = solve(costs, inputs.options.solver, small=True)
         return abs(unseen) + sum(f * w1.value for f, w1 in zip(factors, solved, strict=True))
+
+
+def _ratio(moved: float, baseline: float) -> float:
+    if baseline == 0:
+        raise Failure(_NO_BASELINE)
+    return moved / baseline
+
+
+def _mean_loss(classes: Classes, members: Tensor) -> float:
+    return float(classes.sample_losses[members].mean())

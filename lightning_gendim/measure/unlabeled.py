@@ -11,6 +11,7 @@ from lightning_gendim._support.faults import Failure, attempt
 from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim.capture.samples import Samples
 from lightning_gendim.geometry.cloud import Cloud
+from lightning_gendim.geometry.transport import Problem
 from lightning_gendim.losses import class_logits
 from lightning_gendim.measure.classes import class_indices
 from lightning_gendim.measure.error_estimate import Classified, Estimate, estimate_error
@@ -39,18 +40,20 @@ def usable_sets(inputs: Inputs) -> dict[str, Samples | Failure]:
     return {name: checked(samples) for name, samples in inputs.extra.unlabeled.items()}
 
 
-def measure_sets(inputs: Inputs, layer: str, cloud: Cloud) -> dict[str, SetInLayer]:
-    """What one layer shows of each usable set."""
+def measure_sets(
+    inputs: Inputs, layer: str, cloud: Cloud, halves: Problem | None
+) -> dict[str, SetInLayer]:
+    """What one layer shows of each usable set. `halves` is its own W1 problem, if any."""
     found, last_hidden = {}, [OUTPUT, *inputs.hidden_layers][-1]
     for name, new in usable_sets(inputs).items():
         if isinstance(new, Samples):
             estimate = attempt(_estimate, inputs.held, new, layer) if layer == last_hidden else None
-            found[name] = SetInLayer(attempt(_shift, inputs, new, layer, cloud), estimate)
+            found[name] = SetInLayer(attempt(_shift, inputs, new, layer, cloud, halves), estimate)
     return found
 
 
-def _shift(inputs: Inputs, new: Samples, layer: str, cloud: Cloud) -> float:
-    return Comparison(inputs, cloud, _vectors(inputs.held, new, layer)).shift()
+def _shift(inputs: Inputs, new: Samples, layer: str, cloud: Cloud, halves: Problem | None) -> float:
+    return Comparison(inputs, cloud, _vectors(inputs.held, new, layer), halves).shift()
 
 
 def _vectors(held: Samples, new: Samples, layer: str) -> Tensor:

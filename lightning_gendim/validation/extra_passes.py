@@ -79,7 +79,10 @@ class ExtraPasses:
                 with self._optional("`reference_data`"):
                     reference = self._read("`reference_data`", options.reference_data, self._replay)
             unlabeled = {name: self._unlabeled(name) for name in options.unlabeled_sets}
-            return ExtraData(train, reference, unlabeled, is_augmented), self._jacobians(ranks)
+            memo = self._monitored.norms
+            return ExtraData(train, reference, unlabeled, is_augmented, memo), self._jacobians(
+                ranks
+            )
         left_out = Failure("the monitor's own forward passes were left out")
         return ExtraData(unlabeled=dict.fromkeys(options.unlabeled_sets, left_out)), {}
 

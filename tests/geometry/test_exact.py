@@ -9,7 +9,7 @@ from tests.geometry.clouds import CLOUDS
 
 
 @pytest.mark.parametrize("kind", CLOUDS)
-@pytest.mark.parametrize("side", [pytest.param(60, id="cold"), pytest.param(600, id="warm")])
+@pytest.mark.parametrize("side", [60, 200, 600], ids=["cold", "roughly warm", "warm"])
 def test_the_warm_start_leaves_the_optimum(kind, side):
     x, y = CLOUDS[kind](2 * side).double().chunk(2)
     cost = cdist(x, y)

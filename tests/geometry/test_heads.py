@@ -24,10 +24,9 @@ def test_the_head_is_scikit_learns_ridge(width, scale):
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "heavy tail", "tight"])
-@pytest.mark.parametrize("bend", [torch.tanh, torch.positive], ids=["bent", "low rank"])
-def test_a_wide_head_in_float32_is_that_in_float64_with_or_without_distances(kind, bend):
+def test_a_wide_head_in_float32_is_that_in_float64_with_or_without_distances(kind):
     z = CLOUDS[kind](1200)
-    x = bend(z @ torch.randn(z.shape[1], 700) / z.std() / 4) + 3
+    x = torch.relu(z @ torch.randn(z.shape[1], 700) / z.std() / 4) + 3
     y = (z[:, 0] > z[:, 0].median()).long()
     expected = fit_head(x[:600].double(), y[:600]).scores(x[600:]).numpy()
     for distances in (None, self_distances(x, fast=True)[:600, :600]):

@@ -2,10 +2,12 @@ import ot
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import LambdaCallback
 from scipy.spatial.distance import cdist
 
 from lightning_gendim import GeneralizationMonitor
 from lightning_gendim.functional import intrinsic_dimension
+from lightning_gendim.measure import gap_score
 from tests.helpers import (
     Wrapped,
     all_notes,
@@ -69,6 +71,42 @@ def test_the_gap_bound_recomputed_with_pot():
         transport += q * 2**0.5 * report["3"].lipschitz * w1(net[:4](held), net[:4](train))
         shift += (q - p) * loss_of(net, train, torch.full((len(train),), c))
     assert report["3"].gap_bound == pytest.approx(transport + abs(shift), 1e-5)
+
+
+@pytest.mark.parametrize("lipschitz", ["spectral", "empirical"])
+@pytest.mark.parametrize("trained_on", [150, 700, 1000])
+def test_large_classes_get_a_bound_that_is_close_to_pots(lipschitz, trained_on):
+    odd = (Y % 2).flip(0)
+    x, held, train = X.flip(0), slice(trained_on, None), slice(trained_on)
+    net = train_on(mlp(64, 32, 32, 2), x[train], odd[train], 100)
+    options = {"train_data": loader(x[train], odd[train]), "lipschitz": lipschitz}
+    report = analyzed(net, loader(x[held], odd[held]), **options)
+    assert all(abs(report.gap) <= row.gap_bound for row in report.layers)
+    for name, depth in (("1", 2), ("output", 5)):
+        exact = 0
+        for c in range(2):
+            ours, theirs = (net[:depth](x[part][odd[part] == c]) for part in (held, train))
+            exact += len(ours) / len(x[held]) * 2**0.5 * report[name].lipschitz * w1(ours, theirs)
+        assert 0.95 * exact < report[name].gap_bound < 1.25 * exact
+
+
+def test_what_the_inputs_alone_decide_is_computed_again_only_if_they_change(monkeypatch):
+    calls, guess = [], gap_score.guessed_labels
+    monkeypatch.setattr(gap_score, "guessed_labels", lambda *a: calls.append(1) or guess(*a))
+    (x, y), module = blobs(seed=3), Wrapped()
+    monitor = GeneralizationMonitor(train_data=loader(x, y))
+
+    def edit(trainer, _):
+        if trainer.current_epoch == 2:
+            x.mul_(1.5)
+        if trainer.current_epoch == 4:
+            y.copy_(y.roll(1))
+        calls.append(0)
+
+    fit(monitor, LambdaCallback(on_train_epoch_start=edit), module=module, max_epochs=6)
+    assert calls == [0, 1, 0, 0, 1, 0, 0, 1, 0]
+    fresh = analyzed(module.net, loader(), train_data=loader(x, y))
+    assert monitor.report.gap_score == pytest.approx(fresh.gap_score)
 
 
 def test_memorisation_shows_in_the_shift_and_the_probe_layer(memoriser):
