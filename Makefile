@@ -35,6 +35,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.host_time --device $(DEVICE)
+	$(BIN)/python -m benchmarks.small_runs
 	$(BIN)/python -m benchmarks.speed --device $(DEVICE) --data $(DATA)
 	$(BIN)/python -m benchmarks.scaling --device $(DEVICE)
 

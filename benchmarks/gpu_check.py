@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks import command, models
+from benchmarks.host_time import MODELS, added_share
 from benchmarks.timing import added_seconds, timed
 from lightning_gendim import GeneralizationMonitor, analyze
 from lightning_gendim._support.faults import explain
@@ -135,6 +136,13 @@ def resnet(sizes: Sizes) -> Iterator[Row]:
     )
 
 
+def host_time(sizes: Sizes) -> Iterator[Row]:
+    """On a GPU the narrow networks leave it idle, so this is the time of launching the work."""
+    for name in MODELS:
+        share = added_share(name, sizes.device, 4 * sizes.batches, sizes.rounds)[1]
+        yield f"Host time added to a later batch of a {name}", f"{share:.0%}", "25%", share < 0.25
+
+
 def sinkhorn(sizes: Sizes) -> Iterator[Row]:
     x, y = torch.randn(2, sizes.samples, 10, device=sizes.device)
     ours, result = timed(partial(wasserstein, x, y, "sinkhorn"), 3)
@@ -164,7 +172,7 @@ def main() -> int:
     print(f"{name}; torch {torch.__version__}\n\n| Work | Measured | Target | Met |")
     print("|---" * 4 + "|")
     is_broken = False
-    for check in (tests, wide_rows, memory, resnet, sinkhorn):
+    for check in (tests, wide_rows, memory, resnet, host_time, sinkhorn):
         for work, measured, target, is_met in rows(check, sizes):
             print(f"| {work} | {measured} | {target} | {'yes' if is_met else 'NO'} |", flush=True)
             # A target that depends on the card is reported, and is no fault.

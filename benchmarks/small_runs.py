@@ -36,10 +36,7 @@ def epoch_seconds(
 
 def without_layers() -> float:
     """The seconds that are added to a validation of the paper's MLP, in 4 batches of 500."""
-    net, monitor = (
-        models.mlp(*models.PAPER_MLP),
-        GeneralizationMonitor(time_budget=0.99, verbose=False),
-    )
+    net, monitor = models.mlp(*models.PAPER_MLP), light_monitor()
     plain = median(epoch_seconds(net, (2000, 500), 60))
     with patch.object(TimeBudget, "allows_layers", lambda *_: False):
         return median(epoch_seconds(net, (2000, 500), 60, monitor)) - plain
@@ -54,9 +51,28 @@ def long_run(epochs: int = 600) -> tuple[float, float]:
     return fmean(seconds[5:55]), fmean(seconds[-50:])
 
 
+def compiled_model() -> list[float]:
+    """An epoch of a residual CNN: eager, compiled, and compiled with the monitor."""
+    seconds = []
+    for is_compiled, callbacks in ((False, ()), (True, ()), (True, (light_monitor(),))):
+        blocks = [models.Bottleneck(32, 8, 1) for _ in range(3)]
+        net = nn.Sequential(nn.Linear(64, 8192), nn.Unflatten(1, (32, 16, 16)), *blocks)
+        net.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)])
+        if is_compiled:
+            net.compile()
+        with patch.object(TimeBudget, "allows_layers", lambda *_: False):
+            seconds.append(median(epoch_seconds(net, (2048, 64), 7, *callbacks)[2:]))
+    return seconds
+
+
+def light_monitor() -> GeneralizationMonitor:
+    return GeneralizationMonitor(time_budget=0.99, verbose=False)
+
+
 if __name__ == "__main__":
     command.quieten_and_seed()
     torch.set_num_threads(1)
     print(f"A validation without layers: +{1000 * without_layers():.0f} ms (target: 5 ms)")
     first, last = long_run()
     print(f"A tiny epoch: {1000 * first:.0f} ms at first, {1000 * last:.0f} ms at the 600th")
+    print("Eager {:.2f} s; compiled {:.2f} s; and monitored {:.2f} s".format(*compiled_model()))

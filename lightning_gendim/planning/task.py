@@ -114,7 +114,12 @@ class ScoredBatch:
             return reader.as_passed(predictor)
         first, prediction = predictor.first, predictor.first.prediction
         is_plain = first.form is Form.CALL and len(predictor.comparisons) == 1
-        if is_plain and prediction in outputs and len(prediction.shape) == 2:  # a fast path
+        # A fast path, also past a `view(-1, classes)` that changes nothing.
+        while prediction not in outputs and prediction.op in ("view", "reshape"):
+            if prediction.parents[0].shape != prediction.shape:
+                break
+            prediction = prediction.parents[0]
+        if is_plain and prediction in outputs and len(prediction.shape) == 2:
             return replace(reader.as_passed(predictor), outputs=(prediction,))
         return reader.on_the_output(predictor.comparisons, outputs)
 
