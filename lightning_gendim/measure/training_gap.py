@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.limits import SKETCH_WIDTH
-from lightning_gendim.geometry.cells import LARGEST_CELL, cells
+from lightning_gendim.geometry.cells import LARGEST_CELL, cells, repeated_up_to
 from lightning_gendim.geometry.cloud import Cloud
 from lightning_gendim.geometry.distances import cross_distances
 from lightning_gendim.geometry.transport import Problem, TransportQueue, solve
@@ -103,9 +103,8 @@ class Comparison:
             theirs, share = train.members[label], len(members) / total
             if (size := max(len(members), len(theirs))) > LARGEST_CELL:
                 # Cells need equal sizes. The proof holds as well if some samples count twice.
-                members, theirs = (
-                    x[torch.arange(size, device="cpu") % len(x)] for x in (members, theirs)
-                )
+                members = repeated_up_to(size, self.cloud.points, members)
+                theirs = repeated_up_to(size, self.theirs, theirs)
             unseen -= share * (_mean_loss(held, members) - _mean_loss(train, theirs))
             stretch, parts = lipschitz, cells(self.cloud.points, members, self.theirs, theirs)
             for i, j in parts:

@@ -20,4 +20,4 @@ def test_cells_use_each_point_once_and_cost_little_more_than_the_whole(kind):
     for side in zip(*parts, strict=True):
         assert torch.equal(torch.cat(side).sort().values, every)
     exact, found = least_total(a, b), sum(least_total(a[i], b[j]) for i, j in parts)
-    assert exact * (1 - 1e-9) <= found <= exact * (1 + 1e-9 if kind == "line" else 1.25)
+    assert exact * (1 - 1e-9) <= found <= exact * {"line": 1 + 1e-9, "gaussian": 1.1}.get(kind, 1.5)
