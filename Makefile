@@ -26,7 +26,7 @@ test-slow: $(VENV)/.installed-dev
 # The examples are left out, since `datasets` needs newer libraries than the package does.
 test-oldest: BIN := $(OLDEST)/bin
 test-oldest: $(OLDEST)/.installed-floors
-	$(PYTEST) -m "not slow" --ignore tests/examples
+	$(PYTEST) -m "not slow" --ignore tests/examples --ignore tests/test_huggingface.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Live generalization monitoring for PyTorch Lightning.
 
-The public names are those below, `lightning_gendim.functional` and `lightning_gendim.metrics`.
+The public names are those below, and those of the modules `functional`, `metrics` and `huggingface`.
 """
 
 import importlib
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lightning_gendim.display.two_runs import ClassChange, Comparison
     from lightning_gendim.findings.diagnosis import diagnose
     from lightning_gendim.findings.finding import Finding
+    from lightning_gendim.loop import Monitor
     from lightning_gendim.probing.features import features
     from lightning_gendim.probing.fitting import fit_probe
     from lightning_gendim.probing.label_errors import LabelErrors, find_label_errors
@@ -41,6 +42,7 @@ __all__ = [
     "LabelErrors",
     "LayerResult",
     "LossConstants",
+    "Monitor",
     "Probe",
     "Report",
     "Suspect",
@@ -72,6 +74,7 @@ _HOMES = {
     "LabelErrors": "probing.label_errors",
     "LayerResult": "report",
     "LossConstants": "bound.theorem",
+    "Monitor": "loop",
     "Probe": "probing.probe",
     "Report": "report",
     "Suspect": "results.examples",

@@ -9,10 +9,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 
 from lightning_gendim.bound.theorem import LossConstants
-from lightning_gendim.display.summary import summary
-from lightning_gendim.findings.diagnosis import diagnose
-from lightning_gendim.findings.finding import Finding
-from lightning_gendim.findings.selection import report_to_keep, series_of
 from lightning_gendim.options import (
     DimensionMethod,
     LipschitzMethod,
@@ -22,8 +18,8 @@ from lightning_gendim.options import (
     TransportMethod,
     Unit,
 )
-from lightning_gendim.report import Report
 from lightning_gendim.run.history import History
+from lightning_gendim.run.results import RunResults
 from lightning_gendim.run.run import Run
 from lightning_gendim.run.training import Training
 from lightning_gendim.trainer.checkpoint import BestCheckpoint
@@ -31,7 +27,7 @@ from lightning_gendim.trainer.packages import accept_pytorch_lightning
 from lightning_gendim.trainer.runner import TrainerRunner
 
 
-class GeneralizationMonitor(Callback):
+class GeneralizationMonitor(RunResults, Callback):
     """Measures each chosen layer's generalization bound at every validation, and logs it.
 
     Bad options raise before training starts. After that, a fault becomes one
@@ -138,37 +134,6 @@ class GeneralizationMonitor(Callback):
         self._run: Run | None = None
         self._trainings: WeakKeyDictionary[nn.Module, Training] = WeakKeyDictionary()
 
-    @property
-    def report(self) -> Report | None:
-        """The first loader's latest report with layers, or None before there is one."""
-        reports = reversed(self._history.reports)
-        return next((r for r in reports if r.dataloader_idx == 0 and r.has_layers), None)
-
-    @property
-    def history(self) -> list[Report]:
-        """Every report, of every stage and loader, oldest first."""
-        return list(self._history.reports)
-
-    @property
-    def findings(self) -> list[Finding]:
-        """What `diagnose` says of this run's reports."""
-        return diagnose(self._history.of_this_run)
-
-    @property
-    def best_report(self) -> Report | None:
-        """The validation to keep, by `select_by`. None before the first, or if all have diverged.
-
-        If the model has learned nothing it is only the least bad, and `verdict` says so.
-        """
-        series = series_of(self._history.of_this_run)
-        return report_to_keep(series[0]) if series else None
-
-    @property
-    def verdict(self) -> str:
-        """The findings and the verdict, as a fit prints them at its end."""
-        reports = self._history.of_this_run
-        return summary(reports) if reports else "Nothing has been measured yet."
-
     def checkpoint(self, **kwargs: Any) -> ModelCheckpoint:
         """Make a callback that saves the weights of `best_report`, and of no other validation.
 
@@ -265,6 +230,15 @@ class GeneralizationMonitor(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started(trainer, pl_module).write_reports()
 
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """Only Hugging Face's Trainer calls this."""
+        raise TypeError(
+            "GeneralizationMonitor is for Lightning. With Hugging Face's Trainer, use "
+            "`trainer.add_callback(GeneralizationCallback(trainer))`, from "
+            "`lightning_gendim.huggingface`"
+        )
+
+    on_init_end = on_prediction_step = on_train_begin
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end

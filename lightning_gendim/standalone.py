@@ -24,12 +24,16 @@ from lightning_gendim.validation.host import Host, LoaderFacts
 from lightning_gendim.validation.ranks import Ranks
 
 
-def checked_options(layers: Sequence[LayerPattern] | None, options: Mapping[str, Any]) -> Options:
+def known_options(layers: Sequence[LayerPattern] | None, options: Mapping[str, Any]) -> Options:
     if unknown := options.keys() - Options.__dataclass_fields__.keys():
         raise TypeError(
             f"unknown options {sorted(unknown)}; valid are {list(Options.__dataclass_fields__)}"
         )
-    checked = Options(layers, **options)
+    return Options(layers, **options)
+
+
+def checked_options(layers: Sequence[LayerPattern] | None, options: Mapping[str, Any]) -> Options:
+    checked = known_options(layers, options)
     if isinstance(checked.train_data, str):
         raise ValueError("train_data='trainer' needs a Trainer; pass the training loader")
     return checked
@@ -46,7 +50,7 @@ class Standalone(Runner):
         if isinstance(dataloader, Dataset) and not isinstance(dataloader, IterableDataset):
             raise ValueError("expected `dataloader` to give batches, received a Dataset")
         self.model, self.options = model, options
-        self._host, self._dataloader = _host_of(model, choose_device(model, device)), dataloader
+        self._host, self._dataloader = host_of(model, choose_device(model, device)), dataloader
         self._called = _callable_part(model)
 
     def host(self) -> Host:
@@ -70,6 +74,13 @@ class Standalone(Runner):
             finally:
                 close_all_watches()
 
+    def feed(self, run: Run, batches: Iterator[Any]) -> None:
+        for batch in batches:
+            run.start_batch(batch)
+            run.end_batch(self.forward(batch))
+            if run.has_failed:
+                break
+
     def forward(self, batch: Any) -> Any:
         if self.options.forward_fn is not None:
             return self.options.forward_fn(self.model, batch)
@@ -91,7 +102,7 @@ def _callable_part(model: nn.Module) -> nn.Module:
     return model
 
 
-def _host_of(model: nn.Module, device: torch.device) -> Host:
+def host_of(model: nn.Module, device: torch.device) -> Host:
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
 
     def move(_: KeyPath, tensor: Tensor) -> Tensor:
@@ -143,9 +154,5 @@ def analyze(
     run = Run(model, runner.options, runner)
     with runner.batches("Analyzing", progress) as batches:
         run.start_validation()
-        for batch in batches:
-            run.start_batch(batch)
-            run.end_batch(runner.forward(batch))
-            if run.has_failed:
-                break
+        runner.feed(run, batches)
         return run.end_validation(strict=True)[0]

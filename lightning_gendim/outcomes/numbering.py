@@ -41,6 +41,8 @@ class Numbering:
     """Positions from here on are the sampler's padding."""
     total_batches: int | None = None
     """The same for a sampler that deals whole batches."""
+    batch_size: int | None = None
+    """Set if the ranks take turns with batches of this size, which are cut from `total` samples."""
 
     @property
     def may_repeat(self) -> bool:
@@ -48,6 +50,9 @@ class Numbering:
         return self.ranks > 1 and self.total is None and self.total_batches is None
 
     def positions(self, first: int, count: int, batch: int = 0) -> Indices:
+        if self.batch_size is not None and self.total is not None:
+            start = (batch * self.ranks + self.rank) * self.batch_size
+            return np.arange(start, min(start + count, self.total), dtype=np.int64)
         if self.total_batches is not None and batch * self.ranks + self.rank >= self.total_batches:
             count = 0
         start, stop = first * self.ranks + self.rank, (first + count) * self.ranks

@@ -5,11 +5,14 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 from typing import Any
 
 from torch import nn
 
 from lightning_gendim._support.faults import Failure, Warner, attempt, or_raise
+from lightning_gendim._support.isolation import private_randomness
+from lightning_gendim._support.limits import MAX_FINGERPRINTS
 from lightning_gendim.findings.diagnosis import urgent_findings
 from lightning_gendim.findings.difference import behind_the_best
 from lightning_gendim.findings.selection import rule_of, series_of
@@ -28,6 +31,8 @@ from lightning_gendim.validation.monitored_model import MonitoredModel
 from lightning_gendim.validation.ranks import Ranks
 from lightning_gendim.validation.reporting import Occasion, make_report
 
+_MOST_STREAMED = 2000
+"""Batches of a `train_data` that may never end."""
 _COMBINED = "the loaders are combined into one batch; use the 'sequential' mode"
 _BUDGET_TOO_SMALL = (
     "the error and the loss alone take more than `time_budget`, so the layers are not measured "
@@ -105,15 +110,43 @@ class Run:
             )
         self._seconds += time.perf_counter() - started
 
-    def start_validation(self) -> None:
+    def see_training_data(self) -> None:
+        """Read all of `train_data`, for a runner that is not shown the training batches."""
+        host, source = self._runner.host(), self._options.train_data
+        if source is None:
+            return
+        with (
+            self._warner.guard("look for leaks"),
+            private_randomness(self._options.seed, host.device),
+        ):
+            subset = self._monitored.draw_subset(source, host, MAX_FINGERPRINTS)
+            with subset.reading() as loader:
+                for batch in islice(loader, _MOST_STREAMED if subset.is_stream else None):
+                    self.see_training_batch(host.prepare_batch(batch))
+
+    @contextmanager
+    def guard_the_pass(self) -> Iterator[None]:
+        """For a runner that calls the model itself. A pass that breaks off gives no report."""
+        passes: dict[int, LoaderPass | Failure] = {}
+        with self._warner.guard("run the held-out data"):
+            yield
+            passes = self._passes
+        self._passes = passes
+
+    @property
+    def is_measuring(self) -> bool:
+        return bool(self._passes)
+
+    def start_validation(self, only: int | None = None) -> None:
+        """With `only`, each loader has a start and an end of its own, and the first one counts."""
         self._passes, self._fresh = {}, []
-        self._validations += 1
+        self._validations += not only
         if not self._is_a_fit and self._runner.stage != "analyze":
             with self._guard("sample the weights"):
                 self._training = self._training.for_current_weights(
                     self._monitored.model, self._history.loaded_inputs
                 )
-        if self._is_a_fit:
+        if self._is_a_fit and not only:
             self._history.count_validation()
         is_due = (self._history.validations - 1) % self._options.every_n_validations == 0
         # A resumed fit also measures at once: a monitored key must exist from the start.
@@ -125,7 +158,8 @@ class Run:
         with self._guard("prepare the measurement"):
             with_layers = self._can_afford_layers()
             count = self._ranks.together("start its passes", self._runner.loader_count)
-            self._passes = {i: attempt(self._start_pass, i, with_layers) for i in range(count)}
+            indices = range(count) if only is None else [only]
+            self._passes = {i: attempt(self._start_pass, i, with_layers) for i in indices}
 
     def _start_pass(self, index: int, with_layers: bool) -> LoaderPass:
         host, loader = self._runner.host(), self._runner.loader(index, self._ranks)
@@ -244,7 +278,7 @@ class Run:
         reports, self._fresh = self._fresh, []
         if not reports:
             return
-        if self._is_a_fit and self._options.select_by != "auto":
+        if self._is_a_fit and self._options.select_by != "auto" and not reports[0].dataloader_idx:
             with self._guard("read the value of `select_by`"):
                 reports = self._with_the_selected_value(reports)
         with self._guard("compare this validation with the best"):

@@ -68,11 +68,15 @@ def missing(
 def needing_layers(trainer: "Trainer", prefix: str) -> str:
     """Who would be given a stale value by a validation without layers, if anyone."""
     for name, key in _watched_keys(trainer):
-        parts = _parse(key, prefix)
-        is_of_a_set = key.startswith((f"{prefix}_estimated_error/", f"{prefix}_shift/"))
-        if is_of_a_set or (parts and parts["field"] not in _NEED_NO_LAYERS):
+        if needs_layers(key, prefix):
             return f"{name} monitors {key!r}, which needs the layers at every validation"
     return ""
+
+
+def needs_layers(key: str, prefix: str) -> bool:
+    parts = _parse(key, prefix)
+    is_of_a_set = key.startswith((f"{prefix}_estimated_error/", f"{prefix}_shift/"))
+    return is_of_a_set or bool(parts and parts["field"] not in _NEED_NO_LAYERS)
 
 
 def _watched_keys(trainer: "Trainer") -> Iterator[tuple[str, str]]:

@@ -44,10 +44,10 @@ class MonitoredModel:
         """The fixed samples of some extra data."""
         if name not in self._subsets:
             with private_randomness(self.options.seed, host.device):
-                self._subsets[name] = self._draw_subset(source, host)
+                self._subsets[name] = self.draw_subset(source, host, self.options.max_samples)
         return self._subsets[name]
 
-    def _draw_subset(self, source: Any, host: Host) -> FixedSubset:
+    def draw_subset(self, source: Any, host: Host, count: int) -> FixedSubset:
         if isinstance(source, str):
             source = host.train_loader
             if source is None:
@@ -57,4 +57,4 @@ class MonitoredModel:
         limit = None
         if source is host.train_loader:
             limit = host.trained_samples
-        return FixedSubset(source, self.options.max_samples, self.options.seed, limit)
+        return FixedSubset(source, count, self.options.seed, limit)

@@ -1,0 +1,132 @@
+import copy
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_gendim import GeneralizationMonitor, Monitor, examples_dataframe, load_history
+from lightning_gendim.cli import main
+from tests.helpers import (
+    Wrapped,
+    assert_no_hooks,
+    assert_same_numbers,
+    blobs,
+    events,
+    fit,
+    loader,
+    mlp,
+    one_warning,
+)
+
+
+def train_one_epoch(net, data=None):
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for x, y in data or loader(*blobs(seed=1), shuffle=True):
+        optimizer.zero_grad()
+        F.cross_entropy(net(x), y).backward()
+        optimizer.step()
+
+
+def test_a_loop_gets_logs_a_history_and_a_verdict(capsys):
+    net, errors, saved, (x, y) = mlp(), [], None, blobs()
+    with Monitor(net, loader(), log_dir="runs/a", hyperparameters={"lr": 0.1}) as monitor:
+        for epoch in range(4):
+            train_one_epoch(net)
+            errors.append(float((net(x).argmax(1) != y).float().mean()))
+            if monitor.validate(step=7 * epoch) is monitor.best_report:
+                saved = epoch
+    assert [report.error for report in monitor.history] == pytest.approx(errors)
+    assert [r.certificate_delta for r in monitor.history] == [0.05 / k for k in (2, 6, 12, 20)]
+    assert errors[saved] == min(errors)
+    assert f"Keep epoch {saved}:" in capsys.readouterr().out
+    logged = events("runs/a").Scalars("gendim/error")
+    assert [each.step for each in logged] == [0, 7, 14, 21]
+    assert [each.value for each in logged] == pytest.approx(errors)
+    assert load_history("runs/a") == monitor.history
+    assert len(examples_dataframe("runs/a")) == 200
+    assert main(["compare", "runs"]) == 0
+
+
+def test_training_is_the_same_with_and_without_it():
+    states = []
+    for is_monitored in (False, True):
+        for seed in (torch.manual_seed, np.random.seed, random.seed):
+            seed(0)
+        net = nn.Sequential(nn.Linear(8, 9), nn.BatchNorm1d(9), nn.Dropout(), nn.Linear(9, 3))
+        net[1].eval()
+        train = loader(*blobs(seed=1), shuffle=True)
+        monitor = is_monitored and Monitor(net, loader(shuffle=True), train_data=train)
+        for _ in range(2):
+            train_one_epoch(net, train)
+            assert not monitor or monitor.validate().gap is not None
+        assert [module.training for module in net] == [True, False, True, True]
+        gradients = [parameter.grad for parameter in net.parameters()]
+        states.append(
+            [net.state_dict(), gradients, torch.rand(1), np.random.rand(), random.random()]
+        )
+        assert_no_hooks(net)
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_it_gives_the_report_of_the_lightning_callback():
+    module, callback, train = Wrapped(), GeneralizationMonitor(train_data="trainer"), blobs(seed=1)
+    fit(callback, module=module, max_epochs=1)
+    report = Monitor(module, loader(), train_data=loader(*train)).validate()
+    assert_same_numbers(report, callback.report)
+    assert report.certified_error == callback.report.certified_error
+    assert report.overlap == callback.report.overlap
+
+
+def test_a_resume_goes_on_as_if_nothing_had_happened():
+    net, file = mlp(), io.BytesIO()
+    whole = Monitor(net, loader(), log_dir="whole", verbose=False)
+    for _ in range(2):
+        train_one_epoch(net)
+        whole.validate()
+    torch.save(whole.state_dict(), file)
+    file.seek(0)
+    resumed = Monitor(net, loader(), log_dir="resumed", verbose=False)
+    resumed.load_state_dict(torch.load(file, weights_only=True))
+    train_one_epoch(net)
+    ours, theirs = resumed.validate(), whole.validate()
+    assert (ours.epoch, ours.step, ours.certified_error) == (2, 3, theirs.certified_error)
+    assert [report.epoch for report in load_history("resumed")] == [0, 1, 2]
+
+
+def test_the_whole_training_set_is_searched_once():
+    reads, (x, y), (train_x, train_y) = [], blobs(), blobs(2000, seed=1)
+    x[:50], y[:50] = train_x[-50:], train_y[-50:]
+
+    def collate(examples):
+        reads.append(len(examples))
+        return torch.utils.data.default_collate(examples)
+
+    train = loader(train_x, train_y, shuffle=True, collate_fn=collate)
+    monitor = Monitor(mlp(), loader(x, y), train_data=train, max_samples=32)
+    with one_warning("50 of 200 held-out inputs are copies"):
+        assert [monitor.validate().leaked for _ in range(2)] == [0.25, 0.25]
+    assert 2000 < sum(reads) < 2300
+
+
+def test_a_wrong_call_raises_at_once_and_a_later_fault_only_warns():
+    with pytest.raises(TypeError, match="forward_fn"):
+        Monitor(nn.Bilinear(8, 8, 3), loader())
+    batches = list(loader())
+    monitor = Monitor(net := mlp(), batches)
+    batches.append([torch.ones(4, 5), torch.zeros(4).long()])
+    with one_warning("could not run the held-out data"):
+        assert monitor.validate() is None
+    assert_no_hooks(net)
+    batches.pop()
+    assert monitor.validate().n == 200
+
+
+def test_a_metric_of_the_users_picks_the_epoch():
+    monitor = Monitor(copy.deepcopy(mlp()), loader(), select_by=("f1", "max"))
+    for value in (0.2, 0.7, 0.4):
+        monitor.validate(metrics={"f1": torch.tensor(value)})
+    assert monitor.best_report.epoch == 1
