@@ -1,6 +1,6 @@
 """Live generalization monitoring for PyTorch Lightning.
 
-The public names are those below, and those of the modules `functional`, `metrics` and `huggingface`.
+The public names are those below and in the modules `functional`, `metrics` and `huggingface`.
 """
 
 import importlib

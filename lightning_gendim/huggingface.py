@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any
@@ -34,6 +34,13 @@ from lightning_gendim.validation.ranks import Ranks
 __all__ = ["GeneralizationCallback"]
 
 _NO_SETTING = re.compile(r"(_dir|_name|_token|_id|_checkpoint)$")
+_DISPLAYS = {
+    "PrinterCallback": "on_log",
+    "ProgressCallback": "on_log",
+    "NotebookProgressCallback": "on_evaluate",
+}
+"""By name, since importing the last one needs IPython."""
+_HEADLINES = ("error", "certified_error", "r2")
 _SEVERAL_GPUS = (
     "the Trainer would copy the model to several GPUs with nn.DataParallel, where it cannot be "
     "watched; start the script with `accelerate launch`, or set CUDA_VISIBLE_DEVICES to one GPU"
@@ -82,9 +89,9 @@ class _Runner(Runner):
         whole = getattr(shard, "batch_sampler", None)
         if not isinstance(whole, BatchSampler) or getattr(shard, "split_batches", False):
             return LoaderFacts.of(loader, numbering)
-        assert isinstance(whole.sampler, Sized)
-        numbering = replace(numbering, total=len(whole.sampler), batch_size=whole.batch_size)
-        order = range(len(whole.sampler)) if type(whole.sampler) is SequentialSampler else None
+        sampler: Any = whole.sampler
+        numbering = replace(numbering, total=len(sampler), batch_size=whole.batch_size)
+        order = range(len(sampler)) if type(sampler) is SequentialSampler else None
         return LoaderFacts(numbering, whole.batch_size, order)
 
     def ranks(self) -> Ranks:
@@ -125,7 +132,7 @@ class _Runner(Runner):
         return flattened({"model": getattr(self._trainer.model, "name_or_path", ""), **settings})
 
 
-class GeneralizationCallback(RunResults, TrainerCallback):
+class GeneralizationCallback(RunResults, TrainerCallback):  # type: ignore[misc]
     """`GeneralizationMonitor` for Hugging Face's Trainer.
 
     It reads the Trainer's own evaluations, and adds its keys to their metrics, as in
@@ -158,9 +165,12 @@ class GeneralizationCallback(RunResults, TrainerCallback):
         self._evaluating: tuple[Run, int] | None = None
         self._sets: dict[str, int] = {}
         # A callback is told of no batch, but these methods are there to be overridden.
-        self._wrap("evaluation_loop", self._evaluation_loop)
-        self._wrap("prediction_step", self._prediction_step)
-        self._wrap("training_step", self._training_step)
+        self._wrap(trainer, "evaluation_loop", self._evaluation_loop)
+        self._wrap(trainer, "prediction_step", self._prediction_step)
+        self._wrap(trainer, "training_step", self._training_step)
+        for callback in trainer.callback_handler.callbacks:
+            if hook := _DISPLAYS.get(type(callback).__name__):
+                self._wrap(callback, hook, self._display)
 
     def _following_the_trainer(self, options: Options) -> Options:
         arguments, key = self._trainer.args, _watched_key(self._trainer)
@@ -177,15 +187,24 @@ class GeneralizationCallback(RunResults, TrainerCallback):
             )
         return options
 
-    def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
-        original = getattr(self._trainer, name)
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if self in self._trainer.callback_handler.callbacks:
                 return wrapper(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        setattr(self._trainer, name, update_wrapper(call, original))
+        setattr(owner, name, update_wrapper(call, original))
+
+    def _display(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The reporters get all of our keys. On the screen, a hundred would bury the user's."""
+        prefix, watched = self._options.prefix, _watched_key(self._trainer)
+        shown = {"", *(f"{prefix}/{name}" for name in _HEADLINES)}
+        for name in kwargs.keys() & {"logs", "metrics"}:
+            items = kwargs[name].items()
+            kwargs[name] = {k: v for k, v in items if k == watched or _our_part(k, prefix) in shown}
+        return original(*args, **kwargs)
 
     @property
     def _state_key(self) -> str:

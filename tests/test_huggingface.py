@@ -35,7 +35,7 @@ def error_of(model, examples):
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
-def test_a_text_classifier_is_measured_in_the_trainers_own_pass(smoothing):
+def test_a_text_classifier_is_measured_in_the_trainers_own_pass(smoothing, capsys):
     weights, calls = [], []
     for is_monitored in (False, True):
         trainer = make_trainer(label_smoothing_factor=smoothing, report_to=["tensorboard"])
@@ -56,6 +56,9 @@ def test_a_text_classifier_is_measured_in_the_trainers_own_pass(smoothing):
     )
     assert report.error == pytest.approx(error_of(trainer.model, texts(75, 1)))
     assert logged(trainer, "eval_gendim/error") == [each.error for each in callback.history]
+    printed = capsys.readouterr().out
+    assert "eval_gendim/error" in printed and "eval_gendim_bound/output" not in printed
+    assert len(logged(trainer, "eval_gendim_bound/output")) == 2
     folders = {file.parent for file in Path("out").rglob("events.*")}
     assert any("eval/gendim/error" in events(folder).Tags()["scalars"] for folder in folders)
     assert load_history("out") == callback.history

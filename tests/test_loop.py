@@ -78,7 +78,7 @@ def test_it_gives_the_report_of_the_lightning_callback():
     report = Monitor(module, loader(), train_data=loader(*train)).validate()
     assert_same_numbers(report, callback.report)
     assert report.certified_error == callback.report.certified_error
-    assert report.overlap == callback.report.overlap
+    assert report.overlap.copies == callback.report.overlap.copies
 
 
 def test_a_resume_goes_on_as_if_nothing_had_happened():

@@ -26,6 +26,7 @@ CHOICES = names("argmax max topk")
 THRESHOLDS = names("gt ge round")
 FORMS_OF_SCORES = LINKS | CLAMPS | names("log log_sigmoid")
 _SQUARES = names("square norm linalg_norm linalg_vector_norm")
+_LOGARITHMS = names("log log_softmax log_sigmoid")
 RANKING, DIVERGENCE = "ranking metric", "call of `kl_div`"
 
 Consumers = Mapping[Node, list[Node]]
@@ -184,6 +185,13 @@ def links_of(node: Node) -> dict[str, Node]:
     return {step.op: step for step in lineage(node, lambda step: step.op in passed)}
 
 
+def _without_a_sign(node: Node) -> Node:
+    """A minus after the logarithm belongs to the loss, and not to the prediction."""
+    if node.op != "neg" or links_of(node.parents[0]).keys().isdisjoint(_LOGARITHMS):
+        return node
+    return node.parents[0]
+
+
 def _lookup(node: Node, consumers: Consumers) -> Comparison | None:
     """`log_probabilities.gather(axis, labels)`, or `log_probabilities[arange(n), labels]`."""
     scores = node.arg(0, "input")
@@ -198,6 +206,7 @@ def _lookup(node: Node, consumers: Consumers) -> Comparison | None:
         return None
     if not _is_computed(scores) or not isinstance(labels, Node) or labels.computed:
         return None
+    scores = _without_a_sign(scores)
     has_softmax = not links_of(scores).keys().isdisjoint({"softmax", "log_softmax"})
     is_normalised = has_softmax or any(step.op == "logsumexp" for step in consumers[scores])
     if not is_normalised or labels.size * scores.shape[axis] != scores.size:
@@ -211,6 +220,7 @@ def _product(node: Node, consumers: Consumers) -> Comparison | None:
     sides = _sides(node)
     if sides is None or sides[0].shape != sides[1].shape:
         return None
+    sides = _without_a_sign(sides[0]), sides[1]
     links = links_of(sides[0])
     if "log_sigmoid" in links or {"log", "sigmoid"} <= links.keys():
         return Comparison(Form.BY_HAND, "binary_cross_entropy", "cross-entropy", node, *sides)

@@ -158,6 +158,8 @@ SAME_AS_PLAIN = {
     "twice": lambda m, b: ce(m(b[0]), b[1]) + ce(m(b[0]), b[1]),
     "indexed by hand": lambda m, b: -m(b[0]).log_softmax(-1)[torch.arange(len(b[1])), b[1]].mean(),
     "product by hand": lambda m, b: -(F.one_hot(b[1], 3) * m(b[0]).log_softmax(1)).sum(1).mean(),
+    "negated first": lambda m, b: (-m(b[0]).log_softmax(1) * F.one_hot(b[1], 3)).sum(1).mean(),
+    "negated and gathered": lambda m, b: (-m(b[0]).log_softmax(1)).gather(1, b[1][:, None]).mean(),
     "accuracy": lambda m, b: m(b[0]).max(1).indices.eq(b[1]).sum(),
     "top two": lambda m, b: m(b[0]).topk(2, 1).indices.t().eq(b[1][None].expand(2, -1))[:1].sum(),
 }
