@@ -125,6 +125,10 @@ class _Runner(Runner):
     def log_folders(self) -> list[str]:
         return [self._trainer.args.output_dir]
 
+    def tensorboard_folder(self) -> str | None:
+        arguments = self._trainer.args
+        return arguments.output_dir if "tensorboard" in arguments.report_to else None
+
     def hyperparameters(self) -> dict[str, str]:
         settings = {
             k: v for k, v in self._trainer.args.to_dict().items() if not _NO_SETTING.search(k)

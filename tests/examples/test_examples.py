@@ -80,7 +80,8 @@ def test_the_cnn(run_example):
     assert report.layers[0].lipschitz_method == "spectral"
 
 
-def test_the_text_classifier(run_example):
+@pytest.fixture
+def tiny_text_task():
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
     hf.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained("tiny")
     sizes = {
@@ -96,7 +97,27 @@ def test_the_text_classifier(run_example):
         for i in range(80)
     ]
     Path("sst2_validation.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    report, _ = run_example("text_classifier.py", "--data", ".", "--model", "tiny")
+    return "--data", ".", "--model", "tiny"
+
+
+def test_the_hugging_face_trainer(run_example, tiny_text_task):
+    report, printed = run_example("hugging_face_trainer.py", *tiny_text_task, logs="runs/sst2")
+    state = json.loads(Path("runs/sst2/checkpoint-10/trainer_state.json").read_text())
+    assert (report.n, report.epoch) == (40, 2)
+    assert state["best_metric"] == min(r.certified_error for r in load_history("runs/sst2"))
+    assert "--logdir runs/sst2" in printed
+
+
+def test_the_plain_loop_saves_the_epoch_to_keep(run_example):
+    _, printed = run_example("plain_loop.py", logs="runs/digits")
+    best = min(load_history("runs/digits"), key=lambda report: report.error)
+    assert best.error < 0.06
+    assert f"error {best.error:.1%}" in printed
+    assert Path("runs/digits/best.pt").exists()
+
+
+def test_the_text_classifier(run_example, tiny_text_task):
+    report, _ = run_example("text_classifier.py", *tiny_text_task)
     assert (report.n, report.loss, len(load_history("lightning_logs"))) == (40, "cross_entropy", 2)
     assert "model.bert.encoder.layer.0" in names(report)
 
