@@ -106,6 +106,7 @@ def test_embeddings_stay_on_the_models_device(make_net, make_data):
         F.cross_entropy(net(batch[0]), batch[1])
         collector.add(step.finish(None))
     collector._outcomes._scorer._ways[0]._score_the_waiting()
+    collector._layers.finish()
     columns = collector.sampler.reservoir.columns
     assert {"output", LABELS, *(row.name for row in plan.hidden)} <= columns.keys()
     assert {column.device.type for column in columns.values()} == {"meta"}

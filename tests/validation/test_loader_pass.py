@@ -59,7 +59,7 @@ def test_running_out_of_memory_frees_the_samples_at_once(monkeypatch, no_garbage
     )
     with one_warning("injected"):
         fit(GeneralizationMonitor(), count, max_epochs=2, num_sanity_val_steps=0)
-    assert alive == [0, 5, 5, 5, 0, 0, 0] * 2  # three layers, and two columns for the labels
+    assert alive == [0, 2, 2, 2, 0, 0, 0] * 2  # the hidden layers; small outputs are written later
 
 
 def test_a_steps_logits_are_freed_with_its_batch(no_garbage_collector):
@@ -240,8 +240,9 @@ def test_a_compiled_model_that_draws_random_numbers_gets_a_warning_whose_advice_
 
 def test_a_branch_on_a_counter_is_seen_in_the_batches_that_are_recorded():
     net, calls = mlp(), itertools.count(1)
-    doubling = Apply(lambda x, a, b: b(a(x) * (1 + (next(calls) == 4))), net[:2], net[2:])
-    assert analyzed(doubling, layers=["parts.0"])["parts.0"].lipschitz_spectral is None
+    doubling = Apply(lambda x, a, b: b(a(x) * (1 + (next(calls) == 16))), net[:2], net[2:])
+    report = analyzed(doubling, loader(batch_size=10), layers=["parts.0"])
+    assert report["parts.0"].lipschitz_spectral is None
 
 
 @pytest.mark.parametrize("how", ["a module", "a task's name"])
