@@ -1,6 +1,7 @@
 """The adapter for a training loop of the user's own."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from os import PathLike, fspath
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_gendim._support.devices import device_of
 from lightning_gendim._support.faults import Warner
+from lightning_gendim._support.snapshot import preserved_state, reachable, restored
 from lightning_gendim.display.scalars import scalars
 from lightning_gendim.options import LayerPattern, Options, check_integer
 from lightning_gendim.report import Report
@@ -40,6 +42,23 @@ class _LoopRunner(Standalone):
 
     def follow_the_model(self) -> None:
         self._host = host_of(self.model, device_of(self.model))
+
+    @contextmanager
+    def batches(self, activity: str, progress: bool) -> Iterator[Iterator[Any]]:
+        """Training goes on after this pass, and may share a generator with its loader."""
+        names = "generator", "batch_sampler", "dataset", "collate_fn"
+        readers = reachable([getattr(self._dataloader, n, None) for n in names], through_code=True)
+        with (
+            restored(readers),
+            nullcontext() if self.is_lazy else preserved_state(self.model),
+            super().batches(activity, progress) as batches,
+        ):
+            yield batches
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether the model's next call gives some parameters their shapes and values."""
+        return any(map(is_lazy, self.model.parameters()))
 
     def epoch_and_step(self) -> tuple[int, int]:
         return self.epoch, self.step
@@ -78,7 +97,7 @@ class Monitor(RunResults):
 
     Make it before training, call `validate` when you would validate, and `close` it at the end,
     or use it in a `with` block. The model is called as in `analyze`, on the device where it is.
-    Its modes, its gradients and the random generators are left as they were.
+    Its modes, buffers and gradients and the random generators are left as they were.
 
     Args:
         model: The network. Under DistributedDataParallel, make the monitor on one rank only.
@@ -120,7 +139,7 @@ class Monitor(RunResults):
         self._runner = _LoopRunner(model, dataloader, checked, folder or None, settings)
         self._history = History()
         self._start()
-        if not any(map(is_lazy, model.parameters())):  # a call would give those their values
+        if not self._runner.is_lazy:
             with self._runner.batches("", progress=False) as batches:
                 for batch in batches:  # so that a wrong call raises now, and not after an epoch
                     self._runner.forward(batch)
@@ -193,6 +212,8 @@ class Monitor(RunResults):
         Raises:
             ValueError: If the state is damaged, or of a newer release.
         """
+        if not {"epoch", "step"} <= state.keys():
+            raise ValueError("expected what `Monitor.state_dict` gives; this has no epoch and step")
         self._history.load_state_dict(state, resuming=True)
         self._runner.epoch, self._runner.step = state["epoch"], state["step"]
         self._start()

@@ -93,7 +93,7 @@ class Standalone(Runner):
 
 def _callable_part(model: nn.Module) -> nn.Module:
     """A LightningModule may have no `forward`, and only one network."""
-    home = type(model).forward.__module__
+    home = type(model).forward.__module__ or ""
     is_missing = home.endswith((".core.module", "torch.nn.modules.module"))
     is_missing = is_missing and "forward" not in vars(model)
     networks = [child for child in model.children() if any(True for _ in child.parameters())]

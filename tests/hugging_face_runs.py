@@ -58,11 +58,21 @@ def monitored(trainer, **options):
     return callback
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(texts(75, 1))
+
+
 if __name__ == "__main__":
     trainer = make_trainer(ddp_backend="gloo")
     callback = monitored(trainer, train_data="trainer")
     trainer.train()
     torch.save(trainer.model.state_dict(), "weights.pt")
-    Path(sys.argv[1], f"{trainer.args.process_index}.json").write_text(
-        json.dumps(callback.report.to_dict())
-    )
+    reports = [callback.report]
+    for held, config in ((Stream(), {}), (None, {"split_batches": True})):
+        settings = {"ddp_backend": "gloo", "output_dir": "other", "accelerator_config": config}
+        callback = monitored(trainer := make_trainer(trainer.model, held=held, **settings))
+        trainer.evaluate()
+        reports.append(callback.report)
+    text = json.dumps([report.to_dict() for report in reports])
+    Path(sys.argv[1], f"{trainer.args.process_index}.json").write_text(text)

@@ -65,6 +65,22 @@ def test_a_text_classifier_is_measured_in_the_trainers_own_pass(smoothing, capsy
     assert main(["compare", "out"]) == 0
 
 
+def test_train_data_leaves_a_random_collator_alone():
+    def noisy(examples):
+        batch = default_collate(examples)
+        return batch | {"input_ids": batch["input_ids"] * (torch.rand(len(examples), 12) > 0.1)}
+
+    weights = []
+    for is_monitored in (False, True):
+        trainer = make_trainer()
+        trainer.data_collator = noisy
+        callback = is_monitored and monitored(trainer, train_data="trainer", max_samples=32)
+        trainer.train()
+        weights.append(trainer.model.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert callback.report.gap is not None
+
+
 def test_the_three_entries_give_the_same_report():
     model, held = classifier(), DataLoader(texts(75, 1), 16)
     callback = monitored(trainer := make_trainer(model))
@@ -127,6 +143,48 @@ def test_a_dict_of_sets_and_a_test_set():
     assert places == [("fit", 0, 75, 0.05 / 6), ("fit", 1, 40, 0.05 / 6), ("test", 0, 50, 0.05)]
     expected = error_of(trainer.model, sets["mail"])
     assert logged(trainer, "eval_mail_gendim/error")[-1] == pytest.approx(expected)
+
+
+def test_the_set_that_the_trainer_watches_picks_the_epoch():
+    sets = {"news": texts(40, 2), "news_old": texts(75, 1)}
+    settings = {"save_strategy": "epoch", "metric_for_best_model": "news_old_loss"}
+    trainer = make_trainer(held=sets, num_train_epochs=3, **settings)
+    callback = monitored(trainer, layers=[], max_samples=32)
+    trainer.train()
+    assert trainer.state.best_model_checkpoint.endswith(f"-{callback.best_report.step}")
+    places = [(r.dataloader_idx, r.n, r.certificate_delta) for r in callback.history[:2]]
+    assert places == [(1, 40, 0.025), (0, 75, 0.025)]
+
+
+@pytest.mark.parametrize(
+    ("key", "given", "expected"),
+    [("gendim_bound/output", None, False), ("gendim_effective_rank/output", True, True)],
+)
+def test_greater_is_better_is_set_only_where_one_way_is_better(key, given, expected):
+    monitored(trainer := make_trainer(metric_for_best_model=key, greater_is_better=given))
+    assert trainer.args.greater_is_better is expected
+
+
+def test_other_evaluations_and_an_interrupt_leave_the_fits_history_alone():
+    class Meddling(transformers.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **_):
+            trainer.evaluate(texts(40, 2))
+            control.should_evaluate = True  # an evaluation resets it
+            if state.epoch == 2:
+                raise KeyboardInterrupt
+
+    callback = monitored(trainer := make_trainer(callbacks=[Meddling()]), max_samples=32)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert "test_gendim/error" in trainer.predict(texts(50, 3)).metrics
+    assert [(report.stage, report.n) for report in callback.history] == [("fit", 75), ("test", 50)]
+
+
+def test_a_training_loader_of_the_users_own_still_trains():
+    callback = monitored(trainer := make_trainer(num_train_epochs=1), max_samples=32)
+    trainer.get_train_dataloader = lambda: list(DataLoader(texts(64, 0), 32))
+    trainer.train()
+    assert (callback.report.step, callback.report.leaked) == (2, 0)
 
 
 def test_a_leak_is_found():
@@ -194,7 +252,9 @@ def test_two_processes_count_their_padding_once():
     model = classifier()
     model.load_state_dict(torch.load("weights.pt"))
     alone = analyze(model, DataLoader(texts(75, 1), 16), progress=False)
-    assert (first, first["n"], first["leaked"]) == (second, 75, 0)
-    assert_same_numbers(decode(first)[0], alone, 1e-3, ("dimension", "wasserstein", "probe_error"))
+    assert (first, len(first), first[0]["leaked"]) == (second, 3, 0)
+    for (report,) in map(decode, first):
+        assert (report.n, report.error) == (75, pytest.approx(alone.error))
+        assert_same_numbers(report, alone, 1e-3, ("dimension", "wasserstein", "probe_error"))
     losses = examples_dataframe("out", latest=True)["loss"].to_numpy()
     assert losses == pytest.approx(examples_dataframe(alone)["loss"].to_numpy(), abs=1e-4)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_gendim import GeneralizationMonitor, Monitor, examples_dataframe, load_history
 from lightning_gendim.cli import main
@@ -70,6 +71,36 @@ def test_training_is_the_same_with_and_without_it():
         )
         assert_no_hooks(net)
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_a_shared_generator_and_buffers_that_learn_in_eval_mode_are_left_alone():
+    generator = torch.Generator().manual_seed(0)
+    net = nn.Sequential(nn.Linear(8, 9), torch.ao.quantization.FakeQuantize(), nn.Linear(9, 3))
+    before = copy.deepcopy([net.state_dict(), generator.get_state()])
+    assert Monitor(net, loader(shuffle=True, generator=generator), []).validate().n == 200
+    torch.testing.assert_close([net.state_dict(), generator.get_state()], before, rtol=0, atol=0)
+
+
+def test_a_resume_from_step_zero_keeps_the_spent_delta():
+    first, second = Monitor(mlp(), loader(), []), Monitor(mlp(), loader(), [])
+    first.validate(step=0)
+    second.load_state_dict(first.state_dict())
+    assert second.validate().certificate_delta == 0.05 / 6
+
+
+def test_only_training_data_without_a_length_is_cut_short(monkeypatch):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(rows)
+
+    monkeypatch.setattr("lightning_gendim.run.run._MOST_STREAMED", 3)
+    (x, y), others = blobs(), blobs(seed=1)
+    rows = [*zip(*others, strict=True), *zip(x[:50], y[:50], strict=True)]
+    batches = torch.arange(250).view(-1, 25).tolist()
+    whole, cut = DataLoader(rows, batch_sampler=batches), DataLoader(Stream(), 25)
+    for train, warning in ((whole, "50 of 200"), (cut, "has no length")):
+        with one_warning(warning):
+            Monitor(mlp(), loader(), [], train_data=train, max_samples=32).validate()
 
 
 def test_it_gives_the_report_of_the_lightning_callback():

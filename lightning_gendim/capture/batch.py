@@ -1,6 +1,6 @@
 """A batch before its step runs, and what is left of it afterwards."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -80,6 +80,11 @@ class Sampler:
         self._examples += size
         self._batches += 1
         return positions
+
+    def end_after(self, examples: int) -> None:
+        """The next batch is the last. Of all ranks' examples in it, only so many are real."""
+        total = self._examples * self.numbering.ranks + examples
+        self.numbering = replace(self.numbering, total=total)
 
     def forget_samples(self) -> None:
         self.reservoir = Reservoir(self.reservoir.capacity)

@@ -41,24 +41,25 @@ class Numbering:
     """Positions from here on are the sampler's padding."""
     total_batches: int | None = None
     """The same for a sampler that deals whole batches."""
-    batch_size: int | None = None
-    """Set if the ranks take turns with batches of this size, which are cut from `total` samples."""
+    in_blocks: bool = False
+    """Whether each batch of all ranks together is a run of samples, cut into equal parts."""
 
     @property
     def may_repeat(self) -> bool:
         """Whether other ranks may read the same samples, with no sampler known to split them."""
-        return self.ranks > 1 and self.total is None and self.total_batches is None
+        is_split = self.in_blocks or self.total is not None or self.total_batches is not None
+        return self.ranks > 1 and not is_split
 
     def positions(self, first: int, count: int, batch: int = 0) -> Indices:
-        if self.batch_size is not None and self.total is not None:
-            start = (batch * self.ranks + self.rank) * self.batch_size
-            return np.arange(start, min(start + count, self.total), dtype=np.int64)
         if self.total_batches is not None and batch * self.ranks + self.rank >= self.total_batches:
             count = 0
-        start, stop = first * self.ranks + self.rank, (first + count) * self.ranks
+        start, stride = first * self.ranks + self.rank, self.ranks
+        if self.in_blocks:
+            start, stride = first * self.ranks + self.rank * count, 1
+        stop = start + count * stride
         if self.total is not None:
             stop = min(stop, self.total)
-        return np.arange(start, stop, self.ranks, dtype=np.int64)
+        return np.arange(start, stop, stride, dtype=np.int64)
 
 
 def hashed(numbers: Tensor, seed: int) -> Tensor:

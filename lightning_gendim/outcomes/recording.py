@@ -125,7 +125,7 @@ class OutcomeWriter:
 
 
 def _indices(positions: Indices, numbering: Numbering, order: Sequence[int] | None) -> Indices:
-    own = positions if numbering.batch_size else positions // numbering.ranks
+    own = positions if numbering.in_blocks else positions // numbering.ranks
     if order is not None and own.max(initial=0) < len(order):
         if isinstance(order, range):  # converting a long one is slow
             return order.start + order.step * own

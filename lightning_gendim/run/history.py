@@ -87,10 +87,10 @@ class History:
 
     def start_fit(self, step: int, folders: list[str]) -> FitStart:
         """A fit from step 0 is a new run, without an earlier fit's or another folder's reports."""
+        if self._resumed:
+            return FitStart(step, self.of_this_run)
         if step == 0 and (self.validations or folders != self._folders):
             self._run_start, self.validations = len(self.reports), 0
-        if step > 0 and self._resumed:
-            return FitStart(step, self.of_this_run)
         return FitStart(step, None)
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,17 +2,16 @@
 
 import dataclasses
 import math
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import islice
 from typing import Any
 
 from torch import nn
 
 from lightning_gendim._support.faults import Failure, Warner, attempt, or_raise
 from lightning_gendim._support.isolation import private_randomness
-from lightning_gendim._support.limits import MAX_FINGERPRINTS
 from lightning_gendim.findings.diagnosis import urgent_findings
 from lightning_gendim.findings.difference import behind_the_best
 from lightning_gendim.findings.selection import rule_of, series_of
@@ -32,7 +31,10 @@ from lightning_gendim.validation.ranks import Ranks
 from lightning_gendim.validation.reporting import Occasion, make_report
 
 _MOST_STREAMED = 2000
-"""Batches of a `train_data` that may never end."""
+_ENDLESS = (
+    f"`train_data` has no length and may never end, so only its first {_MOST_STREAMED:,} batches "
+    "were searched for leaks. Give its data set a `__len__` to have all of it searched."
+)
 _COMBINED = "the loaders are combined into one batch; use the 'sequential' mode"
 _BUDGET_TOO_SMALL = (
     "the error and the loss alone take more than `time_budget`, so the layers are not measured "
@@ -119,9 +121,13 @@ class Run:
             self._warner.guard("look for leaks"),
             private_randomness(self._options.seed, host.device),
         ):
-            subset = self._monitored.draw_subset(source, host, MAX_FINGERPRINTS)
+            subset = self._monitored.draw_subset(source, host, sys.maxsize)
+            limit = None if subset.has_an_end else _MOST_STREAMED
             with subset.reading() as loader:
-                for batch in islice(loader, _MOST_STREAMED if subset.is_stream else None):
+                for count, batch in enumerate(loader):
+                    if count == limit:
+                        self._warner.warn("leaks", _ENDLESS)
+                        break
                     self.see_training_batch(host.prepare_batch(batch))
 
     @contextmanager
@@ -137,16 +143,16 @@ class Run:
     def is_measuring(self) -> bool:
         return bool(self._passes)
 
-    def start_validation(self, only: int | None = None) -> None:
-        """With `only`, each loader has a start and an end of its own, and the first one counts."""
+    def start_validation(self, only: int | None = None, *, is_new: bool = True) -> None:
+        """With `only`, each loader has its own start and end, and only the first one `is_new`."""
         self._passes, self._fresh = {}, []
-        self._validations += not only
+        self._validations += is_new
         if not self._is_a_fit and self._runner.stage != "analyze":
             with self._guard("sample the weights"):
                 self._training = self._training.for_current_weights(
                     self._monitored.model, self._history.loaded_inputs
                 )
-        if self._is_a_fit and not only:
+        if self._is_a_fit and is_new:
             self._history.count_validation()
         is_due = (self._history.validations - 1) % self._options.every_n_validations == 0
         # A resumed fit also measures at once: a monitored key must exist from the start.
@@ -184,14 +190,17 @@ class Run:
             self._warner.warn("time_budget", _BUDGET_TOO_SMALL)
         return agreed
 
-    def start_batch(self, batch: Any, loader: int | None = None) -> None:
+    def start_batch(
+        self, batch: Any, loader: int | None = None, real_examples: int | None = None
+    ) -> None:
+        """`real_examples` counts over all ranks, for a last batch that has been filled up."""
         if loader is None and len(self._passes) > 1:
             self._passes = dict.fromkeys(self._passes, Failure(_COMBINED))
         if isinstance(found := self._passes.get(loader or 0), LoaderPass):
             if self._budget is not None:
                 found.wait_for_the_model(only_if_needed=True)
             with self._guard("start capturing"):
-                found.before_batch(batch)
+                found.before_batch(batch, real_examples)
             if self._budget is not None:
                 self._budget.start_step()
 

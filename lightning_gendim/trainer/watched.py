@@ -1,12 +1,11 @@
 """Keys that a callback or a scheduler waits for, and why the monitor did not log them."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from lightning_gendim.display.key_parsing import needs_layers, parse_key
 from lightning_gendim.display.scalars import scalars
 from lightning_gendim.options import Options
-from lightning_gendim.results import quantities
 from lightning_gendim.results.records import LayerResult, ReportData
 
 if TYPE_CHECKING:
@@ -28,21 +27,6 @@ _NEED_CLASSES = (
     "balanced_error",
     "auroc",
 )
-_NEED_NO_LAYERS = (
-    "error",
-    "certified_error",
-    "example_error",
-    "held_out_loss",
-    "certified_loss",
-    "leaked",
-    "baseline_error",
-    "baseline_loss",
-    "balanced_error",
-    "auroc",
-    "r2",
-    "calibrated_loss",
-    "temperature",
-)
 _OF_PROBES = ("probe_error", "certified_probe_error", "probe_gap")
 _NEED_LABELS = (
     *_NEED_CLASSES,
@@ -59,7 +43,7 @@ def missing(
 ) -> Iterator[tuple[str, str]]:
     """Each watched key of ours that this validation has no value for, and a message about it."""
     for name, key in _watched_keys(trainer):
-        parts = _parse(key, options.prefix)
+        parts = parse_key(key, options.prefix)
         if parts and not any(key in scalars(report, options.prefix) for report in reports):
             reason = _reason(parts, reports, options)
             yield key, f"{name} monitors {key!r}, which this validation did not log: {reason}."
@@ -73,33 +57,12 @@ def needing_layers(trainer: "Trainer", prefix: str) -> str:
     return ""
 
 
-def needs_layers(key: str, prefix: str) -> bool:
-    parts = _parse(key, prefix)
-    is_of_a_set = key.startswith((f"{prefix}_estimated_error/", f"{prefix}_shift/"))
-    return is_of_a_set or bool(parts and parts["field"] not in _NEED_NO_LAYERS)
-
-
 def _watched_keys(trainer: "Trainer") -> Iterator[tuple[str, str]]:
     watchers = [(type(callback).__name__, callback) for callback in trainer.callbacks]  # type: ignore[attr-defined]
     watchers += [(type(c.scheduler).__name__, c) for c in trainer.lr_scheduler_configs]
     for name, watcher in watchers:
         if isinstance(key := getattr(watcher, "monitor", None), str):
             yield name, key
-
-
-def _parse(key: str, prefix: str) -> dict[str, str] | None:
-    """None for a key that is the user's, or another monitor's."""
-    of_layers = "|".join(quantity.name for quantity in quantities.of_layers())
-    names = [quantity.name for quantity in quantities.of_model()]
-    of_model = "|".join([*names, *quantities.BEST_LAYERS, "label_gradient"])
-    for middle in (
-        rf"/(?P<log>log10_)?(?P<field>{of_model})",
-        rf"_(?P<log>log10_)?(?P<field>{of_layers})/(?P<layer>.+?)",
-    ):
-        pattern = rf"{re.escape(prefix)}(?P<test>_test)?{middle}(/dataloader_idx_(?P<loader>\d+))?"
-        if match := re.fullmatch(pattern, key):
-            return match.groupdict("")
-    return None
 
 
 def _reason(parts: dict[str, str], reports: Sequence[ReportData], options: Options) -> str:

@@ -115,8 +115,10 @@ class LoaderPass:
             self._step.watch.close()
         self._step = self._first_batch = None
 
-    def before_batch(self, batch: Any) -> None:
+    def before_batch(self, batch: Any, real_examples: int | None = None) -> None:
         self._batches += 1
+        if real_examples is not None:
+            self._sampler.end_after(real_examples)
         if self.failure:
             return
         with on_failure(self.fail):

@@ -93,6 +93,7 @@ class FixedSubset:
         if isinstance(loader, Iterator):
             raise Failure("reading an iterator would use it up; pass a loader")
         self.source_size = sample_count(loader)
+        self.has_an_end = self.source_size is not None or isinstance(loader, Sequence)
         self.is_stream = False
         """Whether only the first samples can be taken, and not a draw from all."""
         self._readers = [getattr(loader, name, None) for name in ("dataset", "collate_fn")]

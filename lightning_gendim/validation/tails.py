@@ -1,6 +1,6 @@
 """The spectral constant of each layer, from the first batch, and whether later ones keep to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gendim._support.faults import on_failure
-from lightning_gendim._support.structures import children, storage_address
+from lightning_gendim._support.structures import children
 from lightning_gendim.lipschitz.norms import NormCache
 from lightning_gendim.lipschitz.rules import is_position_wise
 from lightning_gendim.lipschitz.suffix import NO_ATTENTION_CONSTANT, Spectral, SuffixProducts, Tail
@@ -26,7 +26,6 @@ from lightning_gendim.tracing.tracer import Tracer
 _OTHER_POSITIONS = "a position's output also depends on other positions"
 _OTHER_PATHS = "the operations after it differ between batches"
 _SCALED_BY_INTEGERS = ("mul", "div", "pow", "add", "sub", "softplus", "leaky_relu", "elu", "celu")
-_SMALL_BUFFER = 2**14
 _RECORDED = frozenset(2 * 8**power for power in range(10))
 _MOST_KINDS = 16
 _SIZED_BY_VALUES = (
@@ -157,7 +156,6 @@ class TailCheck:
         )
         idle = modules.keys() - {name for name, _ in tracer.calls} if self._names else set()
         self.idle = {n: modules[n] for n in idle if any(True for _ in modules[n].parameters(False))}
-        self._held_sums: dict[object, tuple[Tensor, Tensor]] = {}
         self._first: dict[str, tuple[list[Any], list[Tensor]]] = {}
         self._differs: dict[str, Tensor | bool] = dict.fromkeys(self._names, False)
 
@@ -208,19 +206,8 @@ class TailCheck:
                     continue
                 tail = graph.descendants(start) & graph.ancestors(end) - {start}
                 for node in tail - described.keys():
-                    described[node] = _described(node, self._sums_of)
+                    described[node] = _described(node)
                 self._note(name, [described[n] for n in sorted(tail, key=lambda n: n.index)])
-
-    def _sums_of(self, weight: Weight) -> Tensor:
-        """A buffer is summed once. It is kept with its sums, so that its address stays its own."""
-        tensor = weight.tensor
-        assert tensor is not None
-        if not weight.is_held or tensor.numel() > _SMALL_BUFFER:
-            return _checksums(tensor)
-        key = storage_address(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
-        if key not in self._held_sums:
-            self._held_sums[key] = _checksums(tensor), tensor
-        return self._held_sums[key][0]
 
     def _note(self, name: str, steps: list[tuple[list[Any], list[Tensor]]]) -> None:
         operations, sums = [step[0] for step in steps], [x for step in steps for x in step[1]]
@@ -264,7 +251,7 @@ def _kind_of(batch: Any, size: int) -> tuple[object, ...]:
     return tuple(kind)
 
 
-def _described(node: Node, sums_of: Callable[[Weight], Tensor]) -> tuple[list[Any], list[Tensor]]:
+def _described(node: Node) -> tuple[list[Any], list[Tensor]]:
     """An operation with its factors and parameters, and checksums of its other weights.
 
     Most integer arguments are sizes, which rightly vary between batches.
@@ -275,7 +262,7 @@ def _described(node: Node, sums_of: Callable[[Weight], Tensor]) -> tuple[list[An
         if isinstance(argument, Weight) and node.op not in _UNSCALED_BY_WEIGHTS:
             operation.append(argument.parameter_id)
             if argument.parameter_id is None and argument.tensor is not None:
-                sums.append(sums_of(argument))
+                sums.append(_checksums(argument.tensor))
         elif isinstance(argument, float | bool):
             operation.append(repr(argument))  # NaN equals itself as text
         elif isinstance(argument, int) and node.op in _SCALED_BY_INTEGERS:

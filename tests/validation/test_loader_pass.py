@@ -238,6 +238,13 @@ def test_a_compiled_model_that_draws_random_numbers_gets_a_warning_whose_advice_
     assert validated(step=noisy).error is not None
 
 
+def test_a_buffer_that_grows_in_place_withdraws_the_constant():
+    net = mlp()
+    model = Apply(lambda x, a, b: b(a(x) * model.factor.mul_(1.02)), net[:2], net[2:])
+    model.register_buffer("factor", torch.ones(()))
+    assert analyzed(model, layers=["parts.0"])["parts.0"].lipschitz_spectral is None
+
+
 def test_a_branch_on_a_counter_is_seen_in_the_batches_that_are_recorded():
     net, calls = mlp(), itertools.count(1)
     doubling = Apply(lambda x, a, b: b(a(x) * (1 + (next(calls) == 16))), net[:2], net[2:])
