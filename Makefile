@@ -12,10 +12,13 @@ WORKERS ?= 2
 # One thread for each worker, in NumPy and in the processes that tests start too.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile
 
-.PHONY: demo test test-slow test-oldest lint bench gpu-check
+.PHONY: demo docs test test-slow test-oldest lint bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/quickstart.py
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python -m mkdocs build --strict
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow"

@@ -1,4 +1,4 @@
-"""The MNIST run behind the figures in docs/bound.md.
+"""The MNIST run behind the figures in docs/figures/accuracy.md.
 
 python -m benchmarks.mnist_runs --data DIR; tensorboard --logdir results/mnist
 """

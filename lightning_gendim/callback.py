@@ -28,62 +28,93 @@ from lightning_gendim.trainer.runner import TrainerRunner
 
 
 class GeneralizationMonitor(RunResults, Callback):
-    """Measures each chosen layer's generalization bound at every validation, and logs it.
+    """At every validation, certifies the error, measures the layers, and looks for trouble.
 
-    Bad options raise before training starts. After that, a fault becomes one
-    `GeneralizationWarning`, and the run goes on as it would without the monitor.
+    No option is required. Bad options raise before training starts. After that, a fault becomes
+    one `GeneralizationWarning`, and the run goes on as it would without the monitor.
 
-    Args:
+    Args: The options that most people need
+        train_data: "trainer", a loader, or a function that returns one. The monitor then also
+            measures a subset of the training data, which gives the gap, shows where memorisation
+            begins, and finds wrong training labels and near-copies.
         layers: Module names, globs (`*` stops at a dot, `**` does not) or module classes. By
             default, up to seven cuts spread over the depth. The output is always the last layer.
-        output: The module whose result is the prediction. By default it is found from the step.
-        targets: An index, key or function that takes the labels from a batch.
-        loss: The loss that the bound is about, "none" for a label-free one, or a `LossConstants`.
-        loss_clip: Where `certified_loss` clips. By default log(10 C) for C classes.
-        max_samples: How many held-out samples are kept, at most 16,384.
-        reduce: How an activation becomes a vector: for all hidden layers, or a dict by layer.
-            A function gets the module's result and returns one vector a sample.
-        dimension: "mle", "mom", "tle", "twonn", or a scikit-dimension estimator: an instance, or
-            a name such as "lPCA".
-        neighbors: K of the neighbour search.
-        transport: "auto" is Sinkhorn on a GPU and the exact solver on a CPU. A
-            `geomloss.SamplesLoss` gives its own estimate in place of W1.
-        splits: How many fixed random splits W1 is averaged over. Use 8 to compare models.
-        lipschitz: "spectral" is an upper bound; "empirical" and "jacobian" are estimates.
-        delta: The probability with which the bound, or a certificate, may fail.
-        rate_epsilon: The epsilon in the rate n^(-1 / (dimension + epsilon)).
-        bayes_lipschitz_ratio: The Bayes predictor's assumed constant, over the tail's.
-        per_class: Whether to measure each class too.
-        train_data: A loader, a function that returns one, or "trainer". Gives the real gap.
-        reference_data: A second held-out loader, or a function, to measure W1 against.
-        forward_fn: `forward_fn(module, batch)` runs the model on the extra data.
-        every_n_validations: Measure every n-th validation, starting with the first.
-        seed: Fixes the kept samples, the splits and the sketch.
-        prefix: The start of every logged key.
-        scored: `scored(outputs, batch)` returns (predictions, labels), given what the step
-            returned. By default they are the arguments of the step's own loss.
-        batch_size: `batch_size(batch)` says how many independent examples a batch holds.
-        unit: What a layer's samples are. "auto" is "position" where the loss has a label for
-            each token or pixel, and else "example".
-        include_input: Whether the first layer is the model's input, the paper's k = 0.
-        unlabeled_data: A loader, a function that returns one, or a dict of them by name. Gives
-            an estimate of the error on each, and where it parts from the held-out data.
-        verbose: Whether to print the findings and the verdict when a fit ends.
-        time_budget: The most of a fit's wall time that the monitor may take, such as 0.02. The
-            layers are then measured only as often as fits; error and loss always are.
         class_names: A list of names, or a dict by class index, used wherever a class is shown.
         select_by: What picks the epoch to keep: a field of the report such as "auroc", or a key
-            that you log with its direction, such as ("val_f1", "max"). "auto" is the error; the
-            balanced error if one class has 80% of the labels; and the loss for a regression or a
-            language model. Ties go to the lower loss.
+            that you log with its direction, such as ("val_f1", "max"). "auto" is the error, or
+            the balanced error if one class has 80% of the labels. It is the loss for a
+            regression, for a language model, and where examples have so many labels that guessing
+            errs on over 95% of them. Ties go to the lower loss.
         groups: An index, key or function that takes from a batch each example's patient, speaker
             or clip. The certificates then count groups, and a group on both sides is a leak.
+        time_budget: The most of a fit's wall time that the monitor may take, such as 0.02. The
+            layers are then measured only as often as fits; error and loss always are.
+
+    Args: Cost and output
+        every_n_validations: Measure every n-th validation, and always the first of a `fit` call.
+        max_samples: How many held-out samples are kept to measure the layers, from 8 to 16,384.
+            They are chosen by their position, so an unshuffled loader gives the same ones at
+            every layer, epoch, batch size and number of ranks.
+        per_class: Whether to measure the dimension, W1, radius and loss of each class that has 8
+            kept samples. W1 falls with a class's size, so compare classes of like size.
+        prefix: The start of every logged key and file name. Two monitors need two prefixes.
+        verbose: Whether to print the findings and the verdict when a fit ends.
+        seed: Fixes the kept samples, the splits and the sketch.
+
+    Args: More data
+        unlabeled_data: A loader, a function that returns one, or a dict of them by name. Gives
+            an estimate of the error on each, and where it parts from the held-out data.
+        reference_data: A second held-out loader, or a function that returns one. W1 is then
+            taken between the two sets, and `splits` is unused.
+        forward_fn: `forward_fn(module, batch)` runs the model, and the loss if it can, on the
+            extra data, for Jacobians, and in `analyze`.
+
+    Args: If the monitor cannot read your step
+        scored: `scored(outputs, batch)` returns (predictions, labels), given what the step
+            returned. By default they are the arguments of the step's own loss.
+        output: The module whose result is the prediction, or one call of it, as in "net#1". By
+            default it is the one that feeds the step's loss, or else the last that ran.
+        targets: An index, key or function that takes the labels from a batch.
+        loss: "cross_entropy", "binary_cross_entropy" or "mse"; "none" to use no labels; or a
+            `LossConstants` for a loss of your own. "auto" reads it from the step.
+        batch_size: `batch_size(batch)` says how many independent examples a batch holds.
+
+    Args: How a layer becomes vectors
+        reduce: "flatten" takes every value, and needs the same size in each batch. "mean"
+            averages over real tokens, or over the pixels of a channels-first map. "first" and
+            "last" take one real token. A function gets the module's result and returns one vector
+            a sample. "auto" averages tokens and graph nodes, and flattens the rest. One value
+            serves all hidden layers; a dict maps names, globs or "output" to values.
+        unit: What a layer's samples are. "auto" is "position" where the loss has a label for
+            each token or pixel, and else "example".
+        include_input: Whether the first layer is the model's input, the paper's k = 0. Token ids
+            have no distances, so name the embedding in `layers` instead.
+
+    Args: The bound and the certificates
+        delta: The probability with which the bound, or a certificate, may fail.
+        loss_clip: Where `certified_loss` clips; choose it before you see the data. By default
+            log(10 C) for C classes, and log 20 for binary outputs. Squared error has no default.
+        splits: How many fixed random splits W1 is averaged over. One is noisy for a narrow
+            output, so use 8 to compare models.
+        lipschitz: "spectral" is an upper bound; "empirical" and "jacobian" are estimates. "auto"
+            is spectral, but empirical for all layers if one has no spectral constant or is
+            followed by a layer, group, RMS or instance norm.
+        dimension: "mle", "mom", "tle" and "twonn" give scikit-dimension's values, in torch. Its
+            other estimators, as an instance or a name such as "lPCA", run on the CPU with their
+            own settings, on distinct points that are centred and scaled.
+        neighbors: K of the neighbour search.
+        transport: "exact" or "sinkhorn". "auto" is exact on a CPU, and Sinkhorn on a GPU except
+            within classes. A `geomloss.SamplesLoss` gives its own estimate, with no bracket; for
+            that to be W1, give it `p=1, debias=False`.
+        rate_epsilon: The epsilon in the rate n^(-1 / (dimension + epsilon)).
+        bayes_lipschitz_ratio: The assumed Lipschitz constant of the best possible predictor, as a
+            multiple of the network's.
 
     Raises:
         ValueError: If an option has a wrong value. Names that the model lacks, and requests past
             the memory limits, raise it when `fit`, `validate` or `test` starts.
 
-    Example:
+    Examples:
         >>> monitor = GeneralizationMonitor(layers=["encoder.layers.*", nn.ReLU])
         >>> monitor.report is None
         True

@@ -1,4 +1,5 @@
 import inspect
+import re
 import subprocess
 import sys
 
@@ -99,8 +100,10 @@ def test_the_signature_and_the_docs_list_every_option():
         k: p.default for k, p in inspect.signature(GeneralizationMonitor).parameters.items()
     }
     assert defaults == vars(Options())
-    page = (ROOT / "docs/options.md").read_text(encoding="utf-8")
-    assert [name for name in defaults if f"`{name}`" not in page] == []
+    page = (ROOT / "docs/reference/options.md").read_text(encoding="utf-8")
+    assert "::: lightning_gendim.GeneralizationMonitor\n" in page
+    options = inspect.getdoc(GeneralizationMonitor).partition("\nRaises:")[0]
+    assert sorted(re.findall(r"^    (\w+): ", options, re.MULTILINE)) == sorted(defaults)
     with pytest.raises(TypeError, match=r"max_sample.*valid"):
         analyzed(max_sample=5)
 

@@ -1,4 +1,4 @@
-"""An estimate of a classifier's error on data without labels. docs/unlabeled.md explains it.
+"""An estimate of a classifier's error on data without labels. See docs/guides/unlabeled.md.
 
 A test first tells what has changed since the held-out data: nothing, the class shares, or the
 inputs. Each answer has its own estimate.

@@ -2,7 +2,7 @@
 
 With training data, it is the model's loss under guessed held-out labels, less its training loss.
 Without, it is how much the predictions differ between neighbouring held-out samples.
-It is a heuristic, chosen on some models and judged on others: docs/study.md.
+It is a heuristic, chosen on some models and judged on others: docs/figures/study.md.
 """
 
 import math

@@ -49,7 +49,7 @@ def test_every_term_is_in_the_event_file_and_in_the_docs():
     assert 10 ** run.Scalars("gendim/log10_min_bound")[-1].value == pytest.approx(
         monitor.report.min_bound, 1e-5
     )
-    page = (ROOT / "docs/logging.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/logging.md").read_text(encoding="utf-8")
     fields = {
         re.split("[/]", tag[7:])[0] for tag in run.Tags()["scalars"] if tag.startswith("gendim")
     }
