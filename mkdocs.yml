@@ -30,6 +30,7 @@ plugins:
           paths: [.]
           options:
             extensions: [docs/doctests.py]
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
