@@ -28,7 +28,7 @@ print(time.perf_counter() - started)
 
 
 def some_reports() -> list[Report]:
-    """Of 8 rows, with all that `train_data` adds."""
+    """Of 8 layers, with all that `train_data` adds."""
     x = torch.randn(600, 8)
     y = x[:, :3].argmax(dim=1)
     monitor = GeneralizationMonitor(train_data="trainer", verbose=False)
@@ -59,8 +59,8 @@ def seconds_to_draw(reports: list[Report], runs: int, validations: int) -> tuple
                 page.evaluate("new Promise(requestAnimationFrame)")
                 return time.perf_counter() - started
 
-            first = drawn("#layers .curve")
-            return first, drawn("#runs") if runs > 1 else first
+            first = drawn("#overview .curve")
+            return first, drawn(f"#runs tr:nth-child({runs})") if runs > 1 else first
 
 
 def main() -> None:
@@ -70,7 +70,7 @@ def main() -> None:
     for runs, validations in ((1, 1000), (20, 100)):
         rounds = [seconds_to_draw(reports, runs, validations) for _ in range(3)]
         times = " | ".join(f"{median(seconds):.1f} s" for seconds in zip(*rounds, strict=True))
-        print(f"| {runs} x {validations} validations of 8 rows | {times} | 3 s |")
+        print(f"| {runs} x {validations} validations of 8 layers | {times} | 3 s |")
     start = median(float(subprocess.check_output([sys.executable, "-c", _START])) for _ in range(3))
     print(f"| The plugin, at TensorBoard's start | {start:.3f} s | | 0.1 s |")
 

@@ -15,7 +15,7 @@ from lightning_gendim.display.tables import as_text
 from lightning_gendim.findings.diagnosis import diagnose
 from lightning_gendim.page.document import as_document
 from lightning_gendim.report import as_report
-from lightning_gendim.storage.formats import encode_report, write_atomically
+from lightning_gendim.storage.formats import FormatError, encode_report, write_atomically
 from lightning_gendim.storage.loading import (
     StoredRun,
     latest,
@@ -66,10 +66,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _complain(error: Exception) -> None:
+def _in_words(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
-        error = ValueError(f"{error.filename}: {error.strerror}")
-    print(f"gendim: {printable(str(error))}", file=sys.stderr)
+        return printable(f"{error.filename}: {error.strerror}")
+    return printable(str(error))
+
+
+def _complain(error: Exception) -> None:
+    print(f"gendim: {_in_words(error)}", file=sys.stderr)
 
 
 def _print(text: str) -> None:
@@ -133,22 +137,27 @@ def _examples(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
         _complain(ValueError(caveat))
 
 
-def _report(runs: list[StoredRun], arguments: argparse.Namespace) -> None:
-    write_atomically(arguments.output, as_document(runs))
-    _print(f"Saved {arguments.output}")
+def _report(runs: list[StoredRun], unread: list[Exception], output: str) -> None:
+    """The page names what could not be read. A mistyped path alone does not replace a page."""
+    if runs or any(isinstance(error, FormatError) for error in unread):
+        write_atomically(output, as_document(runs, list(map(_in_words, unread))))
+        _print(f"Saved {output}")
 
 
-_COMMANDS = {"show": _show, "compare": _compare, "examples": _examples, "report": _report}
+_COMMANDS = {"show": _show, "compare": _compare, "examples": _examples}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Uses every run that can be read, and returns 1 if any could not."""
     arguments = _parser().parse_args(argv)
-    runs, errors = read_all(arguments.runs)
+    runs, unread = read_all(arguments.runs)
+    errors = list(unread)
     if arguments.command in ("compare", "report"):  # the others have no use for hyperparameters
         errors += map(ValueError, warnings_of(runs))
     try:
-        if runs:
+        if arguments.command == "report":
+            _report(runs, unread, arguments.output)
+        elif runs:
             _COMMANDS[arguments.command](runs, arguments)
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -49,7 +49,8 @@ class Dashboard:
         formats.write_atomically(fspath(path), self.html)
 
     def _repr_html_(self) -> str:
-        frame = 'sandbox="allow-scripts" style="width: 100%; height: 850px; border: 0"'
+        frame = 'sandbox="allow-scripts allow-downloads"'
+        frame += ' style="width: 100%; height: 850px; border: 0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.html)}"></iframe>'
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import csv
 import os
 import re
 import shutil
@@ -21,8 +22,7 @@ def running_tensorboard(folder, *flags, environment=None):
 
 
 @contextlib.contextmanager
-def browser_page(width=1400, **settings):
-    """Every request to another host is refused. `page.errors` has the console's errors."""
+def running_browser():
     chromium = (
         os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
     )
@@ -33,12 +33,29 @@ def browser_page(width=1400, **settings):
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-        page = browser.new_page(viewport={"width": width, "height": 1000}, **settings)
-        page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
-        page.errors = []
-        page.on("pageerror", lambda error: page.errors.append(str(error)))
-        page.on(
-            "console", lambda m: m.type == "error" and page.errors.append(f"{m.text} {m.location}")
-        )
-        yield page
+        yield browser
         browser.close()
+
+
+def new_page(browser, width=1400, **settings):
+    """Every request to another host is refused. `page.errors` has the console's errors."""
+    page = browser.new_page(viewport={"width": width, "height": 1000}, **settings)
+    page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+    page.errors = []
+    page.on("pageerror", lambda error: page.errors.append(str(error)))
+    page.on("console", lambda m: m.type == "error" and page.errors.append(f"{m.text} {m.location}"))
+    return page
+
+
+@contextlib.contextmanager
+def browser_page(width=1400, **settings):
+    with running_browser() as browser:
+        yield new_page(browser, width, **settings)
+
+
+def saved_csv(page, card):
+    """The lines of the file that a table's button gives, as dicts."""
+    with page.expect_download() as download:
+        card.get_by_role("button", name="as CSV").click()
+    with open(download.value.path(), newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))

@@ -146,8 +146,8 @@ def test_a_run_whose_hparams_file_is_unreadable_is_shown_with_the_cause(capsys):
     with one_warning("hparams.yaml"):
         assert len(runs_dataframe("logs")) == 3
     server = Server(LogFolders.of("logs", None))
-    answer = server.respond("/run", {"QUERY_STRING": "id=a"}).json
-    assert "not valid YAML" in answer["warning"] and answer["series"]
+    answer = server.respond("/summary", {"QUERY_STRING": "id=a"}).json
+    assert "not valid YAML" in answer["warning"] and answer["cells"]
 
 
 def test_a_shared_folders_hparams_file_is_credited_to_neither_job():

@@ -84,13 +84,17 @@ def as_text(report: ReportData, columns: dict[str, Column], *, is_chosen: bool) 
         title += f": {_SHOWN} of {count:,} examples{which}. --csv gives all of them."
     else:
         title += f": {count} example{'s' * (count != 1)}."
-    shown = {name: _cells(name, column[order[:_SHOWN]]) for name, column in columns.items()}
+    lines = aligned([[*row, ""] for row in text_rows(columns, order[:_SHOWN])]) if count else []
+    return "\n".join([wrapped(title), *lines])
+
+
+def text_rows(columns: dict[str, Column], rows: Column) -> list[tuple[str, ...]]:
+    """The headings and then those rows, with classes by name and without any empty column."""
+    shown = {name: _cells(name, column[rows]) for name, column in columns.items()}
     for name in _CLASSES:
         shown[name] = shown.pop(f"{name}_name", shown[name])
     texts = [[name, *map(_text, cells)] for name, cells in shown.items()]
-    filled = [column for column in texts if set(column[1:]) - {"-"}]
-    lines = aligned([[*row, ""] for row in zip(*filled, strict=True)]) if count else []
-    return "\n".join([wrapped(title), *lines])
+    return list(zip(*(column for column in texts if set(column[1:]) - {"-"}), strict=True))
 
 
 def _text(cell: object) -> str:

@@ -51,6 +51,13 @@ class ClassChange:
         return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
 
 
+def judgement(change: ClassChange) -> str:
+    if change.low is None:
+        return "not tested"
+    word = "worse" if change.recall_b < change.recall_a else "better"
+    return f"{word}, beyond chance" if change.is_beyond_chance else ""
+
+
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """What `compare(a, b)` has found. `print` gives it in sentences.
@@ -95,7 +102,7 @@ class Comparison:
     loss: str = field(default="", compare=False)
 
     def __repr__(self) -> str:
-        lines = [wrapped(printable(line)) for line in (*_verdict(self), *_example_lines(self))]
+        lines = [wrapped(printable(line)) for line in (*verdict_lines(self), *_example_lines(self))]
         return "\n".join([*lines, *_class_lines(self)])
 
 
@@ -178,7 +185,7 @@ def _classes(sides: Sides) -> tuple[ClassChange, ...]:
     return tuple(sorted(changes, key=lambda change: change.recall_b - change.recall_a))
 
 
-def _verdict(found: Comparison) -> list[str]:
+def verdict_lines(found: Comparison) -> list[str]:
     a, b = found.names
     text = f"Chance could explain the difference between {a} and {b}"
     if not found.low <= 0 <= found.high:
@@ -203,7 +210,7 @@ def _verdict(found: Comparison) -> list[str]:
     return lines
 
 
-def _example_lines(found: Comparison) -> list[str]:
+def count_lines(found: Comparison) -> list[str]:
     if not found.is_paired:
         return []
     lines = [
@@ -212,6 +219,11 @@ def _example_lines(found: Comparison) -> list[str]:
     ]
     if (found.fixed or found.broken) and not (found.fixed_indices or found.broken_indices):
         lines.append("To see which, validate on a DataLoader without `shuffle`.")
+    return lines
+
+
+def _example_lines(found: Comparison) -> list[str]:
+    lines = count_lines(found)
     for word, indices in (("fixed", found.fixed_indices), ("broken", found.broken_indices)):
         shown = ", ".join(map(str, indices[:_SHOWN_EXAMPLES]))
         if len(indices) > _SHOWN_EXAMPLES:
@@ -230,10 +242,7 @@ def _class_lines(found: Comparison) -> list[str]:
         return []
     rows = [["class", "n", "recall before", "after", ""]]
     for each in shown:
-        word = "worse" if each.recall_b < each.recall_a else "better"
-        mark = f"{word}, beyond chance" if each.is_beyond_chance else ""
-        mark = "not tested" if each.low is None else mark
         recalls = f"{each.recall_a:.2f}", f"{each.recall_b:.2f}"
-        rows.append([printable(each.name), f"{each.n:,}", *recalls, mark])
+        rows.append([printable(each.name), f"{each.n:,}", *recalls, judgement(each)])
     rest = f"({len(shown)} of {len(changed):,} changed classes; `compare(a, b).classes` has all)"
     return [*aligned(rows), *([rest] if len(changed) > len(shown) else [])]

@@ -5,17 +5,19 @@ from typing import Any
 
 from lightning_gendim.display.names import shown
 from lightning_gendim.findings.finding import Series, leak_caveat
+from lightning_gendim.findings.overfitting import _level
 from lightning_gendim.results import quantities
 from lightning_gendim.results.quantities import ESTIMATED_ERROR, SHIFT, Display, Quantity
+from lightning_gendim.results.records import ReportData, guessing_error
 
 Chart = dict[str, Any]
-_SHARED_CHARTS = {
-    "Error and its certificate": (
+_SHARED_CHARTS = {  # by the name of the quantity that leads each
+    "error": (
         "The share of held-out samples that the model gets wrong, an upper limit on the true "
         "share, and what guessing gets. Lower is better."
     ),
-    "Loss": (
-        "A held-out loss that rises while the training loss falls is overfitting; the certificate "
+    "held_out_loss": (
+        "A held-out loss that rises while the training loss falls is overfitting. A certificate "
         "is for the clipped loss. Lower is better."
     ),
 }
@@ -29,11 +31,10 @@ def _chart(quantity: Quantity, lines: list[Chart], title: str | None = None) -> 
     lines = [line for line in lines if any(value is not None for value in line["values"])]
     if not lines:
         return []
-    title = title or quantity.title
     chart = {
         "id": quantity.name,
-        "title": title,
-        "sentence": _SHARED_CHARTS.get(title, quantity.explanation),
+        "title": title or quantity.title,
+        "sentence": _SHARED_CHARTS.get(quantity.name, quantity.explanation),
         "isShare": quantity.is_a_share,
         "isLog": quantity.log_scale,
         "includes": quantity.always_in_range,
@@ -43,28 +44,36 @@ def _chart(quantity: Quantity, lines: list[Chart], title: str | None = None) -> 
     return [chart]
 
 
+def _value(report: ReportData, name: str) -> float | None:
+    value: float | None = getattr(report, name)
+    return guessing_error(report) if name == "baseline_error" else value
+
+
 def model_charts(series: Series) -> list[Chart]:
     groups: dict[str, list[Quantity]] = {}
+    has_a_gap = any(report.gap is not None for report in series)
     for quantity in quantities.in_chart_order(quantities.of_model(Display.CHART)):
-        if quantity.name != "gap_score" or all(
-            report.gap is None for report in series
-        ):  # it stands in for the gap
+        if not (has_a_gap and quantity.name == "gap_score"):  # which only stands in for the gap
             groups.setdefault(quantity.chart_title or quantity.title, []).append(quantity)
     charts = []
     for title, members in groups.items():
+        leading = next((each for each in members if each.name in _SHARED_CHARTS), members[0])
         lines = [
             {
                 "name": quantity.title,
+                "leads": quantity is leading,
+                "sentence": quantity.explanation,
                 "colour": colour,
                 "isLimit": quantity.name.startswith("certified"),
                 "isAside": quantity.name.startswith("baseline"),
-                "values": rounded(getattr(report, quantity.name) for report in series),
+                "values": rounded(_value(report, quantity.name) for report in series),
             }
             for colour, quantity in enumerate(members)
         ]
-        for chart in _chart(members[0], lines, title):
+        for chart in _chart(leading, lines, title):
             if any(line["isLimit"] for line in chart["lines"]):
                 chart["caveat"] = leak_caveat(series[-1]).strip()
+            chart["mayBeLog"] = leading.name in _SHARED_CHARTS  # guessing can dwarf the model's own
             charts.append(chart)
     return charts
 
@@ -85,6 +94,10 @@ def layer_charts(series: Series, names: list[str]) -> list[Chart]:
             chart["inProfile"] = Display.PROFILE in quantity.shown_in
             if quantity.name.startswith("certified"):
                 chart["caveat"] = leak_caveat(series[-1]).strip()
+            if quantity.name == "probe_gap":  # wrong training labels move its zero
+                chart["baseline"] = None
+                levels = (None if r.layers[0].probe_gap is None else _level(r) for r in series)
+                chart["reference"] = {"name": "no memorisation", "values": rounded(levels)}
             charts.append(chart)
     return charts
 
@@ -100,7 +113,9 @@ def unlabeled_charts(series: Series, names: list[str]) -> list[Chart]:
             {"layer": depth, "values": rounded(r.shift.get(name) if r else None for r in results)}
             for depth, name in enumerate(names)
         ]
-        shifts += _chart(SHIFT, lines, f"Shift of {key}")
+        shifts += [
+            each | {"id": f"shift-{key}"} for each in _chart(SHIFT, lines, f"Shift of {key}")
+        ]
     charts = _chart(ESTIMATED_ERROR, estimates)
     for chart in charts:
         errors = rounded(report.error for report in series)

@@ -1,4 +1,4 @@
-"""All that the page shows of one run, as plain values. The page itself only draws."""
+"""What the page says and draws of one run, as plain values. The page itself only draws."""
 
 import math
 from typing import Any
@@ -8,41 +8,32 @@ from lightning_gendim.display.comparison import RankedRun
 from lightning_gendim.display.names import common_prefix, short_names
 from lightning_gendim.findings.diagnosis import all_clear, diagnose, findings_of, series_name
 from lightning_gendim.findings.finding import Series
-from lightning_gendim.findings.selection import best_by_rule, of_one_model, series_of
+from lightning_gendim.findings.overfitting import _first_memorising_layer
+from lightning_gendim.findings.selection import (
+    best_by_rule,
+    nearest_with_layers,
+    of_one_model,
+    report_to_keep,
+    rule_of,
+    series_of,
+)
 from lightning_gendim.findings.verdict import is_worth_keeping, verdict
 from lightning_gendim.page import charts
-from lightning_gendim.results.records import (
-    ReportData,
-    bounded_error,
-    class_name,
-    suspect_count,
-    with_layers,
-)
+from lightning_gendim.page.links import links_of
+from lightning_gendim.results.records import ReportData, bounded_error, with_layers
 from lightning_gendim.storage.loading import StoredRun
 
-_MOST_CLASSES = 100
-_SUSPECTS = {
-    "leak": (
-        "Held-out inputs found in the training data",
-        "A score of 1 is a copy, and less a near-copy. Remove them from one of the two sets.",
-    ),
-    "mislabeled": (
-        "Labels worth a look",
-        "Mistakes that the model is sure of, worst first: either the label or the model is wrong.",
-    ),
-}
 
-
-def run_content(run: StoredRun) -> dict[str, Any]:
-    findings = diagnose(run.reports)
-    ranked = RankedRun.of(run.source, run, findings)
+def summary(run: StoredRun) -> dict[str, Any]:
+    """Its line in the table of runs, which is all that a run costs until it is opened."""
+    ranked = RankedRun.of(run.source, run, diagnose(run.reports))
     return {
         "hyperparameters": run.hyperparameters,
         "cells": ranked.cells(),
         "rule": str(ranked.rule),
         "order": _finite(ranked.order),
         "plainOrder": _finite(ranked.plain_order),
-        "series": list(map(_series_content, series_of(run.reports))),
+        "warning": run.warning,
     }
 
 
@@ -50,90 +41,61 @@ def _finite(values: tuple[float, ...]) -> list[float]:
     return [value if math.isfinite(value) else 1e300 for value in values]
 
 
-def _series_content(series: Series) -> dict[str, Any]:
-    series = of_one_model(series)
-    measured, best = with_layers(series), best_by_rule(series) if is_worth_keeping(series) else None
-    latest = measured[-1]
+def shown_series(run: StoredRun) -> dict[str, Series]:
+    return {series_name(series): of_one_model(series) for series in series_of(run.reports)}
+
+
+def run_content(run: StoredRun) -> dict[str, Any]:
+    return {"series": [_series_content(*named) for named in shown_series(run).items()]}
+
+
+def _series_content(name: str, series: Series) -> dict[str, Any]:
+    measured, places = with_layers(series), {id(report): i for i, report in enumerate(series)}
+    latest, opening = measured[-1], report_to_keep(series) or series[-1]
+    is_kept = latest.stage == "fit" and is_worth_keeping(series) and best_by_rule(series)
     names, texts = list(latest), dict[str, int]()
+    rows = {id(report): row for row, report in enumerate(measured)}
+    nearest = (r if r.has_layers else nearest_with_layers(measured, r) for r in series)
+    goes_by_loss = rule_of(series).name == "held_out_loss" or all(r.error is None for r in series)
     return {
-        "name": series_name(series),
+        "name": name,
         "isFit": latest.stage == "fit",
-        "findings": list(map(vars, findings_of(series))),
+        "findings": [vars(f) | {"links": links_of(f, series)} for f in findings_of(series)],
         "allClear": all_clear(series).removesuffix("."),
         "verdict": verdict(series),
-        "keep": next((index for index, report in enumerate(series) if report is best), None),
+        "opensAt": places[id(opening)],
+        "keep": places[id(opening)] if is_kept else None,
         "epochs": [report.epoch for report in series],
         "steps": [report.step for report in series],
-        "measured": [i for i, report in enumerate(series) if report.has_layers]
-        or [len(series) - 1],
+        # Under a time budget only some validations have layers, and the others borrow theirs.
+        "measured": [places[id(report)] for report in measured],
+        "nearestMeasured": [rows[id(report)] for report in nearest],
         "layers": [{"name": name, "short": short} for name, short in short_names(latest).items()],
         "prefix": common_prefix(latest)[:-1],
+        "leadingChart": "held_out_loss" if goes_by_loss else "error",
         "modelCharts": charts.model_charts(series),
         "layerCharts": charts.layer_charts(measured, names),
         "unlabeledCharts": charts.unlabeled_charts(measured, names),
-        "unlabeled": list(map(tables.set_line, latest.unlabeled)),
-        "validations": [_validation(report, names, texts) for report in measured],
+        "profiles": [_profile(report, names, texts) for report in measured],
         "texts": list(texts),
-        "tables": [*_suspect_tables(latest), *_class_tables(latest)],
     }
 
 
-def _validation(report: ReportData, names: list[str], texts: dict[str, int]) -> dict[str, Any]:
+def _profile(report: ReportData, names: list[str], texts: dict[str, int]) -> dict[str, Any]:
     """Notes repeat, so each is a number in `texts`."""
-    terms = [report.terms(name) if name in report else None for name in names]
-    marks = tables.marks(report)
-    for row in report.layers:
-        if row.collapsed:
-            marks[row.name].append("collapsed")
+    own, marks = set(report), tables.marks(report)
+    terms = [report.terms(name) if name in own else None for name in names]
+    for layer in report.layers:
+        marks[layer.name] += ["collapsed"] * layer.collapsed + ["diverged"] * layer.diverged
+    if (memorising := _first_memorising_layer(report)) is not None:
+        marks[memorising].append("memorising")
     notes, methods = tables.notes_of(report)
     return {
         "title": tables.title(report),
         "error": bounded_error(report),
         "terms": [parts and charts.rounded(parts.values()) for parts in terms],
         "marks": [marks[name] for name in names],
+        "unlabeled": list(map(tables.set_line, report.unlabeled)),
         "notes": [texts.setdefault(note, len(texts)) for note in notes],
         "methods": [texts.setdefault(note, len(texts)) for note in methods],
     }
-
-
-def _suspect_tables(report: ReportData) -> list[dict[str, Any]]:
-    found = []
-    for kind, (title, sentence) in _SUSPECTS.items():
-        rows = [
-            [
-                str(s.index),
-                class_name(report, s.label),
-                class_name(report, s.predicted),
-                f"{s.score:.3f}",
-            ]
-            for s in report.suspects
-            if s.kind == kind
-        ]
-        headings = ["index", "label", "predicted", "score"]
-        if " of " in (count := suspect_count(report, kind)):
-            flag = "--leaked" if kind == "leak" else "--suspects"
-            sentence += (
-                f" These are {count}; `gendim examples RUN --latest {flag} --csv` gives all."
-            )
-        if rows:
-            found.append({"title": title, "sentence": sentence, "headings": headings, "rows": rows})
-    return found
-
-
-def _class_tables(report: ReportData) -> list[dict[str, Any]]:
-    found = {
-        "Recall is the share of a class that the model finds.": tables.recall_table(
-            report, _MOST_CLASSES
-        ),
-        "By their mean held-out loss. Lower is better.": tables.class_table(report, _MOST_CLASSES),
-    }
-    return [
-        {
-            "title": table.title,
-            "sentence": sentence,
-            "headings": [heading.text for heading in table.headings[:-1]],
-            "rows": [row[:-1] for row in table.rows],
-        }
-        for sentence, table in found.items()
-        if table is not None
-    ]

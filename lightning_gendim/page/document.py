@@ -1,13 +1,23 @@
 """The page's script and style, and the page as one file."""
 
-import json
+import itertools
 from collections.abc import Sequence
 from importlib import resources
+from typing import Any
 
-from lightning_gendim.page.content import run_content
+from lightning_gendim._support.faults import Failure, attempt
+from lightning_gendim.display.comparison import ranked_runs
+from lightning_gendim.page.content import run_content, summary
+from lightning_gendim.page.examples import tables_of, with_readable_examples
+from lightning_gendim.page.listing import as_json
+from lightning_gendim.page.pairs import comparisons_of
 from lightning_gendim.storage.loading import StoredRun, run_names
 
-_SHARED_SCRIPTS = ("elements.js", "curves.js", "profile.js", "sections.js", "app.js")
+_MOST_RUNS_IN_EVERY_PAIR = 5
+_SHARED_SCRIPTS = (
+    *("dom.js", "elements.js", "address.js", "view.js", "axes.js", "curves.js", "bars.js"),
+    *("profile.js", "over_time.js", "overview.js", "lists.js", "runs.js", "sections.js", "app.js"),
+)
 _DOCUMENT = """<!doctype html>
 <html lang="en">
 <head>
@@ -19,7 +29,7 @@ _DOCUMENT = """<!doctype html>
 </head>
 <body>
 <noscript>This page needs JavaScript.</noscript>
-<script type="application/json" id="runs">{runs}</script>
+<script type="application/json" id="content">{content}</script>
 <script type="module">{script}</script>
 </body>
 </html>
@@ -35,10 +45,34 @@ def script(entry: str) -> str:
     return "\n".join(map(static, (*_SHARED_SCRIPTS, entry)))
 
 
-def as_document(runs: Sequence[StoredRun]) -> str:
-    named = zip(run_names([run.source for run in runs]), runs, strict=True)
-    contents = [
-        {"id": str(i), "name": name, **run_content(run)} for i, (name, run) in enumerate(named)
-    ]
-    text = json.dumps(contents, separators=(",", ":")).replace("<", "\\u003c")  # no "</script>"
-    return _DOCUMENT.format(style=static("page.css"), runs=text, script=script("saved.js"))
+def as_document(runs: Sequence[StoredRun], problems: Sequence[str] = ()) -> str:
+    """`problems` tell of the runs that could not be read."""
+    contents, readable, problems = dict[str, Any](), dict[str, StoredRun](), list(problems)
+    for name, run in zip(run_names([run.source for run in runs]), runs, strict=True):
+        content = attempt(_content, run)
+        if isinstance(content, Failure):
+            problems.append(f"{name}: it cannot be shown ({content.reason})")
+        else:
+            readable[name], contents[name] = content
+    for a, b in _pairs(readable):
+        contents[a]["comparisons"][b] = comparisons_of(readable[a], readable[b], (a, b))
+    text = as_json({"runs": contents, "problems": problems})
+    text = text.replace("<", "\\u003c")  # no "</script>"
+    return _DOCUMENT.format(style=static("page.css"), content=text, script=script("saved.js"))
+
+
+def _content(run: StoredRun) -> tuple[StoredRun, dict[str, Any]]:
+    """The run with its examples, and all that the tab would ask about it."""
+    whole, warning = with_readable_examples(run)
+    tables = {"tables": tables_of(whole), "tablesWarning": warning, "comparisons": {}}
+    return whole, {**summary(run), **run_content(run), **tables}
+
+
+def _pairs(runs: dict[str, StoredRun]) -> list[tuple[str, str]]:
+    """Their number grows with the square, so a sweep has only those with its best run."""
+    pairs = list(itertools.permutations(runs, 2))
+    if len(runs) <= _MOST_RUNS_IN_EVERY_PAIR:
+        return pairs
+    names = dict(zip(run_names([run.source for run in runs.values()]), runs, strict=True))
+    best = names[ranked_runs(list(runs.values()))[0].run]
+    return [pair for pair in pairs if best in pair]

@@ -10,7 +10,7 @@ from tensorboard.plugins import base_plugin
 if TYPE_CHECKING:
     from lightning_gendim.page.server import Server
 
-_ROUTES = ("/page.js", "/page.css", "/runs", "/run")
+_ROUTES = ("/page.js", "/page.css", "/runs", "/summary", "/run", "/tables", "/comparison")
 
 
 class GendimPlugin(base_plugin.TBPlugin):  # type: ignore[misc]

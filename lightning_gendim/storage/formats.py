@@ -251,10 +251,19 @@ def _from_lists(values: Sequence[Any], state: Mapping[str, Any]) -> dict[str, An
     return {**report, "layers": rows}
 
 
-def _is_possible(number: Any, name: str) -> bool:
-    if type(number) not in (int, float) or (number < 0 and name in _NEVER_NEGATIVE):
-        return False
-    return bool(abs(number) <= sys.float_info.max)  # `isfinite` overflows on a huge integer
+def _number_reader(kind: type, name: str, may_be_none: bool) -> Callable[[Any], Any]:
+    """Nearly every value of a history is a number, so each is checked in a single call."""
+    most = sys.float_info.max  # `isfinite` overflows on a huge integer
+    least = 0.0 if name in _NEVER_NEGATIVE else -most
+
+    def number(value: Any) -> Any:
+        if (type(value) is float or type(value) is int) and least <= value <= most:
+            return int(value) if kind is int else value
+        if value is None and may_be_none:
+            return None
+        raise _wrong_value(name, value)
+
+    return number
 
 
 @functools.cache
@@ -264,7 +273,11 @@ def _reader(kind: Any, name: str) -> Callable[[Any], Any]:
     The annotation is looked into once, as a long history has half a million values.
     """
     origin = typing.get_origin(kind)
+    if kind in (int, float):
+        return _number_reader(kind, name, may_be_none=False)
     if isinstance(kind, types.UnionType):
+        if kind.__args__[0] in (int, float):
+            return _number_reader(kind.__args__[0], name, may_be_none=True)
         present = _reader(kind.__args__[0], name)
         return lambda value: None if value is None else present(value)
 
@@ -273,13 +286,6 @@ def _reader(kind: Any, name: str) -> Callable[[Any], Any]:
             raise _wrong_value(name, value)
         return value
 
-    def number(value: Any) -> Any:
-        if not _is_possible(value, name):
-            raise _wrong_value(name, value)
-        return int(value) if kind is int else value
-
-    if kind in (int, float):
-        return number
     if origin is dict:
         item = _reader(kind.__args__[1], name)
         return lambda value: {str(k): item(v) for k, v in checked(value, Mapping).items()}
@@ -292,7 +298,7 @@ def _reader(kind: Any, name: str) -> Callable[[Any], Any]:
         return lambda value: kind(
             **{k: fields[k](v) for k, v in checked(value, Mapping).items() if k in fields}
         )
-    return lambda value: checked(value, kind)
+    return lambda value: value if type(value) is kind else checked(value, kind)
 
 
 def _wrong_value(name: str, value: Any) -> TypeError:

@@ -11,10 +11,11 @@ import math
 import types
 from collections.abc import Iterator, Mapping, Set
 from numbers import Number
-from pathlib import Path, PurePath, PurePosixPath
+from pathlib import PurePath, PurePosixPath
 from typing import Any
 
 from lightning_gendim.storage.formats import FormatError
+from lightning_gendim.storage.remote import AnyPath
 
 _DEEPEST_KEY, _LARGEST_GROUP = 4, 200
 _LONGEST, _DIGEST = 500, 12
@@ -97,7 +98,7 @@ def _shortened(text: str) -> str:
     return f"{text[: _LONGEST - _DIGEST - 3]}...{digest}"
 
 
-def from_yaml(path: Path) -> dict[str, str]:
+def from_yaml(path: AnyPath) -> dict[str, str]:
     """Read the `hparams.yaml` of Lightning's loggers. No object is made, whatever its tags say."""
     import yaml
 

@@ -21,6 +21,7 @@ from lightning_gendim.storage.formats import (
     FormatError,
     decode,
 )
+from lightning_gendim.storage.remote import AnyPath, path_of
 
 HPARAMS = "hparams.yaml"
 _NO_EXAMPLES = (
@@ -32,6 +33,7 @@ _ONLY_THE_LATEST = (
     "the examples of the epoch to keep are not stored, as after a resume without the earlier log "
     "folder. Ask for the latest, or run `trainer.validate` on that epoch's checkpoint"
 )
+_OUR_START = b'{"format":"lightning_gendim.history"'
 _CHECKPOINT_STARTS = (b"PK", b"\x80")  # a zip archive, or a bare pickle
 
 
@@ -50,12 +52,12 @@ class StoredRun:
     """Whether `source` is a JSON file, which may have the examples beside it."""
 
 
-def history_files(path: str | PathLike[str]) -> list[Path]:
+def history_files(place: str | PathLike[str]) -> list[AnyPath]:
     """The histories in and below a folder, else its checkpoints, or the file itself."""
-    path = Path(path)
+    path = path_of(place)
     if not path.is_dir():
         return [path]
-    named = sorted(file for file in path.rglob(f"*{HISTORY_SUFFIX}") if file.is_file())
+    named: list[AnyPath] = sorted(f for f in path.rglob(f"*{HISTORY_SUFFIX}") if f.is_file())
     files = [file for file in named if may_be_ours(file)]
     if not files:
         files = sorted(path.glob("*.ckpt"))
@@ -66,14 +68,22 @@ def history_files(path: str | PathLike[str]) -> list[Path]:
     return files
 
 
-def may_be_ours(file: Path) -> bool:
+def may_be_ours(file: AnyPath) -> bool:
     """Other tools write a `*_history.json` too. One of ours counts even if it is damaged."""
+    if file.name == f"gendim{HISTORY_SUFFIX}" or APART in file.name:
+        return True
     try:
         with file.open("rb") as stream:
             start = stream.read(1 << 16).replace(b"\0", b"")  # the zeros of UTF-16 and UTF-32
     except OSError:
         return True
-    return not start or any(f'"{kind}"'.encode() in start for kind in (REPORT, HISTORY, STATE))
+    kinds = (f'"{kind}"'.encode() for kind in (REPORT, HISTORY, STATE))
+    return _is_a_stub(start) or any(kind in start for kind in kinds)
+
+
+def _is_a_stub(content: bytes) -> bool:
+    """Whether this is a history that was cut off before it had named its format."""
+    return _OUR_START.startswith(b"".join(content[: 2 * len(_OUR_START)].split()))
 
 
 def read_one_run(path: str | PathLike[str]) -> list[ReportData]:
@@ -99,7 +109,7 @@ def latest(reports: Sequence[AnyReport]) -> list[AnyReport]:
     ]
 
 
-def read_runs(path: Path) -> list[StoredRun]:
+def read_runs(path: AnyPath) -> list[StoredRun]:
     """One run, or one for each monitor of a checkpoint."""
     with path.open("rb") as file:
         is_checkpoint = file.read(2).startswith(_CHECKPOINT_STARTS)
@@ -122,7 +132,7 @@ def run_from_json(source: str, content: bytes) -> StoredRun:
     return StoredRun(source, reports, settings, str(document.get("fit", "")), is_a_file=True)
 
 
-def with_hparams_file(run: StoredRun, file: Path) -> StoredRun:
+def with_hparams_file(run: StoredRun, file: AnyPath) -> StoredRun:
     """A run that holds no hyperparameters takes those of Lightning's file, if that exists."""
     if run.hyperparameters or not file.exists():
         return run
@@ -137,11 +147,11 @@ def with_hparams_file(run: StoredRun, file: Path) -> StoredRun:
 
 def read_all(paths: Iterable[str | PathLike[str]]) -> tuple[list[StoredRun], list[Exception]]:
     """Every run in or below these paths, each once, and why the others cannot be read."""
-    files, runs, errors = dict[Path, Path](), list[StoredRun](), list[Exception]()
+    files, runs, errors = dict[AnyPath, AnyPath](), list[StoredRun](), list[Exception]()
     for path in paths:
         try:
             files |= {file.resolve(): file for file in history_files(path)}
-        except FormatError as error:
+        except (OSError, FormatError) as error:
             errors.append(error)
     for file in files.values():
         try:
@@ -167,11 +177,20 @@ def report_with_examples(
     report = series[-1] if latest else report_to_keep(series) or series[-1]
     if report.examples is not None:
         return report
-    tables = examples_file.read(examples_file.path_beside(run.source)) if run.is_a_file else {}
-    *_, report, last = examples_file.attached([report, series[-1]], tables)
+    *_, report, last = examples_file.attached([report, series[-1]], _examples_beside(run))
     if report.examples is None:
         raise Failure(f"{run.source}: {_ONLY_THE_LATEST if last.examples else _NO_EXAMPLES}")
     return report
+
+
+def with_examples(run: StoredRun) -> StoredRun:
+    """The run with all the examples that are stored beside it, so that they are read once."""
+    reports = examples_file.attached(run.reports, _examples_beside(run))
+    return replace(run, reports=reports, is_a_file=False)
+
+
+def _examples_beside(run: StoredRun) -> examples_file.Tables:
+    return examples_file.read(examples_file.path_beside(run.source)) if run.is_a_file else {}
 
 
 def warnings_of(runs: Iterable[StoredRun]) -> list[str]:
@@ -192,7 +211,7 @@ def run_names(sources: Sequence[str]) -> list[str]:
     return ["/".join(parts) for parts in paths]
 
 
-def _checkpoint_runs(path: Path) -> list[StoredRun]:
+def _checkpoint_runs(path: AnyPath) -> list[StoredRun]:
     states = _monitor_states(path)
     if len(states) > 1:
         return [StoredRun(f"{path} [{key}]", decode(state)) for key, state in states.items()]
@@ -203,7 +222,8 @@ def parse_json(content: bytes) -> Any:
     try:
         return json.loads(content)  # from bytes, it detects a BOM, UTF-16 and UTF-32
     except json.JSONDecodeError as error:
-        if b"lightning_gendim" not in content.replace(b"\0", b""):
+        text = content.replace(b"\0", b"").strip()
+        if b"lightning_gendim" not in text and not (text and _is_a_stub(text)):
             raise FormatError("it is neither a report's JSON nor a checkpoint") from error
         raise FormatError(f"the JSON is cut off or damaged at line {error.lineno}") from error
     except (UnicodeDecodeError, RecursionError) as error:
@@ -212,11 +232,12 @@ def parse_json(content: bytes) -> Any:
         raise FormatError("the contents are damaged: a number has too many digits") from error
 
 
-def _monitor_states(path: Path) -> dict[str, Any]:
+def _monitor_states(path: AnyPath) -> dict[str, Any]:
     import torch
 
     try:
-        checkpoint = torch.load(path, map_location="meta", weights_only=True)
+        with path.open("rb") as file:
+            checkpoint = torch.load(file, map_location="meta", weights_only=True)
     except pickle.UnpicklingError as error:
         raise FormatError(
             "the checkpoint holds objects that weights_only=True refuses; use the run's log folder"

@@ -66,7 +66,7 @@ def test_layers_are_rationed_and_every_validation_has_its_certificates(monkeypat
     dashboard(monitor.history).save(page_file := Path(logger.log_dir, "page.html").absolute())
     with browser_page() as page:
         page.goto(page_file.as_uri())
-        assert page.get_by_label("Validation").get_attribute("max") == str(len(full) - 1)
+        assert page.get_by_label("Validation").get_attribute("max") == str(len(monitor.history) - 1)
         assert page.errors == []
 
 

@@ -98,7 +98,7 @@ def test_all_leaks_are_listed_also_after_a_test(capsys):
     main(["examples", "run", "--leaked"])
     assert "20 of 150 examples. --csv gives all" in capsys.readouterr().out
     main(["report", "run", "-o", "page.html"])
-    assert "These are 100 of 150" in Path("page.html").read_text()
+    assert '"carried":150' in Path("page.html").read_text()
 
 
 def test_a_second_fit_takes_the_examples_of_the_first_aside():

@@ -1,14 +1,17 @@
 import csv
 import json
+import shutil
 import warnings
 from collections import OrderedDict
 from pathlib import Path
 
 import pytest
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, WandbLogger
+from playwright.sync_api import expect
 from torch import nn
 
 from lightning_gendim import GeneralizationMonitor, load_history
+from tests.browser import browser_page, saved_csv
 from tests.helpers import Wrapped, blobs, fit, loader, names
 
 pytestmark = pytest.mark.slow
@@ -76,6 +79,7 @@ def test_mlflow_gets_one_series_for_each_row_and_loader(store, joint, tmp_path):
     assert (line["epoch"], int(line["step"])) == ("0", steps[0])
 
 
+@pytest.mark.browser
 def test_the_history_does_not_spoil_mlflows_file_store(tmp_path):
     pytest.importorskip("mlflow")
     logger, monitor = MLFlowLogger(tracking_uri=f"file:{tmp_path}/runs"), GeneralizationMonitor()
@@ -91,9 +95,19 @@ def assert_artifacts(files, monitor):
     assert load_history(files["history.json"]) == monitor.history
     assert str(monitor.report) in files["report.txt"].read_text(encoding="utf-8")
     assert "certified_error" in files["table.csv"].read_text(encoding="utf-8")
-    assert "Keep epoch 0" in files["page.html"].read_text(encoding="utf-8")
+    alone = Path(shutil.copy(files["page.html"], Path("downloaded.html").absolute()))
+    with browser_page(offline=True) as page:
+        requests, report = [], monitor.history[0]
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(f"{alone.as_uri()}#open=classes")
+        expect(page.locator(".verdict")).to_contain_text(f"Keep epoch 0: error {report.error:.1%}")
+        expect(page.locator("#overview-bound .name")).to_have_count(len(report.layers))
+        recalls = {row["class"]: row["recall"] for row in saved_csv(page, page.locator("#classes"))}
+        assert recalls == {each.shown_name: f"{each.recall:.1%}" for each in report.class_errors}
+        assert (len(requests), page.errors) == (1, [])
 
 
+@pytest.mark.browser
 def test_offline_wandb_gets_the_released_keys_and_the_artifacts(tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
     settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, disable_git=True)

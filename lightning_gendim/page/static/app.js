@@ -1,89 +1,87 @@
 // The reader's choices, and the page that follows from them and from the runs.
 
 class Page {
-  constructor(root) {
+  // `source.load(run, others)` fetches what is missing of the runs that are shown, if anything can be.
+  constructor(address, source) {
+    Object.assign(this, { address, source, choices: address.read(), runs: [], problems: [], empty: "" });
     [this.header, this.main] = [html("header"), html("main")];
-    root.append(this.header, this.main);
-    Object.assign(this, { runs: [], problems: [], overlaid: new Set(), position: null });
+    this.notice = html("div", { id: "notice", role: "alert" });
+    document.body.append(this.header, this.main, this.notice);
+    address.onChange((choices) => this.change(choices));
   }
 
-  // Each run has `id`, `name` and its content. The first is opened unless another was chosen.
-  show(runs, problems) {
-    this.runId ??= runs[0]?.id;
-    this.runs = runs.toSorted((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
-    this.problems = problems;
+  // `state` has the `runs`, the `problems`, and the text of an `empty` page.
+  async show(state) {
+    await this.load(state.runs);
+    Object.assign(this, state);
+    // The first run may be another one later, so the address names it.
+    await this.change({ run: this.choices.run ?? this.runs[0]?.id ?? null });
+  }
+
+  async load(runs) {
+    if (!runs.length) return;
+    const { run, others } = chosenRuns(runs, this.choices);
+    await this.source.load?.(run, others);
+  }
+
+  // The page stays as it is until it has all that it needs, since a gap would move the reader's place.
+  async change(choices) {
+    const wanted = (this.choices = { ...this.choices, ...choices });
+    this.address.write(wanted);
+    this.main.ariaBusy = "true";
+    await this.load(this.runs);
+    if (wanted !== this.choices) return;
+    this.main.ariaBusy = null;
     this.draw();
   }
 
-  change(choices) {
-    Object.assign(this, choices);
-    this.draw();
+  toggle(name, item) {
+    const items = this.choices[name];
+    this.change({ [name]: items.includes(item) ? items.filter((other) => other !== item) : [...items, item] });
   }
 
-  view() {
-    const run = this.runs.find(({ id }) => id === this.runId) ?? this.runs[0];
-    const series = run.series.find(({ name }) => name === this.seriesName) ?? run.series[0];
-    const shown = this.runs.filter((other) => other === run || this.overlaid.has(other.id))
-      .map((other) => ({ run: other, series: other.series.find(({ name }) => name === series.name) }))
-      .filter((entry) => entry.series)
-      .map((entry, index) => ({ ...entry, colour: distinctColour(index), isDashed: index >= DISTINCT_COLOURS.length }));
-    return { run, series, shown };
+  // An overlaid run changes places with the open one.
+  openRun(id) {
+    const { run } = chosenRuns(this.runs, this.choices);
+    if (id === run.id && id === this.choices.run) return;
+    this.change({ run: id, overlay: this.choices.overlay.map((other) => (other === id ? run.id : other)), epoch: null, step: null });
   }
 
-  actions(view) {
-    return {
-      isOverlaid: (run) => this.overlaid.has(run.id),
-      choose: (runId) => this.change({ runId, position: null }),
-      toggle: (run) => {
-        if (!this.overlaid.delete(run.id)) this.overlaid.add(run.id);
-        this.draw();
-      },
-      toggleAll: () => this.change({ overlaid: new Set(view.shown.length > 1 ? [] : this.runs.map(({ id }) => id)) }),
-    };
+  openData(data) {
+    this.change({ data, epoch: null, step: null });
   }
 
-  drawHeader(view) {
-    const runs = this.runs.map(({ id, name }) => [id, name]), names = view.run.series.map(({ name }) => [name, name]);
-    const key = JSON.stringify([runs, names, view.run.id, view.series.name]);
-    if (key === this.headerKey) return; // an open list would close at every new validation
-    this.headerKey = key;
-    this.header.replaceChildren(
-      html("h1", {}, "Generalization"),
-      picker("Run", runs, view.run.id, this.actions(view).choose),
-      picker("Data", names, view.series.name, (seriesName) => this.change({ seriesName, position: null })),
-    );
+  // Opens a section, and goes to one of its cards, or else to its start.
+  async reveal(section, cardId, choices = {}) {
+    const isAFold = document.getElementById(section)?.matches("details");
+    await this.change({ ...choices, open: [...new Set([...this.choices.open, ...(isAFold ? [section] : [])])] });
+    const card = document.getElementById(`${section}-${cardId}`), start = document.querySelector(`#${section} > summary`);
+    const target = card ?? start;
+    if (!target) return;
+    target.scrollIntoView({ block: card ? "nearest" : "start" });
+    target.focus({ preventScroll: true });
+  }
+
+  // It stays in view wherever the page is scrolled to.
+  notify(text) {
+    if (this.notice.textContent !== text) this.notice.textContent = text;
   }
 
   draw() {
+    const warnings = this.runs.flatMap((run) => [run.warning, run.tablesWarning]).filter(Boolean);
+    const problems = [...new Set([...this.problems, ...warnings])].map((text) => html("p", { key: text, class: "problem" }, text.replace(/\.?$/, ".")));
+    let controls = [], sections = [html("p", { id: "empty" }, this.empty)];
     try {
-      this.drawSections();
+      if (this.runs.length) {
+        const view = viewOf(this.runs, this.choices);
+        controls = headerOf(view, this);
+        sections = sectionsOf(view, this);
+      }
     } catch (error) {
-      this.main.replaceChildren(html("p", { class: "problem" }, `This run cannot be drawn: ${error.message}`));
+      console.error(error);
+      sections = [html("p", { class: "problem" }, `This run cannot be drawn: ${error.message}`)];
     }
-  }
-
-  drawSections() {
-    const problems = this.problems.map((text) => html("p", { class: "problem" }, text));
-    if (!this.runs.length) {
-      const waiting = "No history yet. It appears after the first validation of a Trainer that has a GeneralizationMonitor.";
-      this.main.replaceChildren(...problems, html("p", {}, waiting));
-      return;
-    }
-    const view = this.view();
-    this.drawHeader(view);
-    const { profile, notes } = slidingSections(view, this.position, (at) => (this.position = at));
-    const sections = [
-      findingsSection(view),
-      runsSection(view, this.runs, this.actions(view)),
-      modelSection(view),
-      unlabeledSection(view),
-      layersSection(view, this.layerName, (layerName) => this.change({ layerName })),
-      profile,
-      tablesSection(view),
-      notes,
-    ];
-    const scrolled = [...this.main.querySelectorAll(".scroll")].map((box) => [box.scrollLeft, box.scrollTop]);
-    this.main.replaceChildren(...problems, ...sections.filter(Boolean));
-    this.main.querySelectorAll(".scroll").forEach((box, index) => box.scrollTo(...(scrolled[index] ?? [0, 0])));
+    patchChildren(this.header, [html("h1", {}, "Generalization"), ...controls].filter(Boolean));
+    patchChildren(this.main, [html("div", { id: "problems" }, problems), ...sections].filter(Boolean));
   }
 }

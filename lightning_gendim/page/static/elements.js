@@ -1,27 +1,10 @@
-// Elements, colours and numbers. Text only ever enters the page as text nodes.
-
-function fill(node, attributes, children) {
-  for (const [key, value] of Object.entries(attributes)) {
-    if (key.startsWith("on")) node.addEventListener(key.slice(2), value);
-    else if (key === "style") Object.assign(node.style, value);
-    else if (value !== false && value != null) node.setAttribute(key, value === true ? "" : value);
-  }
-  node.append(...children.flat(Infinity).filter((child) => child || child === 0));
-  return node;
-}
-
-function html(tag, attributes = {}, ...children) {
-  return fill(document.createElement(tag), attributes, children);
-}
-
-function svg(tag, attributes = {}, ...children) {
-  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-}
+// Colours, numbers, and the elements that every section uses.
 
 const DISTINCT_COLOURS = [
   "#2f7ed8", "#e8791b", "#1fa37a", "#d6455d", "#9467d6",
   "#b8960c", "#19a7c4", "#d562b5", "#8a6d57", "#78909c",
 ];
+const GREY = "#8b95a1";
 
 function distinctColour(index) {
   return DISTINCT_COLOURS[index % DISTINCT_COLOURS.length];
@@ -41,36 +24,55 @@ function formatted(value, isShare) {
   return size >= 100 ? Math.round(value).toLocaleString("en") : String(+value.toPrecision(3));
 }
 
-function legend(entries) {
-  const items = entries.map(({ name, colour, isLimit, isAside, hint }) => {
-    const style = { borderTopColor: colour, borderTopStyle: isLimit ? "dashed" : isAside ? "dotted" : "solid" };
-    return html("span", { title: hint }, html("i", { style }), name);
-  });
-  return html("div", { class: "legend" }, items);
+const percent = (share) => `${(100 * share).toFixed(2)}%`;
+
+// A sentence keeps its element when its figures change, or when another comes before it.
+function sentence(tag, text, attributes = {}) {
+  const parts = text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part));
+  return html(tag, { key: text.replace(/[\d.,]+/g, "").slice(0, 12), ...attributes }, parts);
 }
 
-function card({ title, sentence, caveat }, ...children) {
+function hint(text) {
+  return text && html("p", { key: "hint", class: "hint" }, text);
+}
+
+function legend(entries) {
+  const items = entries.map(({ name, colour, isLimit, isAside, isRing, hint }) => {
+    const style = { borderTopColor: colour, borderTopStyle: isLimit ? "dashed" : isAside ? "dotted" : "solid" };
+    return html("span", { key: name, title: hint }, isRing ? "◯ " : html("i", { style }), name);
+  });
+  return html("div", { key: "legend", class: "legend" }, items);
+}
+
+// A finding's link names a card by its `section` and its `id`, and gives it the focus.
+function card(section, { id, title, sentence, caveat }, ...children) {
   return html(
-    "article", { class: "card" },
+    "article", { id: `${section}-${id}`, class: "card", tabindex: -1 },
     html("h3", {}, title),
-    html("p", { class: "hint" }, sentence),
-    caveat && html("p", { class: "caveat" }, caveat),
+    hint(sentence),
+    caveat && html("p", { key: "caveat", class: "caveat" }, caveat),
     children,
   );
 }
 
-function section(id, title, ...children) {
-  return html("section", { id }, html("h2", {}, title), children);
+function cards(children, kind = "") {
+  return html("div", { key: `cards ${kind}`, class: `cards ${kind}` }, children);
 }
 
-function table(headings, rows) {
-  const head = html("thead", {}, html("tr", {}, headings.map((text) => html("th", {}, text))));
-  const body = rows.map((row) => html("tr", {}, row.map((cell) => html("td", {}, cell))));
-  return html("div", { class: "scroll" }, html("table", {}, head, html("tbody", {}, body)));
+// A row may have a `key`. A box with another key starts at its top again.
+function table(key, label, headings, rows) {
+  const head = html("thead", {}, html("tr", {}, headings.map((text) => html("th", { key: text }, text))));
+  const cells = (row) => row.map((cell, index) => html("td", { key: headings[index], "data-label": headings[index], class: cell === "-" && "blank" }, cell));
+  const body = html("tbody", {}, rows.map((row) => html("tr", { key: row.key }, cells(row))));
+  return html("div", { key, class: "scroll", tabindex: 0, role: "group", "aria-label": label }, html("table", {}, head, body));
 }
 
 function picker(label, options, chosen, onChoice) {
-  const items = options.map(([value, text]) => html("option", { value, selected: value === chosen }, text));
-  const select = html("select", { "aria-label": label, onchange: () => onChoice(select.value) }, items);
-  return html("label", {}, `${label} `, select);
+  const items = options.map(([value, text]) => html("option", { key: value, value }, text));
+  const select = html("select", { "aria-label": label, value: chosen, onchange: (event) => onChoice(event.target.value) }, items);
+  return html("label", { key: label }, `${label} `, select);
+}
+
+function button(text, onclick, attributes = {}) {
+  return html("button", { key: text, onclick, ...attributes }, text);
 }

@@ -1,95 +1,109 @@
-// One validation against depth: a row of bars for each layer.
+// One validation against depth: a bar for each layer.
 
 const TERMS = [
-  { name: "transport", colour: "#2f7ed8", hint: "From W1: how far the sample may lie from the true distribution" },
-  { name: "concentration", colour: "#8fc1f0", hint: "From the diameter: the luck of this sample" },
-  { name: "label noise", colour: "#e8791b", hint: "From how often neighbours have other labels" },
-  { name: "label concentration", colour: "#f3c08c", hint: "The luck of this sample's labels" },
+  { name: "transport", colour: "#2f7ed8", hint: "how far the sample may lie from the true distribution" },
+  { name: "concentration", colour: "#8fc1f0", hint: "the luck of this sample's inputs" },
+  { name: "label noise", colour: "#e8791b", hint: "how often neighbours have other labels" },
+  { name: "label concentration", colour: "#f3c08c", hint: "the luck of its labels" },
 ];
+const TAGS = {
+  best: ["least", "good"], "best hidden": ["least hidden", "good"], "best probe": ["best", "good"],
+  collapsed: ["collapsed", "bad"], diverged: ["NaN or inf", "bad"], memorising: ["begins here", "bad"],
+};
 
-function valuesAt(series, id, index) {
-  const lines = series.layerCharts.find((chart) => chart.id === id)?.lines ?? [];
-  return series.layers.map((_, depth) => lines.find((line) => line.layer === depth)?.values[index] ?? null);
+const chartOf = (charts, id) => charts.find((chart) => chart.id === id);
+
+function valuesAt({ series, row }, chart) {
+  return series.layers.map((_, depth) => chart?.lines.find((line) => line.layer === depth)?.values[row] ?? null);
 }
 
-// So that a bar means the same wherever the slider stands.
-function largestEver(chart) {
-  chart.largest ??= extent([[0, ...chart.includes], ...chart.lines.map((line) => line.values)])[1];
-  return chart.largest;
+// `describe(depth, colour)` gives a layer's segments and its text. Of its marks, `wanted` are shown.
+function layerBars({ series, row }, wanted, describe, axis) {
+  const rows = series.layers.map((layer, depth) => ({
+    name: layer.short,
+    hint: layer.name,
+    tags: series.profiles[row].marks[depth].filter((mark) => wanted.includes(mark)).map((mark) => TAGS[mark]),
+    ...describe(depth, depthColour(depth, series.layers.length)),
+  }));
+  return bars(rows, axis);
 }
 
-function segment(share, background, opacity = 1) {
-  return html("span", { style: { width: `${100 * Math.max(0, Math.min(share, 1))}%`, background, opacity } });
-}
-
-// `describe(depth)` gives a layer's segments and its text.
-function bars(series, marks, describe) {
-  const rows = series.layers.map((layer, depth) => {
-    const [segments, text] = describe(depth);
-    const tags = marks[depth].map((mark) => html("em", { class: mark === "collapsed" && "bad" }, mark));
-    return [
-      html("div", { class: "name", title: layer.name }, layer.short),
-      html("div", { class: "bar" }, segments),
-      html("div", { class: "value" }, text, tags),
-    ];
+// Bars start at the reference line if there is one, and else at 0.
+function plainBars(view, chart, wanted = [], reference = chart.baseline, referenceName = formatted(reference)) {
+  const values = valuesAt(view, chart), axis = barScale(chart), start = axis.isLog ? 0 : axis.place(reference ?? 0);
+  const describe = (depth, colour) => ({
+    segments: [segment(start, axis.place(values[depth]), colour), reference != null && referenceLine(start)],
+    text: formatted(values[depth], chart.isShare),
   });
-  return html("div", { class: "bars" }, rows);
+  return layerBars(view, wanted, describe, axis.isLog ? logAxis(axis) : reference != null && axisRow([[start, referenceName]]));
 }
 
-function marksAmong(validation, wanted) {
-  return validation.marks.map((marks) => marks.filter((mark) => wanted.includes(mark)));
+function plainProfile(section, view, chart) {
+  return card(section, chart, plainBars(view, chart));
 }
 
-function logLength(value, chart) {
-  chart.least ??= extent(chart.lines.map((line) => line.values.filter((other) => other > 0)))[0];
-  const start = Math.log10(chart.least) - 0.5;
-  return value > 0 ? (Math.log10(value) - start) / (Math.log10(largestEver(chart)) - start) : 0;
-}
-
-function certifiedProfile(series, chart, index) {
-  const validation = series.validations[index], errors = valuesAt(series, "probe_error", index);
-  const limits = valuesAt(series, chart.id, index), largest = largestEver(chart);
-  const own = validation.error == null ? "" : ` The model itself errs ${formatted(validation.error, true)}.`;
-  const sentence = `A linear head's held-out error on each layer and, fainter, the most that its true error can be. Lower is better.${own}`;
-  const body = bars(series, marksAmong(validation, ["best probe", "collapsed"]), (depth) => {
-    const colour = depthColour(depth, series.layers.length), [error, limit] = [errors[depth], limits[depth]];
-    if (limit == null) return [[], "–"];
-    const segments = [segment(error / largest, colour), segment((limit - error) / largest, colour, 0.35)];
-    return [segments, `${formatted(error, true)} ≤ ${formatted(limit, true)}`];
+function certifiedProfile(section, view, chart) {
+  const { series, row } = view, own = series.profiles[row].error, { place } = barScale(chart);
+  const errors = valuesAt(view, chartOf(series.layerCharts, "probe_error")), limits = valuesAt(view, chart);
+  const sentence = "A linear head's held-out error on each layer and, fainter, the most that its true error can be. Lower is better."
+    + (own == null ? "" : ` The model itself errs ${formatted(own, true)}.`);
+  const body = layerBars(view, ["best probe", "collapsed"], (depth, colour) => {
+    const [error, limit] = [errors[depth], limits[depth]];
+    if (limit == null) return { text: "–" };
+    const segments = [segment(0, place(error), colour), segment(place(error), place(limit), colour, 0.35)];
+    return { segments, text: `${formatted(error, true)} ≤ ${formatted(limit, true)}` };
   });
-  return card({ title: "Certified error by layer", sentence, caveat: chart.caveat }, body);
+  return card(section, { ...chart, title: "Certified error by layer", sentence }, body);
 }
 
-function boundProfile(series, chart, index) {
-  const validation = series.validations[index], bounds = valuesAt(series, chart.id, index);
-  const sentence = "The paper's Eq. (1) on a log scale, coloured by each term's share; it is loose, and only compares layers. Lower is better.";
-  const body = bars(series, marksAmong(validation, ["best", "best hidden", "collapsed"]), (depth) => {
-    const length = logLength(bounds[depth], chart), terms = validation.terms[depth] ?? [];
-    const segments = terms.map((term, place) => segment((length * term) / (bounds[depth] || 1), TERMS[place].colour));
-    return [segments, formatted(bounds[depth])];
+function memorisationProfile(section, view, chart) {
+  const level = chart.reference.values[view.row], begins = view.series.profiles[view.row].marks.flat().includes("memorising");
+  const sentence = "The probe gap: a linear head's held-out minus its training error. A layer memorises by as much as its bar reaches right of the line."
+    + (level < 0 ? ` The line is at the first layer's gap, ${formatted(level, true)}.` : "")
+    + (begins || level == null ? "" : " No layer clearly memorises at this validation.");
+  const body = plainBars(view, chart, ["memorising"], level, chart.reference.name);
+  return card(section, { ...chart, title: "Where memorisation begins", sentence }, body);
+}
+
+function profileCard(section, view, chart) {
+  const special = { certified_probe_error: certifiedProfile, probe_gap: memorisationProfile };
+  return (special[chart.id] ?? plainProfile)(section, view, chart);
+}
+
+// Words for the title of what is drawn from the layers, which may be those of another validation.
+function whenMeasured(view) {
+  return when(view, view.series.measured[view.row]);
+}
+
+function borrowedLayers(view) {
+  const { series, at, row } = view;
+  return series.measured[row] !== at && `To stay within the time budget, the layers were not measured${when(view, at)}. These are the nearest.`;
+}
+
+function boundProfile(view) {
+  const chart = chartOf(view.series.layerCharts, "bound"), marks = ["best", "best hidden", "collapsed", "diverged"];
+  const title = `The bound of each layer${view.isAlone ? "" : ` of ${view.run.id}`}${whenMeasured(view)}`;
+  const hasOne = valuesAt(view, chart).some((value) => value != null);
+  const meaning = hasOne ? `${chart.sentence} It is for comparing layers.` : "No layer has a bound. The notes say why.";
+  const sentence = [meaning, borrowedLayers(view)].filter(Boolean).join(" ");
+  return card("overview", { id: "bound", title, sentence }, hasOne ? plainBars(view, chart, marks) : layerBars(view, marks, () => ({ text: "–" })));
+}
+
+function termCards(view) {
+  const { run, series, row } = view, { terms } = series.profiles[row], bounds = valuesAt(view, chartOf(series.layerCharts, "bound"));
+  const used = TERMS.map((term, place) => ({ ...term, place })).filter(({ place }) => terms.some((parts) => parts?.[place] > 0));
+  if (!used.length) return [];
+  const shares = layerBars(view, [], (depth) => {
+    if (!terms[depth] || !bounds[depth]) return { text: formatted(bounds[depth]) };
+    let end = 0;
+    const segments = used.map(({ place, colour }) => segment(end, (end += terms[depth][place] / bounds[depth]), colour));
+    return { segments, text: formatted(bounds[depth]) };
   });
-  const used = TERMS.filter((_, place) => validation.terms.some((terms) => terms?.[place] > 0));
-  return card({ title: "The bound and its terms", sentence }, body, legend(used));
-}
-
-function plainProfile(series, chart, index) {
-  const values = valuesAt(series, chart.id, index);
-  chart.lowest ??= Math.min(0, extent([[0, 1], ...chart.lines.map((line) => line.values)])[0]);
-  const { lowest } = chart, range = largestEver(chart) - lowest;
-  const body = bars(series, series.layers.map(() => []), (depth) => {
-    const value = values[depth], length = chart.isLog ? logLength(value, chart) : Math.abs(value) / range;
-    const before = segment((Math.min(value, 0) - lowest) / range, "none"); // a negative bar ends at 0
-    return [[before, segment(length, depthColour(depth, series.layers.length))], formatted(value, chart.isShare)];
-  });
-  return card({ ...chart, title: chart.isLog ? `${chart.title}, on a log scale` : chart.title }, body);
-}
-
-function profileCards(series, index) {
-  const special = { certified_probe_error: certifiedProfile, bound: boundProfile };
-  const leading = series.layerCharts.filter((chart) => chart.id in special);
-  const others = series.layerCharts.filter((chart) => chart.inProfile && !(chart.id in special));
+  const rows = series.layers.map((layer, depth) => [layer.short, ...used.map(({ place }) => formatted(terms[depth]?.[place]))]);
+  const meanings = `${used.map(({ name, hint }) => `${name[0].toUpperCase()}${name.slice(1)} is ${hint}`).join(". ")}.`;
   return [
-    html("div", { class: "cards wide" }, leading.map((chart) => special[chart.id](series, chart, index))),
-    html("div", { class: "cards" }, others.map((chart) => plainProfile(series, chart, index))),
+    card("terms", { id: "shares", title: "Each term's share", sentence: "The terms add up to the layer's bound, which is on the right." }, shares, legend(used)),
+    card("terms", { id: "values", title: "Their values", sentence: meanings },
+      table(`${run.id} ${series.name}`, "The bound's terms", ["layer", ...used.map(({ name }) => name)], rows)),
   ];
 }

@@ -5,6 +5,11 @@ const followTheme = () => document.documentElement.classList.toggle("dark", dark
 darkTheme.addEventListener("change", followTheme);
 followTheme();
 
-const savedRuns = JSON.parse(document.querySelector("script#runs").textContent);
-document.querySelector("script#runs").remove();
-new Page(document.body).show(ranked(savedRuns), []);
+const saved = JSON.parse(document.querySelector("script#content").textContent);
+document.querySelector("script#content").remove();
+const lacksComparison = "To stay small, a saved page of over five runs compares only the best run with each other one. `gendim compare A B` compares any two.";
+new Page(new Address(window), { lacksComparison }).show({
+  runs: ranked(Object.entries(saved.runs).map(([id, run]) => ({ id, ...run }))),
+  problems: saved.problems,
+  empty: "No run could be read.",
+});

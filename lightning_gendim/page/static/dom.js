@@ -1,0 +1,73 @@
+// Makes elements, and patches those on the page to match. Text only ever enters as text nodes.
+
+const isProperty = (name) => name.startsWith("on") || name === "value" || name === "checked";
+
+// `key`, or else `id`, tells an element from its siblings when the page is patched.
+function fill(node, { key, style, ...attributes }, children) {
+  node.append(...children.flat(Infinity).filter((child) => child || child === 0));
+  Object.assign(node.style, style);
+  Object.assign(node, { key: key ?? attributes.id, properties: {} });
+  for (const [name, value] of Object.entries(attributes)) {
+    if (isProperty(name)) node[name] = node.properties[name] = value;
+    else if (value !== false && value != null) node.setAttribute(name, value === true ? "" : value);
+  }
+  return node;
+}
+
+function html(tag, attributes = {}, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+function svg(tag, attributes = {}, ...children) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+// A node that stays keeps its focus, selection, scroll offset and open list, so change only what differs.
+function patch(node, wanted) {
+  if (node.nodeType === Node.TEXT_NODE) return patchText(node, wanted.data);
+  for (const name of node.getAttributeNames()) {
+    if (!wanted.hasAttribute(name)) node.removeAttribute(name);
+  }
+  for (const { name, value } of wanted.attributes) {
+    if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  }
+  patchChildren(node, [...wanted.childNodes]);
+  for (const name of Object.keys({ ...node.properties, ...wanted.properties })) {
+    if (node.properties[name] !== wanted.properties[name]) node[name] = wanted.properties[name] ?? null;
+  }
+  node.properties = wanted.properties;
+}
+
+// A selection before or after the part that has changed survives.
+function patchText(node, text) {
+  const old = node.data, shortest = Math.min(old.length, text.length);
+  if (old === text) return;
+  let start = 0, end = 0;
+  while (start < shortest && old[start] === text[start]) start++;
+  while (start + end < shortest && old.at(-1 - end) === text.at(-1 - end)) end++;
+  node.replaceData(start, old.length - start - end, text.slice(start, text.length - end));
+}
+
+function patchChildren(parent, wanted) {
+  const identity = (node) => `${node.nodeName} ${node.key}`, unused = new Map();
+  for (const child of parent.childNodes) {
+    if (!unused.has(identity(child))) unused.set(identity(child), []);
+    unused.get(identity(child)).push(child);
+  }
+  const children = wanted.map((child) => {
+    const old = unused.get(identity(child))?.shift();
+    if (old) patch(old, child);
+    return old ?? child;
+  });
+  for (const child of [...unused.values()].flat()) child.remove();
+  let next = parent.firstChild;
+  for (const child of children) {
+    if (child === next || isInUse(child)) next = child.nextSibling;
+    else parent.insertBefore(child, next);
+  }
+}
+
+// Moving a node would take the focus and the selection from it, so its siblings move instead.
+function isInUse(node) {
+  return node.isConnected && (node.contains(document.activeElement) || node.contains(getSelection().anchorNode));
+}

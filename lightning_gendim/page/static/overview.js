@@ -1,0 +1,73 @@
+// The first screen: the verdict, the findings, the error beside its baseline, and the bounds.
+
+const KIND_TITLES = {
+  leak: "Leak", collapse: "Collapse", overfitting: "Overfitting", mislabeled: "Wrong held-out labels",
+  shift: "Shift", better_layer: "A better layer", not_learning: "Not learning",
+  ignored_class: "An ignored class", step_bug: "A bug in the step", overconfident: "Overconfident",
+  training_labels: "Wrong training labels",
+};
+
+// A finding speaks of the latest validation. Single examples may be those of the one to keep.
+function validationFor(view, { section, card }) {
+  const { series } = view, has = (index) => card in tablesAt(view, index), last = series.steps.length - 1;
+  if (section === "profile" || section === "unlabeled") return series.measured.at(-1);
+  if (section === "classes") return last;
+  if (section !== "examples") return view.at;
+  return [view.at, series.opensAt, last, series.measured.at(-1)].find(has) ?? view.at;
+}
+
+function follow(view, page, finding, link) {
+  const { series } = view, at = validationFor(view, link);
+  const choices = at === view.at ? {} : choiceOf(series, at);
+  let { section } = link;
+  if (section === "model" && link.card === series.leadingChart) section = "overview";
+  if (section === "layers" && hasCurves(view)) choices.layer = finding.layer;
+  else if (section === "layers") section = "profile";
+  page.reveal(section, link.card, choices);
+}
+
+function findingCard(view, page, finding) {
+  const place = [finding.layer && `in ${finding.layer}`, view.series.isFit && `from epoch ${finding.epoch}`];
+  const links = finding.links.map((link) => button(`Show ${link.text}`, () => follow(view, page, finding, link), { class: "link" }));
+  return html(
+    "article", { key: finding.kind, class: `finding ${finding.kind}` },
+    html("h3", {}, KIND_TITLES[finding.kind] ?? finding.kind, html("small", {}, place.filter(Boolean).join(", "))),
+    html("p", {}, finding.message),
+    sentence("p", finding.advice, { key: "advice", class: "hint" }),
+    html("p", { key: "links", class: "actions" }, links),
+  );
+}
+
+function findingsElsewhere({ run, series }, page) {
+  return run.series.filter((other) => other !== series && other.findings.length).map((other) => html(
+    "p", { key: other.name, class: "note" },
+    `Findings in ${other.name}: ${other.findings.map(({ kind }) => KIND_TITLES[kind] ?? kind).join(", ")}. `,
+    button(`Open ${other.name}`, () => page.openData(other.name), { class: "link" }),
+  ));
+}
+
+// Without an error or a loss, the probes or the rank tell best how the fit is going.
+function leadingCard(view) {
+  const { layerCharts, leadingChart } = view.series;
+  const own = modelCard("overview", view, leadingChart), other = chartOf(layerCharts, "probe_error") ?? chartOf(layerCharts, "effective_rank");
+  if (own || !other) return own;
+  return view.series.steps.length > 1 ? measuredCard("overview", view, other) : profileCard("overview", view, other);
+}
+
+function overviewSection(view, page) {
+  const { run, series } = view;
+  const [opening = "", ...lines] = series.verdict, [headline, ...rest] = opening.split(/(?<=\.) (?=[A-Z])/);
+  const verdict = html(
+    "article", { key: "verdict", class: "finding verdict" },
+    html("h3", {}, view.isAlone ? "Verdict" : `Verdict on ${run.id}`),
+    sentence("p", headline, { key: "headline", class: "headline" }),
+    [rest.join(" "), ...lines].filter(Boolean).map((line) => sentence("p", line)),
+  );
+  const none = html("article", { key: "none", class: "finding none" }, html("h3", {}, series.allClear));
+  const findings = series.findings.length ? series.findings.map((finding) => findingCard(view, page, finding)) : none;
+  return html(
+    "section", { id: "overview" },
+    html("div", {}, verdict, findings, findingsElsewhere(view, page)),
+    html("div", {}, leadingCard(view), boundProfile(view)),
+  );
+}
