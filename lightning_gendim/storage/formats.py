@@ -7,6 +7,7 @@ and `decode` must go on reading the earlier ones.
 import base64
 import dataclasses
 import functools
+import glob
 import itertools
 import json
 import os
@@ -117,6 +118,8 @@ def write_atomically(path: str, content: str | bytes) -> None:
         filesystem.pipe_file(temporary, content)
         if "file" in filesystem.protocol:
             os.replace(temporary, target)
+        elif glob.has_magic(target):  # `mv` would read brackets in a folder's name as a pattern
+            filesystem.cp_file(temporary, target)
         else:
             filesystem.mv(temporary, target)
     finally:

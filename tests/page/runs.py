@@ -69,7 +69,7 @@ def store_a_sweep():
 
 
 def memorising():
-    """Wrong training labels put the first layer's probe gap at -16%, and net.3 leaves that level."""
+    """Wrong training labels put the first layer's probe gap at -16%, which net.3 leaves."""
     reports = []
     for epoch, loss in enumerate([0.5, 0.3, 0.6, 0.9]):
         gaps = {"net.1": -0.16, "net.3": -0.16 + 0.04 * epoch, "output": -0.16 + 0.06 * epoch}

@@ -177,8 +177,10 @@ def test_the_layer_where_memorisation_begins_is_marked_against_a_line(page):
     assert [bar["width"] / bars[2]["width"] for bar in bars] == pytest.approx(
         [0, 2 / 3, 1], abs=0.02
     )
-    page.get_by_role("button", name="Go to the one to keep").click()
+    control(page, "Validation").fill("0")
     expect(card).to_contain_text("No layer clearly memorises")
+    page.get_by_role("button", name="Go to the one to keep").click()
+    expect(page.locator("output")).to_have_text("epoch 1, the one to keep")
 
 
 @pytest.mark.parametrize("epochs", [3, pytest.param(1, marks=pytest.mark.slow)])
@@ -327,7 +329,8 @@ def test_every_kind_of_run_is_drawn_without_a_network_and_fits_a_phone(page):
         control(page, "Run").select_option(name)
         expect(page.locator("#overview .card").first).to_have_id(f"overview-{leading}")
         expect(page.locator("body")).to_contain_text(words)
-        assert not re.search(r"undefined|null|NaN(?! or)", page.locator("main").inner_html()), name
+        drawn = re.sub("NaN (or|and) inf|for NaN", "", page.locator("main").inner_html())
+        assert not re.search(r"undefined|null|NaN", drawn), name
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
     assert page.locator("#runs .scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
     page.get_by_role("button", name="Overlay all").click()

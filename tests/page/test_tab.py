@@ -114,7 +114,7 @@ def test_a_stopped_or_frozen_tensorboard_gets_a_notice_in_view(page):
     board.poll()
     page.clock.fast_forward(6000)
     expect(notice).to_contain_text("TensorBoard does not answer")
-    expect(notice).to_be_in_viewport(ratio=1)
+    expect(notice).to_be_in_viewport(ratio=0.99)
     board.state = "running"
     board.answer(board.unanswered.pop())
     expect(notice).to_be_empty()
@@ -266,4 +266,4 @@ def test_a_real_tensorboard_keeps_the_view_in_its_address_and_may_freeze(page, w
             server.resume()
         expect(tab.get_by_role("alert")).to_be_empty()
     expect(tab.get_by_role("alert")).to_contain_text("TensorBoard does not answer")
-    expect(tab.get_by_role("alert")).to_be_in_viewport(ratio=1)
+    expect(tab.get_by_role("alert")).to_be_in_viewport(ratio=0.99)

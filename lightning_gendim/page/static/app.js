@@ -1,5 +1,8 @@
 // The reader's choices, and the page that follows from them and from the runs.
 
+// What the reader is most likely looking at comes first. A table counts whole, since its lines may change places.
+const LANDMARKS = [".plot:hover", ".scroll:focus-within", ":focus", ".card, .finding, .scroll, summary"];
+
 class Page {
   // `source.load(run, others)` fetches what is missing of the runs that are shown, if anything can be.
   constructor(address, source) {
@@ -81,7 +84,9 @@ class Page {
       console.error(error);
       sections = [html("p", { class: "problem" }, `This run cannot be drawn: ${error.message}`)];
     }
-    patchChildren(this.header, [html("h1", {}, "Generalization"), ...controls].filter(Boolean));
-    patchChildren(this.main, [html("div", { id: "problems" }, problems), ...sections].filter(Boolean));
+    keepingPlace(LANDMARKS.flatMap((selector) => [...this.main.querySelectorAll(selector)]), () => {
+      patchChildren(this.header, [html("h1", {}, "Generalization"), ...controls].filter(Boolean));
+      patchChildren(this.main, [html("div", { id: "problems" }, problems), ...sections].filter(Boolean));
+    });
   }
 }

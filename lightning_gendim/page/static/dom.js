@@ -71,3 +71,12 @@ function patchChildren(parent, wanted) {
 function isInUse(node) {
   return node.isConnected && (node.contains(document.activeElement) || node.contains(getSelection().anchorNode));
 }
+
+// Makes a change, and scrolls so that the first of `landmarks` that is in view, and survives it, has not moved.
+function keepingPlace(landmarks, change) {
+  const inView = landmarks.map((node) => [node, node.getBoundingClientRect()]).filter(([, box]) => box.bottom > 0 && box.top < innerHeight);
+  change();
+  const [node, before] = inView.find(([each]) => each.isConnected) ?? [];
+  const moved = node ? node.getBoundingClientRect().top - before.top : 0;
+  if (scrollY > 0 && Math.abs(moved) >= 1) scrollBy(0, moved);
+}
