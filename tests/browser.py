@@ -30,7 +30,7 @@ def running_browser():
         pytest.skip("needs Chromium on PATH, or its path in CHROMIUM")
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=6_000)
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
         yield browser

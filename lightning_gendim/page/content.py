@@ -1,6 +1,7 @@
 """What the page says and draws of one run, as plain values. The page itself only draws."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from lightning_gendim.display import tables
@@ -54,8 +55,6 @@ def _series_content(name: str, series: Series) -> dict[str, Any]:
     latest, opening = measured[-1], report_to_keep(series) or series[-1]
     is_kept = latest.stage == "fit" and is_worth_keeping(series) and best_by_rule(series)
     names, texts = list(latest), dict[str, int]()
-    rows = {id(report): row for row, report in enumerate(measured)}
-    nearest = (r if r.has_layers else nearest_with_layers(measured, r) for r in series)
     goes_by_loss = rule_of(series).name == "held_out_loss" or all(r.error is None for r in series)
     return {
         "name": name,
@@ -69,7 +68,7 @@ def _series_content(name: str, series: Series) -> dict[str, Any]:
         "steps": [report.step for report in series],
         # Under a time budget only some validations have layers, and the others borrow theirs.
         "measured": [places[id(report)] for report in measured],
-        "nearestMeasured": [rows[id(report)] for report in nearest],
+        "nearestMeasured": list(_nearest_measured(series, measured)),
         "layers": [{"name": name, "short": short} for name, short in short_names(latest).items()],
         "prefix": common_prefix(latest)[:-1],
         "leadingChart": "held_out_loss" if goes_by_loss else "error",
@@ -79,6 +78,15 @@ def _series_content(name: str, series: Series) -> dict[str, Any]:
         "profiles": [_profile(report, names, texts) for report in measured],
         "texts": list(texts),
     }
+
+
+def _nearest_measured(series: Series, measured: Series) -> Iterator[int]:
+    """For each validation, a place in `measured`: its own, or that of the one before or after."""
+    row = 0
+    for report in series:
+        if row + 1 < len(measured) and report is measured[row + 1]:
+            row += 1
+        yield row + (nearest_with_layers(measured[row : row + 2], report) is not measured[row])
 
 
 def _profile(report: ReportData, names: list[str], texts: dict[str, int]) -> dict[str, Any]:

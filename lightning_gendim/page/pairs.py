@@ -55,11 +55,12 @@ def _comparison(ours: Series, theirs: Series, names: tuple[str, str]) -> dict[st
 
 
 def _classes(found: two_runs.Comparison) -> Iterator[Listing]:
-    rows = [
-        [c.name, f"{c.n:,}", f"{c.recall_a:.1%}", f"{c.recall_b:.1%}", two_runs.judgement(c)]
-        for c in found.classes
-        if c.recall_a != c.recall_b
-    ]
+    rows = []
+    for each in found.classes:
+        if each.recall_a != each.recall_b:
+            recalls = f"{each.recall_a:.1%}", f"{each.recall_b:.1%}"
+            judgement = two_runs.judgement(each) or "within chance"
+            rows.append([each.name, f"{each.n:,}", *recalls, judgement])
     if rows:
         yield listing.of_cells(
             "classes",

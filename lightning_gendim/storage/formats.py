@@ -298,9 +298,13 @@ def _reader(kind: Any, name: str) -> Callable[[Any], Any]:
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
         hints = typing.get_type_hints(kind)
         fields = {key: _reader(hints[key], key) for key in _stored_fields(kind)}
-        return lambda value: kind(
-            **{k: fields[k](v) for k, v in checked(value, Mapping).items() if k in fields}
-        )
+
+        def record(value: Any) -> Any:
+            """The names are the class's own strings, which a call matches far more quickly."""
+            stored = value if type(value) is dict else checked(value, Mapping)
+            return kind(**{key: read(stored[key]) for key, read in fields.items() if key in stored})
+
+        return record
     return lambda value: value if type(value) is kind else checked(value, kind)
 
 

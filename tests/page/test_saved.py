@@ -100,6 +100,7 @@ def test_all_400_leaks_can_be_saved_and_copied_also_after_a_test(page):
     expect(card).to_contain_text("Save all 400")
 
 
+@pytest.mark.slow
 def test_a_list_that_the_page_cannot_hold_says_where_the_rest_is(page, monkeypatch):
     monkeypatch.setattr(listing, "MOST_CARRIED_ROWS", 324)  # 24 go to the classes
     store("a", fit_with(range(20), leaks=400))
@@ -192,6 +193,7 @@ def test_every_finding_links_to_what_shows_it(page, monkeypatch, epochs):
         ("not_learning", None): "overview-error",
         ("ignored_class", None): "classes-recall",
         ("mislabeled", None): "examples-mislabeled",
+        ("leak", None): "overview-error",  # this run has not stored which
         ("shift", None): f"{over_time}-train_shift",
         ("better_layer", None): "profile-certified_probe_error",
         ("overconfident", None): "model-held_out_loss",

@@ -14,6 +14,7 @@ from lightning_gendim import compare, load_history
 from lightning_gendim.cli import main
 from lightning_gendim.page import folders
 from lightning_gendim.page.plugin import GendimPlugin
+from tests import made_up
 from tests.helpers import ROOT
 from tests.page.runs import fit_with, store
 
@@ -62,6 +63,12 @@ def test_a_remote_folder_is_read_and_followed(bucket, monkeypatch):
     assert compare(f"{bucket}/sweep/a", f"{bucket}/b").broken == 5
     assert main(["report", bucket, "-o", "page.html"]) == 0
     assert "b fixed 0 and broke 5" in Path("page.html").read_text()
+
+
+def test_a_validation_without_layers_borrows_those_of_the_nearest():
+    store("a", made_up.history(has_layers=[False, True, False, False, True, True, False]))
+    (series,) = served("/run?id=a")["series"]
+    assert (series["measured"], series["nearestMeasured"]) == ([1, 4, 5], [0, 0, 0, 1, 1, 2, 2])
 
 
 def test_a_folder_that_cannot_be_read_is_named(capsys):

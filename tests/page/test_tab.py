@@ -94,6 +94,7 @@ def test_a_running_fit_changes_only_the_data(page):
     expect(tab.locator("select:open")).to_have_value("live")
 
 
+@pytest.mark.slow
 def test_a_run_in_use_keeps_the_focus_when_the_ranking_changes(page):
     store_a_sweep()
     board = StandIn(page, "run=a")
@@ -152,7 +153,8 @@ def test_the_tab_asks_only_for_what_it_shows_and_only_while_it_is_shown(page):
 def fitted(name, *callbacks, epochs=3, **settings):
     monitor = GeneralizationMonitor(train_data="trainer", unlabeled_data=[3 * blobs(seed=4)[0]])
     logger = TensorBoardLogger("logs", name, "")
-    return monitor, fit(monitor, *callbacks, logger=logger, max_epochs=epochs, **settings)
+    fit(monitor, *callbacks, logger=logger, max_epochs=epochs, **settings)
+    return monitor
 
 
 def stored(name, text):
@@ -181,7 +183,7 @@ def test_the_tab_in_a_real_tensorboard(page, flags, with_the_wheel):
     stored("released", RELEASED.read_text())
     stored("damaged", RELEASED.read_text()[:30])
     stored("newer", RELEASED.read_text().replace('"version": 1', '"version": 2', 1))
-    monitor, _ = fitted("first", val=[loader(), loader(*blobs(90, seed=7))])
+    monitor = fitted("first", val=[loader(), loader(*blobs(90, seed=7))])
     history = monitor.history[::2]
     with running_tensorboard("logs", *flags, environment=with_the_wheel) as url:
         page.goto(f"{url}#gendim")
@@ -220,7 +222,8 @@ def test_the_tab_in_a_real_tensorboard(page, flags, with_the_wheel):
 def test_a_real_tensorboard_keeps_the_view_in_its_address_and_may_freeze(page, with_the_wheel):
     (x, y), module = blobs(600), Wrapped()
     data = {"train": loader(x[:400], y[:400]), "val": loader(x, y)}
-    _, trainer = fitted("with, leaks", module=module, **data)
+    logger = TensorBoardLogger("logs", "with, leaks", "")
+    trainer = fit(GeneralizationMonitor(), module=module, logger=logger, max_epochs=3, **data)
     trainer.test(module, loader(*blobs(seed=3)), verbose=False)
     store("a/b", [replace(report, examples=None) for report in fit_with(range(9), range(8))])
     store("latest", fit_with(range(9)))

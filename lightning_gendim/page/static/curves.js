@@ -88,7 +88,7 @@ function curves(section, chart, lines, { unit, marks, now }) {
     svg("g", { key: "times", "text-anchor": "middle" },
       svg("text", { x: "50%", y: "100%", dy: 30 }, unit),
       roundTicks(first, last, true).map((tick) => svg("text", { x: percent(x(tick)), y: "100%", dy: 16 }, formatted(tick)))),
-    values.isLog && svg("text", { key: "log", class: "log", x: -52, y: -8 }, "log scale"),
+    values.isLog && svg("text", { key: "log", class: "log", x: -52, y: -11 }, "log scale"),
     chart.baseline != null && level(chart.baseline, "baseline"),
     marks.map((mark) => timeMark(mark, x)),
     lines.map((line) => curve(line, x, y)),

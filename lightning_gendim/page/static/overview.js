@@ -16,6 +16,12 @@ function validationFor(view, { section, card }) {
   return [view.at, series.opensAt, last, series.measured.at(-1)].find(has) ?? view.at;
 }
 
+// A checkpoint, or an older release, has not stored every table.
+function reachable(view, link) {
+  const isMissing = [...CLASS_TABLES, ...EXAMPLE_TABLES].includes(link.card) && !hasTables(view, [link.card]);
+  return isMissing ? { section: "model", card: view.series.leadingChart, text: "the held-out figures" } : link;
+}
+
 function follow(view, page, finding, link) {
   const { series } = view, at = validationFor(view, link);
   const choices = at === view.at ? {} : choiceOf(series, at);
@@ -28,7 +34,7 @@ function follow(view, page, finding, link) {
 
 function findingCard(view, page, finding) {
   const place = [finding.layer && `in ${finding.layer}`, view.series.isFit && `from epoch ${finding.epoch}`];
-  const links = finding.links.map((link) => button(`Show ${link.text}`, () => follow(view, page, finding, link), { class: "link" }));
+  const links = finding.links.map((link) => reachable(view, link)).map((link) => button(`Show ${link.text}`, () => follow(view, page, finding, link), { class: "link" }));
   return html(
     "article", { key: finding.kind, class: `finding ${finding.kind}` },
     html("h3", {}, KIND_TITLES[finding.kind] ?? finding.kind, html("small", {}, place.filter(Boolean).join(", "))),
