@@ -11,6 +11,7 @@ from lightning_gendim.results.records import ReportData
 
 _IN_BRIEF, _NAMED_CONFUSIONS = 10, 3
 _RECALL = "Recall is the share of a class that the model finds."
+_LEAKED = "The leaked examples are counted, so these figures read too well."
 _BY_LOSS = "By their mean held-out loss. Lower is better."
 _NOT_STORED = "Only the validation to keep and the latest one can have more."
 Confusions = dict[int, Counter[int]]
@@ -18,6 +19,8 @@ Confusions = dict[int, Counter[int]]
 
 def class_listings(report: ReportData, *, in_full: bool) -> list[Listing]:
     found = _recalls_in_full(report) if in_full else _recalls_in_brief(report)
+    if report.leaked:
+        found = [replace(table, sentence=f"{table.sentence} {_LEAKED}") for table in found]
     measured = len(report.layers[-1].classes or ())
     if in_full and (table := tables.class_table(report, measured)) is not None:
         cells = [[heading.text for heading in table.headings[:-1]], *(r[:-1] for r in table.rows)]

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from torch import nn
 
 from lightning_gendim import GeneralizationMonitor, load_history
+from lightning_gendim.findings.verdict import verdict
 from tests.browser import browser_page, saved_csv
 from tests.helpers import Wrapped, blobs, fit, loader, names
 
@@ -100,7 +101,7 @@ def assert_artifacts(files, monitor):
         requests, report = [], monitor.history[0]
         page.on("request", lambda request: requests.append(request.url))
         page.goto(f"{alone.as_uri()}#open=classes")
-        expect(page.locator(".verdict")).to_contain_text(f"Keep epoch 0: error {report.error:.1%}")
+        expect(page.locator(".headline")).to_have_text(verdict([report])[0])
         expect(page.locator("#overview-bound .name")).to_have_count(len(report.layers))
         recalls = {row["class"]: row["recall"] for row in saved_csv(page, page.locator("#classes"))}
         assert recalls == {each.shown_name: f"{each.recall:.1%}" for each in report.class_errors}
