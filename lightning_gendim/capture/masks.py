@@ -6,10 +6,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.structures import leaves
 from lightning_gendim.planning.layout import real_tokens
 from lightning_gendim.tracing.hooks import Call, Observer, parameter_names
+from lightning_gendim.tracing.modes import is_being_traced
 
+_PACKED = (
+    "this probe cannot be exported, because its model packs sequences, whose sizes depend on the "
+    "input's values; let the model run on padded sequences"
+)
 # Whether a non-zero entry marks a real token.
 _MARKS_TOKENS = {
     "attention_mask": True,
@@ -54,6 +60,8 @@ class MaskFinder(Observer):
             self._offer(name, value, call)
         first = named.get("input")
         if isinstance(first, PackedSequence):
+            if is_being_traced():
+                raise Failure(_PACKED)
             self._masks.append(Mask(real_tokens(first), call, True))
         elif (
             isinstance(module, nn.Embedding)
@@ -89,13 +97,13 @@ class MaskFinder(Observer):
             tokens = mask.tokens
             if sequence_first and not mask.stated:
                 tokens = tokens.mT
-            if tokens.ndim != 2 or tokens.shape[1] != length or len(tokens) < size:
+            if tokens.ndim != 2 or tokens.shape[1] != length or tokens.shape[0] < size:
                 continue
             related = same_turn = False
             if mask.call is not None and call is not None:
                 related = mask.call in call.enclosing() or call in mask.call.enclosing()
                 same_turn = mask.call.occurrence == call.occurrence
-            rank = (True, len(tokens) == size, mask.stated, related, same_turn)
+            rank = (True, bool(tokens.shape[0] == size), mask.stated, related, same_turn)
             if rank > best_rank:
                 best, best_rank, best_tokens = mask, rank, tokens
         if best is None or (best_tokens is best.tokens and best_rank[1]):

@@ -97,10 +97,7 @@ class ActivationReader:
         elif layout.by_position:
             tokens = self._at_the_points(tensor)
         else:
-            if layout.reduce == "mean":
-                tensor = tensor.flatten(2).mean(dim=2, dtype=at_least_float32(tensor.dtype))
-            if tensor.is_complex():
-                tensor = torch.view_as_real(tensor.resolve_conj())
+            tensor = real_values(tensor, layout)
             width = math.prod(tensor.shape[1:])
             vectors, coarse = self._flattened(tensor, rows)
             vectors = vectors.to(at_least_float32(vectors.dtype))
@@ -122,9 +119,9 @@ class ActivationReader:
         # Whichever order makes the smaller temporary.
         if rows is not None and 2 * len(rows) < len(tensor):
             tensor, rows = rows.of(tensor), None
-            vectors = self._sketch(_as_rows(tensor))
+            vectors = self._sketch(as_rows(tensor))
         else:
-            vectors = _copy(self._sketch(_as_rows(tensor)), rows)
+            vectors = _copy(self._sketch(as_rows(tensor)), rows)
         if not is_a_large_map(tensor):
             return vectors, None
         return vectors, _copy(self._sketch(coarsened(tensor)), rows)
@@ -147,7 +144,7 @@ class ActivationReader:
         if activation.rows is not None:
             rows = np.searchsorted(activation.rows.indices, rows)
         if layout.by_graph:
-            values = self._means_over_graphs(values, int(rows.max(initial=0)) + 1)
+            values = means_over_graphs(values, self._graph_of, int(rows.max(initial=0)) + 1)
         elif layout.folded:
             values = values.movedim(0, layout.batch_axis).flatten(0, 1)
         if values.ndim == 2:
@@ -179,20 +176,31 @@ class ActivationReader:
             self._poolings[key] = _Pooling(tokens, rows, mask, mask_rows, layout)
         return self._poolings[key](tokens)
 
-    def _means_over_graphs(self, nodes: Tensor, least_graphs: int) -> Tensor:
-        if self._graph_of is None or len(self._graph_of) != len(nodes):
-            raise Failure("its rows are not the batch's nodes")
-        # No graph is empty, so there are at most as many as nodes; counting would wait.
-        index, size = self._graph_of.to(nodes.device, torch.long), max(len(nodes), least_graphs)
-        nodes = nodes.to(at_least_float32(nodes.dtype))
-        counts = nodes.new_zeros(size).index_add_(0, index, nodes.new_ones(len(nodes)))
-        return (
-            nodes.new_zeros(size, nodes.shape[1]).index_add_(0, index, nodes)
-            / counts.clamp(min=1)[:, None]
-        )
+
+def means_over_graphs(nodes: Tensor, graph_of: Tensor | None, least_graphs: int) -> Tensor:
+    """One row for each graph, and then rows of zeros."""
+    if graph_of is None or len(graph_of) != len(nodes):
+        raise Failure("its rows are not the batch's nodes")
+    # No graph is empty, so there are at most as many as nodes; counting would wait.
+    index, size = graph_of.to(nodes.device, torch.long), max(len(nodes), least_graphs)
+    nodes = nodes.to(at_least_float32(nodes.dtype))
+    counts = nodes.new_zeros(size).index_add_(0, index, nodes.new_ones(len(nodes)))
+    return (
+        nodes.new_zeros(size, nodes.shape[1]).index_add_(0, index, nodes)
+        / counts.clamp(min=1)[:, None]
+    )
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
+def real_values(tensor: Tensor, layout: Layout) -> Tensor:
+    """A result that has no tokens, averaged over its grid if the layout says so."""
+    if layout.reduce == "mean":
+        tensor = tensor.flatten(2).mean(dim=2, dtype=at_least_float32(tensor.dtype))
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor
+
+
+def as_rows(tensor: Tensor) -> Tensor:
     if tensor.ndim == 2:
         return tensor
     return tensor.reshape(-1, math.prod(tensor.shape[1:]))
@@ -213,8 +221,24 @@ def _columns(places: SampleLocations, layout: Layout, length: int) -> Indices:
     return places.cells * length // places.grid[0]
 
 
+class TokenMeans:
+    """Averages the tokens that count: of the `real` ones all, the first or the last."""
+
+    def __init__(self, real: Tensor, layout: Layout) -> None:
+        if layout.reduce == "first":
+            real = real & (real.cumsum(dim=1) == 1)
+        elif layout.reduce == "last":
+            real = real & (real.cumsum(dim=1) == real.sum(dim=1, keepdim=True))
+        self._is_padding, self._counts = ~real[:, :, None], real.sum(1, keepdim=True).clamp(min=1)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        # Filled, not multiplied: padded positions may hold NaN.
+        real = tokens.masked_fill(self._is_padding, 0)
+        return real.sum(dim=1, dtype=at_least_float32(tokens.dtype)) / self._counts
+
+
 class _Pooling:
-    """Averages the tokens that count, for some rows of a batch."""
+    """`TokenMeans` for some rows of a batch."""
 
     def __init__(
         self, like: Tensor, rows: Indices, mask: Tensor | None, mask_rows: Indices, layout: Layout
@@ -230,15 +254,8 @@ class _Pooling:
         else:
             is_whole = np.array_equal(mask_rows, np.arange(len(mask)))
             real = (mask if is_whole else HostIndices(mask_rows).of(mask)).to(like.device)
-        if layout.reduce == "first":
-            real = real & (real.cumsum(dim=1) == 1)
-        elif layout.reduce == "last":
-            real = real & (real.cumsum(dim=1) == real.sum(dim=1, keepdim=True))
-        self._is_padding, self._counts = ~real[:, :, None], real.sum(1, keepdim=True).clamp(min=1)
+        self._means = TokenMeans(real, layout)
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        tokens = tokens if self._rows is None else self._rows.of(tokens)
-        # Filled, not multiplied: padded positions may hold NaN.
-        real = tokens.masked_fill(self._is_padding, 0)
-        means = real.sum(dim=1, dtype=at_least_float32(tokens.dtype)) / self._counts
+        means = self._means(tokens if self._rows is None else self._rows.of(tokens))
         return means if self._repeats is None else self._repeats.of(means)

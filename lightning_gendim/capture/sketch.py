@@ -11,6 +11,7 @@ from lightning_gendim._support.limits import SKETCH_WIDTH
 from lightning_gendim._support.precision import at_least_float32
 from lightning_gendim.capture.sampling import HostIndices
 from lightning_gendim.outcomes.numbering import hashed
+from lightning_gendim.tracing.modes import is_being_traced
 
 _GATHERED_AT_ONCE = 2**23
 
@@ -30,6 +31,9 @@ class Sketcher:
         width, dtype = vectors.shape[1], at_least_float32(vectors.dtype)
         if width <= SKETCH_WIDTH:
             return vectors
+        if is_being_traced():  # the sums for a GPU are grouped by the size of the batch
+            signs = _signs(width, self._seed, vectors.device).to(dtype)
+            return _run_by_run(vectors, signs, self._seed)
         key = (width, vectors.device, dtype)
         if key not in self._tables:
             signs = _signs(width, self._seed, vectors.device).to(dtype)
@@ -41,7 +45,7 @@ class Sketcher:
 
 def _run_by_run(vectors: Tensor, signs: Tensor, seed: int) -> Tensor:
     """One pass over the values, with one operation for each run."""
-    total = vectors.new_zeros(len(vectors), 2 * SKETCH_WIDTH, dtype=signs.dtype)
+    total = vectors.new_zeros(vectors.shape[0], 2 * SKETCH_WIDTH, dtype=signs.dtype)
     runs = zip(vectors.split(SKETCH_WIDTH, 1), signs.split(SKETCH_WIDTH), strict=True)
     for (run, its_signs), shift in zip(runs, _shifts(len(signs), seed), strict=False):
         total[:, shift : shift + len(its_signs)].addcmul_(run, its_signs)

@@ -74,7 +74,7 @@ class Layout:
         if self.batch_axis and mask is None:
             tensor = tensor.movedim(self.batch_axis, 0)
         if self.views > 1:
-            tensor = tensor[: len(tensor) // self.views]
+            tensor = tensor[: tensor.shape[0] // self.views]
         return tensor, mask
 
 

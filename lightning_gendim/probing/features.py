@@ -73,7 +73,8 @@ def features(
 
         for batch in chain([first.batch], batches):
             examples = first.plan.count(batch)
-            parts.append(tap.by_example(reach(batch), lambda vectors: vectors).cpu())
+            vectors = tap.by_example(reach(batch), lambda vectors: vectors)
+            parts.append(vectors.to("cpu", copy=True))  # the model or the loader may reuse it
             if len(parts[-1]) != examples:
                 raise Failure(
                     f"{layer!r} gives {len(parts[-1])} vectors for a batch of {examples} examples"

@@ -3,25 +3,29 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_gendim._support.faults import Failure
 from lightning_gendim._support.precision import at_least_float32
-from lightning_gendim._support.structures import at, map_tensors
+from lightning_gendim._support.structures import at, leaves, map_tensors
 from lightning_gendim.capture.masks import MaskFinder
-from lightning_gendim.capture.pixels import Points
-from lightning_gendim.capture.reducing import ActivationReader, SampleLocations
+from lightning_gendim.capture.reducing import TokenMeans, as_rows, means_over_graphs, real_values
+from lightning_gendim.capture.sketch import coarsened, is_a_large_map
 from lightning_gendim.outcomes.labels import to_logits
 from lightning_gendim.planning.layout import Layout
 from lightning_gendim.planning.task import Link
 from lightning_gendim.scoring.batches import GraphBatch, expected_examples
 from lightning_gendim.tracing.hooks import Call, Observer, Watch
+from lightning_gendim.tracing.modes import is_being_traced, plain_module_calls
 from lightning_gendim.tracing.naming import CallKey
+
+_GRAPHS_CANNOT_BE_EXPORTED = (
+    "this probe cannot be exported, because it averages the nodes of each graph, and the number "
+    "of graphs depends on the input's values; fit it on a layer after the model's own pooling"
+)
 
 
 class _StopForward(BaseException):
@@ -69,9 +73,9 @@ def run_until(
     """`modules` are the one in `key`, and those that may reveal padding."""
     masks = MaskFinder(batch)
     stopper = _Stopper(key, masks, waits_for_a_mask)
-    watch = Watch(modules, wrapped, [masks, stopper])
+    watch = Watch(modules, wrapped, [masks, stopper], while_traced=True)
     try:
-        with suppress(_StopForward):
+        with plain_module_calls(), suppress(_StopForward):
             forward()
     finally:
         watch.finish()
@@ -94,25 +98,30 @@ class Tap:
         self, reached: Reached, narrow: Callable[[Tensor], Tensor], *, coarse: bool = False
     ) -> Tensor:
         """(examples, width). `narrow` sketches, and `coarse` averages large maps down."""
-        graphs, graph_of = None, None
-        if self.layout.by_graph:
-            graphs = GraphBatch.find(reached.batch)
-        if graphs is not None and graphs.index is not None:
-            graph_of = at(reached.batch, graphs.index)
-        is_single = expected_examples(reached.batch, False, None).count(reached.batch) == 1
-        no_points = Points(0, 1, 1, 1, 0)
-        reader = ActivationReader(
-            lambda _: None, is_single, narrow, no_points, reached.masks, graph_of
-        )
-        convert = partial(to_logits, link=self.link)
-        activation = reader.read(reached.call, reached.result, self.layout, convert)
-        if coarse and activation.coarse is not None:
-            return activation.coarse
-        count = len(activation.values)
-        if graphs is not None:
-            count = graphs.graphs
-        places = SampleLocations(np.arange(count))
-        return reader.vectors(activation, self.layout, places, self.sequence_first)[0]
+        layout = self.layout
+        if layout.by_graph and is_being_traced():
+            raise Failure(_GRAPHS_CANNOT_BE_EXPORTED)
+        tensor, mask = layout.batch_first(reached.result, _is_single(reached.batch))
+        tensor = to_logits(tensor, self.link)
+        if layout.token_axis is not None:
+            vectors = self._pooled(tensor.movedim(layout.token_axis, 1), mask, reached)
+        else:
+            tensor = real_values(tensor, layout)
+            vectors = coarsened(tensor) if coarse and is_a_large_map(tensor) else as_rows(tensor)
+        if layout.by_graph:
+            graphs = GraphBatch.find(reached.batch) or GraphBatch(None)
+            graph_of = None if graphs.index is None else at(reached.batch, graphs.index)
+            vectors = means_over_graphs(vectors, graph_of, graphs.graphs)[: graphs.graphs]
+        vectors = narrow(vectors)
+        return vectors.to(at_least_float32(vectors.dtype))
+
+    def _pooled(self, tokens: Tensor, mask: Tensor | None, reached: Reached) -> Tensor:
+        size, length = tokens.shape[:2]
+        if mask is None:
+            mask = reached.masks.tokens_of(reached.call, size, length, self.sequence_first)
+        if mask is None:
+            mask = tokens.new_ones(size, length, dtype=torch.bool)
+        return TokenMeans(mask.to(tokens.device), self.layout)(tokens)
 
     def by_position(self, reached: Reached, narrow: Callable[[Tensor], Tensor]) -> Tensor:
         """(examples, *grid, width)."""
@@ -122,3 +131,11 @@ class Tap:
         vectors = to_logits(tensor.flatten(0, -2), self.link)
         vectors = narrow(vectors.to(at_least_float32(vectors.dtype)))
         return torch.unflatten(vectors, 0, tensor.shape[:-1])
+
+
+def _is_single(batch: Any) -> bool:
+    """Whether it has one example. A size that an export leaves open never counts as one."""
+    shapes = (tensor.shape for _, tensor in leaves(batch) if not tensor.is_nested)
+    if not all(isinstance(size, int) for shape in shapes for size in shape):
+        return False
+    return expected_examples(batch, False, None).count(batch) == 1

@@ -91,8 +91,13 @@ class Watch:
         in_step: Callable[[], bool] = lambda: True,
         ends_early: bool = False,
         curves: Sequence[Curve] = (),
+        while_traced: bool = False,
     ) -> None:
-        """With `ends_early`, the watch closes if the step keeps calling modules after its loss."""
+        """With `ends_early`, the watch closes if the step keeps calling modules after its loss.
+
+        Only with `while_traced` does it see the calls that torch makes to export the model.
+        """
+        self._while_traced = while_traced
         self.was_cut = False
         self._failure = ""
         self._cleanup = ExitStack()
@@ -145,9 +150,8 @@ class Watch:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        is_ours = (
-            not is_being_traced() and self._thread == threading.get_ident() and self._in_step()
-        )
+        is_hidden = not self._while_traced and is_being_traced()
+        is_ours = not is_hidden and self._thread == threading.get_ident() and self._in_step()
         if not is_ours or self._closes_early(name):
             return function(*args, **kwargs)
         call = self.enter(name, module, args, kwargs)

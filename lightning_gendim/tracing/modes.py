@@ -92,6 +92,23 @@ def are_modes_muted() -> bool:
     return is_being_traced() or _muting.depth > 0
 
 
+@contextmanager
+def plain_module_calls() -> Iterator[None]:
+    """Keep a tracer from noting which module is running. It still sees every operation.
+
+    Its list of running modules does not survive an exception that is caught further up.
+    """
+    patched = nn.Module.__call__
+    if not torch.compiler.is_compiling() or patched is _PLAIN_CALL:
+        yield
+        return
+    nn.Module.__call__ = _PLAIN_CALL  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        nn.Module.__call__ = patched  # type: ignore[method-assign]
+
+
 def is_being_traced() -> bool:
     """Whether torch runs the model only to export, trace or compile it."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
