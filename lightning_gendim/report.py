@@ -102,6 +102,10 @@ class Report(ReportData):
             with an interval; None if it is the best itself.
         examples: What `examples_dataframe` and `compare` read. It is not for direct use, and only
             the latest validation and the one to keep have it.
+        probe_baseline_loss: For a regression, the loss of the best constant prediction on the
+            samples that each layer's `probe_loss` is judged on.
+        probe_model_loss: The model's own loss on those samples.
+        n_probe_judged: How many independent examples, or groups, those samples come from.
     """
 
     def to_dict(self) -> dict[str, Any]:

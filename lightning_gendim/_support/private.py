@@ -48,6 +48,8 @@ def _find_call_slot() -> str:
 
 
 CALL_SLOT = _find_call_slot()
+EXTRA_STATE: str = _find("nn.modules.module._EXTRA_STATE_KEY_SUFFIX") or "_extra_state"
+"""The key in a `state_dict` of what `get_extra_state` gives."""
 
 
 def callable_in(module: nn.Module, slot: str) -> Any:

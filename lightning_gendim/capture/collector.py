@@ -64,7 +64,8 @@ class LayerCollector:
         self._label_width = 1
         self._waiting: list[tuple[Pairs, Indices, Indices]] = []
         self._has_inputs = plan.parts.compared_input is not None
-        self._keeps_losses = options.per_class or options.train_data is not None
+        has_probe_losses = plan.task.loss == "mse"  # they are compared with the model's own
+        self._keeps_losses = options.per_class or options.train_data is not None or has_probe_losses
 
     def add(self, captured: CapturedBatch, positions: Indices, counted: Indices) -> None:
         """`positions` are those of the batch's examples, and `counted` the rows that are scored."""
@@ -260,6 +261,7 @@ class LayerCollector:
             self._label_width,
             self._has_inputs,
             self._sampler.seed,
+            self._plan.parts.feeds_its_targets,
         )
 
 

@@ -55,6 +55,8 @@ class Samples:
     label_width: int = 1
     has_inputs: bool = False
     seed: int = 0
+    feeds_its_targets: bool = False
+    """Whether the targets are the model's own input, as an autoencoder's are."""
 
     def _keys_of(self, positions: Indices) -> Indices:
         """An example's key, as far as the keys of its samples hold it."""

@@ -111,6 +111,8 @@ def depth_figure(report: ReportData) -> Figure:
     chosen_by = "label_noise"
     if any(layer.certified_probe_error is not None for layer in report.layers):
         chosen_by = "certified_probe_error"
+    elif any(layer.probe_loss is not None for layer in report.layers):
+        chosen_by = "probe_loss"
     for axes, (quantity, values) in zip(panels[1:], profiles.items(), strict=False):
         _draw_profile(axes, quantity, values)
         if quantity.name == "lipschitz":

@@ -76,11 +76,17 @@ def marks(report: ReportData) -> dict[str, list[str]]:
     found = defaultdict(list)
     for field, mark in quantities.BEST_LAYERS.items():
         name = getattr(report, field)
-        if field == "best_probe_layer" and name and report[name].probe_error is not None:
+        if field == "best_probe_layer" and name and _goes_by_probes(report, name):
             name = useful_probe_layer(report)
         if name is not None:
             found[name].append(mark)
     return found
+
+
+def _goes_by_probes(report: ReportData, name: str) -> bool:
+    """Otherwise the best probe is marked by the nearest neighbours' labels alone."""
+    layer = report[name]
+    return report.loss == "mse" or layer.probe_error is not None or layer.probe_loss is not None
 
 
 def _headings(columns: Iterable[Shown]) -> list[_Text]:
@@ -181,6 +187,12 @@ def _lead(report: ReportData) -> list[_Text]:
         add(f"{text}.{caveat}", "held_out_loss", "certified_loss")
     if known:
         add(" ".join(f"{by_name[name].title} {values[name]}." for name in known), *known)
+    if report.n_probe_judged is not None:
+        add(
+            f"The probes are judged on {report.n_probe_judged:,} "
+            f"{'groups' if report.has_groups else 'examples'}, where the model's loss is "
+            f"{number(report.probe_model_loss)} (guessing: {number(report.probe_baseline_loss)})."
+        )
     if caveat and not lines:
         add(caveat.strip(), "leaked")
     if report.clean is not None and report.clean.n:

@@ -13,6 +13,7 @@ from lightning_gendim.results.records import (
 )
 
 _RECENT = 0.7
+_SURE_R2 = 0.95
 
 Series = Sequence[ReportData]
 """The reports of one stage and loader, oldest first."""
@@ -75,8 +76,12 @@ def moment(report: ReportData, series: Series) -> str:
 
 
 def useful_probe_layer(report: ReportData, deviations: float = 2.0) -> str | None:
-    """`best_probe_layer`, if its head clearly beats one that only ever names a single class."""
+    """`best_probe_layer`, if its head clearly beats one that always gives the same answer."""
     name, guessing = report.best_probe_layer, report.probe_baseline_error or guessing_error(report)
+    if name is not None and (loss := report[name].probe_loss) is not None:
+        # A head that knows nothing reaches an R² of z² / n no more often than a normal reaches z.
+        by_chance = min((deviations + 0.5) ** 2 / (report.n_probe_judged or 1), _SURE_R2)
+        return name if loss < (1 - by_chance) * (report.probe_baseline_loss or 0) else None
     if name is None or (error := report[name].probe_error) is None:
         return None
     if guessing is None:  # an older release does not tell
@@ -86,6 +91,14 @@ def useful_probe_layer(report: ReportData, deviations: float = 2.0) -> str | Non
         min(report.n_kept, independent_labels(report) if report.n_positions else report.n) / 2,
     )
     return name if error < guessing - min(noise, guessing / 2) else None
+
+
+def probe_loss_in_words(report: ReportData, name: str) -> str:
+    """To follow "a head on the layer has", in a regression."""
+    text = f"a mean squared error of {report[name].probe_loss:.3g}"
+    if report.probe_model_loss is None:
+        return text
+    return f"{text}, where the model has {report.probe_model_loss:.3g} on the same samples"
 
 
 def leak_caveat(report: ReportData) -> str:

@@ -5,7 +5,13 @@ import statistics
 from typing import NamedTuple
 
 from lightning_gendim.findings.data import wrong_training_share
-from lightning_gendim.findings.finding import Finding, Series, share_stderr, useful_probe_layer
+from lightning_gendim.findings.finding import (
+    Finding,
+    Series,
+    probe_loss_in_words,
+    share_stderr,
+    useful_probe_layer,
+)
 from lightning_gendim.findings.selection import nearest_with_layers, report_to_keep
 from lightning_gendim.results.examples import WeightChange
 from lightning_gendim.results.records import (
@@ -82,7 +88,8 @@ def _is_right_by_luck(series: Series) -> bool:
         return False
     measured, gain = nearest_with_layers(series, kept), max(map(_gain, series))
     layer, error = useful_probe_layer(measured), measured.error or 0
-    is_beaten = layer is not None and (measured[layer].probe_error or 0) < error - 0.05
+    probe_error = None if layer is None else measured[layer].probe_error
+    is_beaten = probe_error is not None and probe_error < error - 0.05
     if weights.moved >= _HARDLY_MOVED:
         return is_beaten and gain < 0.03
     if (kept.held_out_loss or 0) < 0.8 * kept.baseline_loss:
@@ -163,6 +170,7 @@ def _cause(series: Series) -> Cause:
     moved = None if weights is None else weights.moved
     has_probes = any(layer.probe_error is not None for r in measured for layer in r.layers)
     telling = [r for r in measured if useful_probe_layer(r, _DEVIATIONS + 0.5)]
+    is_a_regression = any(report.n_probe_judged for report in measured)
     if blown_up := blown_up_weights(series):
         return blown_up
     if moved == 0 and (unchanged := unchanged_weights(series)):
@@ -187,14 +195,14 @@ def _cause(series: Series) -> Cause:
         if unchanged:
             evidence, advice = f"{evidence} {unchanged.evidence}", f"{unchanged.advice} {advice}"
         return Cause("labels", evidence, advice)
-    if telling and series[-1].stage == "fit":
+    if telling and series[-1].stage == "fit" and not is_a_regression:
         return _training_does_not_teach_it(telling[-1], wrong_share)
     if series[-1].stage != "fit":
-        advice = (
-            "Check that the trained weights were loaded, and that the classes are in their order."
-        )
-        return Cause(None, "", advice)
-    return _without_probes(series)
+        labels = "the classes are in their order"
+        if series[-1].loss == "mse":
+            labels = "the targets are scaled as in training"
+        return Cause(None, "", f"Check that the trained weights were loaded, and that {labels}.")
+    return _without_classes(series, telling)
 
 
 def unchanged_weights(series: Series) -> Cause | None:
@@ -239,11 +247,23 @@ def _training_does_not_teach_it(report: ReportData, wrong_share: float) -> Cause
     return Cause(None, evidence, advice)
 
 
-def _without_probes(series: Series) -> Cause:
+def _without_classes(series: Series, telling: Series) -> Cause:
+    """`telling` are the reports in which a head predicts the real targets."""
     losses = [r.held_out_loss for r in series if r.held_out_loss is not None]
     is_far_off = bool(losses) and losses[-1] > 1.5 * (series[-1].baseline_loss or math.inf)
     if is_far_off and losses[-1] == min(losses):
         advice = "Standardise the targets, raise the learning rate, or train for longer."
         return Cause("learning_rate", "It has not even reached the targets' mean yet.", advice)
+    if telling:
+        name = telling[-1].best_probe_layer or "output"
+        evidence = (
+            f"Yet the held-out targets can be predicted: a linear head on {name} has "
+            f"{probe_loss_in_words(telling[-1], name)}."
+        )
+        advice = (
+            "Check that each training input still has its own target, scaled as the held-out ones "
+            "are. Otherwise check the loss in `training_step`, and the learning rate."
+        )
+        return Cause("training_labels", evidence, advice)
     advice = "Check that each input still has its own target, and that the inputs can predict it."
     return Cause("labels", "", advice)

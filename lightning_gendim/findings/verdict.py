@@ -8,6 +8,7 @@ from lightning_gendim.findings.finding import (
     clean_figures,
     leak_caveat,
     moment,
+    probe_loss_in_words,
     useful_probe_layer,
 )
 from lightning_gendim.findings.not_learning import has_learned, shows_skill
@@ -144,24 +145,29 @@ def _is_still_improving(series: Series, kept: ReportData) -> bool:
 def layer_lines(report: ReportData, *, advises: bool = True) -> list[str]:
     lines = [bound_line(report)]
     if advises and (name := feature_layer(report)) is not None:
-        unless = ", were it not for the leak" if report.leaked else ""
-        certified = report[name].certified_probe_error
-        lines.append(
-            f"Take features from {name}: a head on it errs at most {certified:.1%}{unless}."
-        )
+        if report[name].probe_loss is None:
+            unless = ", were it not for the leak" if report.leaked else ""
+            result = f"errs at most {report[name].certified_probe_error:.1%}{unless}."
+        else:
+            result = f"has {probe_loss_in_words(report, name)}.{leak_caveat(report)}"
+        lines.append(f"Take features from {name}: a head on it {result}")
     elif _no_probe_beats_guessing(report) and not shows_skill(report):
         lines.append("No layer's features predict the labels.")
     return lines
 
 
 def _no_probe_beats_guessing(report: ReportData) -> bool:
-    is_certified = any(layer.certified_probe_error is not None for layer in report.layers)
-    return bool(is_certified and report.probe_baseline_error and not useful_probe_layer(report))
+    has_probes = any(
+        layer.certified_probe_error is not None or layer.probe_loss is not None
+        for layer in report.layers
+    )
+    guessing = report.probe_baseline_error or report.probe_baseline_loss
+    return bool(has_probes and guessing and not useful_probe_layer(report))
 
 
 def feature_layer(report: ReportData) -> str | None:
     """A layer to take features from, if the model has no head for the labels, or a worse one."""
-    if report.error is None:
+    if report.error is None and report.n_probe_judged is None:
         return useful_probe_layer(report)
     return layer_that_beats_the_model(report)
 

@@ -1,7 +1,8 @@
-"""A linear head on a layer's vectors: ridge regression onto one-hot classes."""
+"""A linear head on a layer's vectors: ridge regression onto one-hot classes or real targets."""
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,8 @@ from lightning_gendim.geometry.distances import row_blocks
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 3.0)
 """Ridge penalties, as multiples of the vectors' total variance, so that scale does not matter."""
+NOISY_PENALTIES = (*PENALTIES, 10.0, 30.0, 100.0)
+"""Real targets and wrong labels may be mostly noise, which calls for larger ones."""
 _LEAST_FLOAT32_PENALTY = 3e-2  # under it, rounding in the factorization could choose the penalty
 _MOST_LEFT_OUT = 384
 _GRAM_BLOCK_ROWS = 256
@@ -26,20 +29,23 @@ _GRAM_BLOCK_ROWS = 256
 
 @dataclass(frozen=True)
 class Head:
-    """A linear classifier, with one score for each class that it was fitted on."""
+    """A linear map, with one score for each class or each real target that it was fitted on."""
 
     centre: Tensor
     weight: Tensor
     """(classes, width)."""
     bias: Tensor
     classes: Tensor
+    """The class of each score, or for real targets its column."""
 
     def scores(self, vectors: Tensor) -> Tensor:
         centre, weight, bias = map(to_float64, (self.centre, self.weight, self.bias))
         rows = vectors.flatten(0, -2)
-        blocks = row_blocks(*rows.shape)
-        scores = torch.cat([F.linear(to_float64(rows[b]) - centre, weight, bias) for b in blocks])
-        scores = scores.view(*vectors.shape[:-1], -1)
+        blocks = [rows]
+        if isinstance(rows.shape[0], int):  # an export may leave the number of rows open
+            blocks = [rows[block] for block in row_blocks(*rows.shape)]
+        scores = torch.cat([F.linear(to_float64(part) - centre, weight, bias) for part in blocks])
+        scores = scores.view(*vectors.shape[:-1], len(bias))
         return scores.to(at_least_float32(vectors.dtype)).to(vectors.device)
 
     def predict(self, vectors: Tensor) -> Tensor:
@@ -56,19 +62,37 @@ def fit_head(vectors: Tensor, labels: Tensor, distances: Tensor | None = None) -
 
     For wide vectors, the `distances` between them save the largest product.
     """
-    dtype, device = at_least_float32(vectors.dtype), vectors.device
     classes, indices = labels.unique(return_inverse=True)
+    return _fitted(vectors, F.one_hot(indices, len(classes)), classes, PENALTIES, distances)
+
+
+def fit_regression_head(vectors: Tensor, targets: Tensor, distances: Tensor | None = None) -> Head:
+    """As `fit_head`, for (samples, outputs) real targets. All outputs share one penalty."""
+    return _fitted(vectors, targets, torch.arange(targets.shape[1]), NOISY_PENALTIES, distances)
+
+
+def _fitted(
+    vectors: Tensor,
+    targets: Tensor,
+    classes: Tensor,
+    multiples: Sequence[float],
+    distances: Tensor | None,
+) -> Head:
+    dtype, device = at_least_float32(vectors.dtype), vectors.device
     centre = vectors.mean(dim=0, dtype=dtype)
     x = vectors - centre
     unit = float(torch.stack(x.aminmax()).abs().max()) or 1.0
-    y = F.one_hot(indices, len(classes)).to(float64_device(x), torch.float64)
-    shares = y.mean(dim=0)
+    y = targets.to(float64_device(x)).double()
+    means = y.mean(dim=0)
+    y = y - means
+    # Keeps squared residuals in the range of float32. A power of two changes no digit.
+    scale = 2.0 ** math.frexp(float(y.abs().max()))[1]
     with full_float32(device):
         gram = None if distances is None else _centred_gram(distances / unit)
-        weight = _ridge(x.div_(unit), y - shares, gram) / unit
+        weight = _ridge(x.div_(unit), y.div_(scale), gram, multiples) / (unit / scale)
     # Rounded now, so that a stored head makes the very predictions that are judged.
-    weight, shares = (part.to(dtype).to(device) for part in (weight, shares))
-    return Head(centre, weight, shares, classes.to(device))
+    weight, means = (part.to(dtype).to(device).contiguous() for part in (weight, means))
+    return Head(centre, weight, means, classes.to(device))
 
 
 def _centred_gram(distances: Tensor) -> Tensor:
@@ -89,12 +113,12 @@ def _gram(x: Tensor) -> Tensor:
     return gram
 
 
-def _ridge(x: Tensor, y: Tensor, gram: Tensor | None) -> Tensor:
+def _ridge(x: Tensor, y: Tensor, gram: Tensor | None, multiples: Sequence[float]) -> Tensor:
     """The (classes, width) weights, for centred `x` and `y`."""
     variance = float(torch.linalg.vector_norm(x)) ** 2 / len(x)
     if variance == 0:
         return torch.zeros(y.shape[1], x.shape[1], device=x.device)
-    penalties = [variance * penalty for penalty in PENALTIES]
+    penalties = [variance * multiple for multiple in multiples]
     if not is_wide(*x.shape):
         return _narrow_ridge(to_float64(x), y, penalties)
     if not has_float64(x.device):  # its products may be rounded whatever the setting
@@ -125,7 +149,7 @@ def _dual_ridge(gram: Tensor, y: Tensor, penalties: list[float]) -> Tensor:
     @functools.cache
     def fitted(index: int) -> tuple[float, Tensor]:
         shifted = gram.to(float64_device(gram), copy=True)
-        if PENALTIES[index] < _LEAST_FLOAT32_PENALTY:
+        if NOISY_PENALTIES[index] < _LEAST_FLOAT32_PENALTY:
             shifted = shifted.double()
         shifted.diagonal().add_(penalties[index])
         factor, failure = torch.linalg.cholesky_ex(shifted)

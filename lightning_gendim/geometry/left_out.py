@@ -7,9 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_gendim._support.precision import to_float64
-from lightning_gendim.geometry.heads import PENALTIES
-
-_PENALTIES = (*PENALTIES, 10.0, 30.0, 100.0)  # wrong labels call for more than a probe needs
+from lightning_gendim.geometry.heads import NOISY_PENALTIES
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class RidgeSums:
             residual = n - counts @ counts / n - shrunk @ projected.square().sum(dim=1)
             return float(residual / (n - 1 - (values / (values + penalty)).sum()) ** 2)
 
-        penalty = min((variance * each for each in _PENALTIES), key=expected_error)
+        penalty = min((variance * each for each in NOISY_PENALTIES), key=expected_error)
         scales = (values + penalty).rsqrt()
         whitening = directions * scales
         weight = whitening @ (projected * scales[:, None])

@@ -24,7 +24,12 @@ from lightning_gendim.lipschitz.suffix import Spectral, Tail
 from lightning_gendim.measure.classes import Classes, classes_of, measure_classes
 from lightning_gendim.measure.gap_score import GapScore, Scorer
 from lightning_gendim.measure.inputs import Inputs, NotFiniteError, check_layer, vectors_of
-from lightning_gendim.measure.probes import ProbeSplit, on_the_training_data
+from lightning_gendim.measure.probes import (
+    ProbeSplit,
+    RegressionSplit,
+    on_the_training_data,
+    probe_split,
+)
 from lightning_gendim.measure.splits import mean_transport
 from lightning_gendim.measure.training_gap import Comparison
 from lightning_gendim.measure.training_labels import WrongShare
@@ -99,7 +104,7 @@ class _LayerMeasurer:
         self._queue = queue
         # If either of these fails, the whole model's notes say why.
         self._scorer = attempt(Scorer.choose, inputs)
-        self._split = attempt(ProbeSplit.of, inputs.held)
+        self._split = attempt(probe_split, inputs.held)
         self._distances: Tensor | None = None
 
     def measure(self, name: str) -> tuple[MeasuredLayer, list[Problem] | None]:
@@ -145,6 +150,11 @@ class _LayerMeasurer:
         self, name: str, cloud: Cloud, attempts: Attempts
     ) -> tuple[LayerResult, WrongShare | None]:
         train, delta, probe = self._inputs.extra.train, self._inputs.certificate_delta, None
+        if isinstance(self._split, RegressionSplit) and (
+            fit := attempts.value("probe", self._split.probe, name, cloud.distances)
+        ):
+            stderr = fit.difference_stderr
+            return LayerResult(name, probe_loss=fit.loss, probe_difference_stderr=stderr), None
         if isinstance(self._split, ProbeSplit):
             layers = len(self._held.layers)
             probe = attempts.value("probe", self._split.probe, name, delta, layers, cloud.distances)

@@ -1,23 +1,34 @@
-"""Linear probes: the error of a linear head on a layer, with a certificate.
+"""Linear probes: a linear head's error on a layer, with a certificate, or its loss on real targets.
 
 The head is fitted on one half of the kept examples and judged on the other, so nothing about it may
 depend on that second half.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
-from lightning_gendim._support.limits import MIN_SAMPLES
+from lightning_gendim._support.limits import MIN_SAMPLES, SKETCH_WIDTH
+from lightning_gendim._support.precision import to_float64
 from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson
-from lightning_gendim.capture.samples import BATCH_CLASSES, Samples, coarse
-from lightning_gendim.geometry.heads import Head, fit_head, is_wide
+from lightning_gendim.capture.samples import (
+    BATCH_CLASSES,
+    LABELLED,
+    LABELS,
+    SAMPLE_LOSSES,
+    Samples,
+    coarse,
+)
+from lightning_gendim.geometry.heads import Head, fit_head, fit_regression_head, is_wide
 from lightning_gendim.measure.classes import class_indices
 from lightning_gendim.measure.inputs import check_layer
 from lightning_gendim.measure.splits import block
 from lightning_gendim.measure.training_labels import Judged, WrongShare, columns_of, wrong_share
+from lightning_gendim.results.notes import finite
 
 _ENOUGH_FOR_A_CLASS, _MANY_CLASSES = 20, 10
 
@@ -51,7 +62,35 @@ class ProbeResult:
 
 
 @dataclass(frozen=True)
-class ProbeSplit:
+class RegressionResult:
+    """A head on real targets, and its mean squared error on the judged half."""
+
+    head: Head
+    loss: float
+    difference_stderr: float | None
+    """Of that loss minus the model's on the same samples; None if the model's is not finite."""
+
+
+def probe_split(samples: Samples) -> "ProbeSplit | RegressionSplit | None":
+    """For class labels, else for the real targets that the step scores. None without either."""
+    if (labels := probe_labels(samples)) is not None:
+        return ProbeSplit.of(samples, labels)
+    if samples.has_labels and samples.outcomes.loss == "mse":
+        return RegressionSplit.of(samples)
+    return None
+
+
+def _halves(samples: Samples, is_labelled: Tensor, label: str) -> tuple[Tensor, Tensor]:
+    members = torch.nonzero(is_labelled)[:, 0]
+    examples = _examples(samples, members)
+    if (count := len(examples.unique())) < MIN_SAMPLES:
+        raise Failure(f"only {count} kept examples have {label}")
+    is_fitted = examples < count // 2
+    return members[is_fitted], members[~is_fitted]
+
+
+@dataclass(frozen=True)
+class _Split:
     """The labelled kept samples in two halves that share no example. All layers use it."""
 
     samples: Samples
@@ -59,29 +98,87 @@ class ProbeSplit:
     fitted: Tensor
     judged: Tensor
 
+    def _head(
+        self, fit: Callable[..., Head], name: str, distances: Tensor | None
+    ) -> tuple[Head, Tensor]:
+        """A head that `fit` makes from the first half, and the vectors of the second."""
+        if self.samples.layers[name].sees_labels:
+            raise Failure("the labels go into this layer")
+        samples, column = self.samples, probe_column(self.samples, name)
+        vectors, among_fitted = samples.take(column, self.fitted), None
+        if distances is not None and column == name and is_wide(*vectors.shape):
+            among_fitted = block(distances, self.fitted, self.fitted)
+        head = fit(vectors, self.labels[self.fitted], among_fitted)
+        del vectors
+        return head, samples.take(column, self.judged)
+
+    def _by_example(self, values: Tensor) -> Tensor:
+        """The means of one value for each judged sample."""
+        return _rates_by_example(values, _examples(self.samples, self.judged))
+
+
+class RegressionSplit(_Split):
+    """Its labels are (samples, outputs) real targets. Losses are means over the outputs."""
+
     @classmethod
-    def of(cls, samples: Samples) -> "ProbeSplit | None":
-        """None if there are no class labels."""
-        labels = probe_labels(samples)
-        if labels is None:
-            return None
-        members = torch.nonzero(labels >= 0)[:, 0]
-        examples = _examples(samples, members)
-        count, classes = len(examples.unique()), len(labels[members].unique())
-        if count < MIN_SAMPLES:
-            raise Failure(f"only {count} kept examples have a class")
+    def of(cls, samples: Samples) -> "RegressionSplit":
+        if samples.feeds_its_targets:
+            raise Failure("the targets are the model's own input, as an autoencoder's are")
+        if samples.label_width > SKETCH_WIDTH:
+            raise Failure(f"a probe predicts at most {SKETCH_WIDTH} targets for each sample")
+        fitted, judged = _halves(samples, samples[LABELLED].cpu(), "all of their targets")
+        targets = to_float64(samples[LABELS]).cpu()
+        if bool((targets[torch.cat([fitted, judged])] == targets[fitted[0]]).all()):
+            raise Failure("all kept samples have the same target")
+        return cls(samples, targets, fitted, judged)
+
+    @property
+    def baseline_loss(self) -> float:
+        """What a constant prediction gets at best, on the judged half."""
+        examples = _examples(self.samples, self.judged)
+        weights = 1 / examples.bincount().double()[examples]
+        mean = weights @ self.labels[self.judged] / weights.sum()
+        return float(self._losses(mean).mean())
+
+    @property
+    def judged_examples(self) -> int:
+        return len(_examples(self.samples, self.judged).unique())
+
+    @property
+    def model_losses(self) -> Tensor:
+        """The model's own loss on each judged example."""
+        return self._by_example(self.samples.take(SAMPLE_LOSSES, self.judged).cpu())
+
+    def probe(self, name: str, distances: Tensor | None = None) -> RegressionResult:
+        """Fit and judge a head. `distances`, between all kept vectors, only save time."""
+        head, vectors = self._head(fit_regression_head, name, distances)
+        losses = self._losses(head.scores(vectors).cpu())
+        stderr = float((losses - self.model_losses).std()) / math.sqrt(len(losses))
+        loss = finite(float(losses.mean()))
+        return RegressionResult(head, loss, stderr if math.isfinite(stderr) else None)
+
+    def _losses(self, predictions: Tensor) -> Tensor:
+        return self._by_example((predictions - self.labels[self.judged]).square().mean(dim=1))
+
+
+class ProbeSplit(_Split):
+    """Its labels are classes."""
+
+    @classmethod
+    def of(cls, samples: Samples, labels: Tensor) -> "ProbeSplit":
+        fitted, judged = _halves(samples, labels >= 0, "a class")
+        classes = len(labels[labels >= 0].unique())
         if classes == 1:
             raise Failure("all kept samples have the same class")
-        if classes == len(members):
+        if classes == len(fitted) + len(judged):
             raise Failure("no two kept samples share a label; name others with `targets`")
-        is_fitted = examples < count // 2
-        return cls(samples, labels, members[is_fitted], members[~is_fitted])
+        return cls(samples, labels, fitted, judged)
 
     @property
     def baseline_error(self) -> float:
         """What a head that only ever names one class gets at best, on the judged half."""
-        labels, examples = self.labels[self.judged], _examples(self.samples, self.judged)
-        return float(_rates_by_example(labels != labels.mode().values, examples).mean())
+        labels = self.labels[self.judged]
+        return float(self._by_example(labels != labels.mode().values).mean())
 
     @property
     def shortage(self) -> str:
@@ -104,17 +201,10 @@ class ProbeSplit:
 
         `distances`, between all of the layer's kept vectors, only save time.
         """
-        if self.samples.layers[name].sees_labels:
-            raise Failure("the labels go into this layer")
-        samples, column = self.samples, probe_column(self.samples, name)
-        vectors, among_fitted = samples.take(column, self.fitted), None
-        if distances is not None and column == name and is_wide(*vectors.shape):
-            among_fitted = block(distances, self.fitted, self.fitted)
-        head = fit_head(vectors, self.labels[self.fitted], among_fitted)
-        del vectors
-        judged = _judged(head, samples.take(column, self.judged), self.labels[self.judged])
+        head, vectors = self._head(fit_head, name, distances)
+        judged = _judged(head, vectors, self.labels[self.judged])
         wrong = judged.wrong
-        rates = _rates_by_example(wrong, _examples(self.samples, self.judged))
+        rates = self._by_example(wrong)
         error, count, share = float(rates.mean()), len(rates), delta / layers
         if count == len(wrong):
             return ProbeResult(head, error, clopper_pearson(int(wrong.sum()), count, share), judged)

@@ -14,7 +14,7 @@ from lightning_gendim.measure.classes import classes_of
 from lightning_gendim.measure.gap_score import Scorer
 from lightning_gendim.measure.inputs import Inputs
 from lightning_gendim.measure.layers import MeasuredLayer
-from lightning_gendim.measure.probes import ProbeSplit
+from lightning_gendim.measure.probes import ProbeSplit, RegressionSplit, probe_split
 from lightning_gendim.measure.training_labels import by_the_model
 from lightning_gendim.measure.unlabeled import unlabeled_result, usable_sets
 from lightning_gendim.measure.wasserstein import samples_loss_caveat
@@ -44,9 +44,11 @@ def with_layer_results(
     if report.n_labeled:
         report = _with_label_terms(report, inputs, attempts)
     report = _with_unlabeled(with_bounds(report), inputs, measured)
-    split = attempts.value("probes", ProbeSplit.of, inputs.held)
-    if split is not None:
+    split = attempts.value("probes", probe_split, inputs.held)
+    if isinstance(split, ProbeSplit):
         report = replace(report, probe_baseline_error=split.baseline_error)
+    elif split is not None:
+        report = _with_probe_yardsticks(report, split, attempts)
     found, train = [layer.wrong_labels for layer in ordered], inputs.extra.train
     if train is not None and inputs.extra.is_augmented:
         found = [
@@ -61,6 +63,21 @@ def with_layer_results(
     layers = tuple(_finished(layer, measured[layer.name].notes, inputs) for layer in report.layers)
     notes = [note for layer in ordered for note in layer.notes]
     return replace(report, layers=layers), [*notes, *_warnings_on_sets(inputs)]
+
+
+def _with_probe_yardsticks(
+    report: ReportData, split: RegressionSplit, attempts: Attempts
+) -> ReportData:
+    """What guessing and the model lose on the very samples that judge the probes."""
+    text = "no certified_probe_error or probe_gap: they need classes, and probe_loss is an estimate"
+    attempts.note(Code.NO_VALUE, text)
+    own = attempts.number("probe_model_loss", lambda: float(split.model_losses.mean()))
+    return replace(
+        report,
+        probe_baseline_loss=attempts.number("probe_baseline_loss", lambda: split.baseline_loss),
+        probe_model_loss=own,
+        n_probe_judged=split.judged_examples,
+    )
 
 
 def _with_unlabeled(
@@ -83,8 +100,10 @@ def _warnings_on_sets(inputs: Inputs) -> list[Note]:
     ]
 
 
-def _note_the_methods(inputs: Inputs, split: ProbeSplit | None, attempts: Attempts) -> None:
-    if split is not None and split.shortage:
+def _note_the_methods(
+    inputs: Inputs, split: ProbeSplit | RegressionSplit | None, attempts: Attempts
+) -> None:
+    if isinstance(split, ProbeSplit) and split.shortage:
         attempts.note(Code.SAMPLES, split.shortage)
     if not isinstance(inputs.options.transport, str):
         attempts.note(Code.APPROXIMATE, samples_loss_caveat(inputs.options.transport))

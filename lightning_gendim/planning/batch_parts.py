@@ -44,6 +44,7 @@ class BatchPartFinder:
     def find(self, layers: Sequence[LayerPlan]) -> tuple[BatchParts, list[Note]]:
         fed = frozenset(node.source for node in self._fed if node.source is not None)
         parts, options = BatchParts(fed=fed, is_in_order=self._is_in_order), self._survey.options
+        parts = replace(parts, feeds_its_targets=self._feeds_its_targets)
         if options.include_input:
             parts = replace(parts, input=self._input())
         if options.train_data is not None and not self._task.by_position:
@@ -61,6 +62,12 @@ class BatchPartFinder:
             parts, classes=labels, seeing_labels=self._layers_seeing(labels, layers)
         ), notes
 
+    @property
+    def _feeds_its_targets(self) -> bool:
+        """A forecast scores only a part of the tensor that it is computed from."""
+        size = None if self._target.node is None else self._target.node.size
+        return any(node.source == self._scored and node.size == size for node in self._fed)
+
     def _probe_labels(self) -> KeyPath | Targets | None:
         task, survey, scored = self._task, self._survey, self._scored
         is_a_graph = survey.graphs is not None and self._count != survey.graphs.graphs
@@ -73,6 +80,9 @@ class BatchPartFinder:
             if task.lined_up and not task.is_assumed:  # the probes use the scored labels
                 return None
             return given
+        is_a_regression = task.loss == "mse" and task.lined_up and not self._feeds_its_targets
+        if given is not None and is_a_regression and not self._are_classes(given):
+            return None  # the probes use the scored targets
         fed = {node.source for node in self._upstream}
         ranked = {
             path: (path[-1] not in LABEL_KEYS, len(tensor.unique()) == self._count)

@@ -97,6 +97,8 @@ class BatchParts:
     """The input, where it is measured as the first layer."""
     compared_input: InputPlan | None = None
     """The input, to compare with `train_data`. A layer would not do: it is fitted to that data."""
+    feeds_its_targets: bool = False
+    """Whether the output is scored against the whole of a tensor that is `fed`."""
 
 
 @dataclass(frozen=True)

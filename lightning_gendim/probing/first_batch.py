@@ -48,6 +48,8 @@ class TrialRun:
     samples: Samples
     captured: CapturedBatch
     monitored: MonitoredModel
+    scores_shape: tuple[int, ...]
+    """Of the model's predictions for the batch; empty if they were not found."""
 
     @classmethod
     def of(cls, runner: Standalone, batches: Iterator[Any]) -> "TrialRun":
@@ -70,7 +72,8 @@ class TrialRun:
         collector = Collector(planned.plan, options, sampler)
         collector.add(captured)
         calls = {key: traced.call for key, traced in step.tracer.calls.items()}
-        return cls(batch, planned.plan, calls, collector.samples(), captured, monitored)
+        shape = () if planned.scores is None else tuple(planned.scores.shape)
+        return cls(batch, planned.plan, calls, collector.samples(), captured, monitored, shape)
 
     def layer_named(self, layer: str) -> str:
         """A report may add `#0`, or call a shared module by its other name."""

@@ -119,6 +119,15 @@ LAYER_QUANTITIES: tuple[Quantity, ...] = (
         baseline=0.0,
     ),
     Quantity(
+        "probe_loss",
+        "Probe loss",
+        "The held-out mean squared error of a linear head on this layer.",
+        Display.TABLE | Display.CHART | Display.PROFILE | Display.HEAT_MAP,
+        better="lower",
+        chart_order=0.4,
+        always_in_range=(0.0,),
+    ),
+    Quantity(
         "label_noise",
         "Label distance to the nearest neighbour",
         "How much the labels of nearest neighbours differ; for classes, twice how often they do.",

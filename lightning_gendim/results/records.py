@@ -88,6 +88,10 @@ class LayerResult:
             begins: 0.05 is five points. Needs `train_data`.
         effective_rank: Over how many directions the vectors spread. It falls in a collapse.
         diverged: Whether its vectors hold NaN or inf, so that it was not measured.
+        probe_loss: For a regression, the mean squared error of a linear head on this layer, fitted
+            on half of the kept samples and judged on the others. It is an estimate, in the units
+            of `held_out_loss`. Compare it with the report's `probe_model_loss`.
+        probe_difference_stderr: The standard error of `probe_loss` minus `probe_model_loss`.
     """
 
     name: str
@@ -115,6 +119,8 @@ class LayerResult:
     probe_gap: float | None = None
     effective_rank: float | None = None
     diverged: bool = False
+    probe_loss: float | None = None
+    probe_difference_stderr: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -188,6 +194,9 @@ class ReportData:
     n_label_suspects: int | None = None
     behind_best: Difference | None = field(default=None, compare=False)  # a resume may lack it
     examples: ExampleTable | None = field(default=None, compare=False)  # stored in its own file
+    probe_baseline_loss: float | None = None
+    probe_model_loss: float | None = None
+    n_probe_judged: int | None = None
 
     def __getitem__(self, name: str) -> LayerResult:
         """Look a layer up by name, as in `report["output"]`.
@@ -234,17 +243,19 @@ class ReportData:
     def best_probe_layer(self) -> str | None:
         """The name of the layer to take features from, or None if there are no labels.
 
-        It is the layer with the least `certified_probe_error`. Without any, as in regression, it is
-        the deepest layer whose label noise is within one standard error of the least. Collapsed
-        layers never win, and a tie goes to the deepest.
+        It is the layer with the least `certified_probe_error`, or in a regression the least
+        `probe_loss`. Without probes, as with several labels a sample, it is the deepest layer whose
+        label noise is within one standard error of the least. Collapsed layers never win, and a
+        tie goes to the deepest.
         """
-        certified = {
-            layer.name: layer.certified_probe_error
-            for layer in reversed(self.layers)
-            if layer.certified_probe_error is not None and not layer.collapsed
-        }
-        if certified:
-            return min(certified, key=certified.__getitem__)
+        for measure in ("certified_probe_error", "probe_loss"):
+            values = {
+                layer.name: value
+                for layer in reversed(self.layers)
+                if (value := getattr(layer, measure)) is not None and not layer.collapsed
+            }
+            if values:
+                return min(values, key=values.__getitem__)
         noises = []
         for layer in self.layers:
             if layer.label_noise is not None and not layer.collapsed:
