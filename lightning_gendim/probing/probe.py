@@ -166,6 +166,9 @@ class Probe(nn.Module):
         self.register_load_state_dict_pre_hook(Probe._before_loading)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_post_hook(Probe._after_loading)  # type: ignore[no-untyped-call]
 
+    def _head(self) -> Head:
+        return Head(*map(self.get_buffer, _HEAD))
+
     def train(self, mode: bool = True) -> "Probe":
         """Does nothing: dropout or batch statistics would void the certificate."""
         return super().train(False)
@@ -190,7 +193,7 @@ class Probe(nn.Module):
         """
         with torch.no_grad():
             vectors = self._cut.vectors(self._model, args, kwargs)
-        head = Head(*map(self.get_buffer, _HEAD))
+        head = self._head()
         if vectors.shape[-1] != len(head.centre):
             raise Failure(
                 f"{self.layer!r} has another size on this input than the head was fitted on"
@@ -272,7 +275,7 @@ class Probe(nn.Module):
         cut = Cut.from_plain(facts["cut"], self._cut.tap.layout.reduce)
         drop(self._model, cut.dropped)
         self._cut = replace(cut, dropped=tuple(dict.fromkeys(self._cut.dropped + cut.dropped)))
-        self._class_count, shape = int(self.get_buffer("_classes").max()) + 1, facts["target_shape"]
+        self._class_count, shape = int(self._head().classes.max()) + 1, facts["target_shape"]
         self._target_shape = None if shape is None else tuple(shape)
         for name in _FIGURES:
             setattr(self, name, facts[name])

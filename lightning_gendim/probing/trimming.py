@@ -1,7 +1,9 @@
 """A probe's copy of the model, without the weights that are only used after the cut."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_gendim._support.faults import attempt
 from lightning_gendim._support.snapshot import reachable
 from lightning_gendim._support.structures import tensors_in
+from lightning_gendim.tracing.hooks import Call, Observer, Watch
 
 
 def copied(module: nn.Module) -> nn.Module:
@@ -35,25 +38,50 @@ class _Reads(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _Calls(Observer):
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.names.add(call.name)
+
+
 def late_weights(
     model: nn.Module, to_the_cut: Callable[[], object], to_the_end: Callable[[], object]
 ) -> tuple[str, ...]:
     """The names of the parameters and buffers that only the second of two runs of `model` reads.
 
     Those that neither reads are not among them, since another input may be routed through them.
+    A tied weight that both read is named under those of its modules that only the second calls.
     """
-    with _Reads() as early:
-        attempt(to_the_cut)
-    with _Reads() as whole:
-        attempt(to_the_end)
-    late_ids, names = whole.ids - early.ids, list[str]()
-    for path, module in model.named_modules():
-        own = dict(module.named_parameters(path, recurse=False, remove_duplicate=False))
-        tensors = own | dict(module.named_buffers(path, recurse=False, remove_duplicate=False))
+    modules = dict(model.named_modules())
+    owned = {path: _own_tensors(module, path) for path, module in modules.items()}
+    holders = Counter(id(tensor) for tensors in owned.values() for tensor in tensors.values())
+    tied = {p: modules[p] for p in owned if any(holders[id(t)] > 1 for t in owned[p].values())}
+
+    def reads_and_calls(run: Callable[[], object]) -> tuple[set[int], set[str]]:
+        calls = _Calls()
+        with closing(Watch(tied, frozenset(), [calls])), _Reads() as reads:
+            attempt(run)
+        return reads.ids, calls.names
+
+    (early, early_calls), (whole, all_calls) = map(reads_and_calls, (to_the_cut, to_the_end))
+    late, names = whole - early, list[str]()
+    of_early_calls = {id(t) for path in early_calls for t in owned[path].values()}
+    for path, tensors in owned.items():
         ids = set(map(id, tensors.values()))
-        is_all_late = ids & late_ids and not ids & early.ids  # also what only training reads
-        names += [name for name, t in tensors.items() if is_all_late or id(t) in late_ids]
+        spare = ids & late
+        if spare and not ids & early:
+            spare = ids  # also what only training reads, such as a count of batches
+        if path in all_calls - early_calls:
+            spare |= ids & of_early_calls
+        names += [name for name, tensor in tensors.items() if id(tensor) in spare]
     return tuple(names)
+
+
+def _own_tensors(module: nn.Module, path: str) -> dict[str, Tensor]:
+    kinds = module.named_parameters, module.named_buffers
+    return {n: t for named in kinds for n, t in named(path, recurse=False, remove_duplicate=False)}
 
 
 def drop(model: nn.Module, names: Iterable[str]) -> None:

@@ -222,7 +222,7 @@ def test_weights_that_are_read_before_the_cut_stay_whoever_holds_them():
     net = Apply(forward, nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 3))
     net.parts[1].weight = net.parts[0].weight
     probe, _, _ = fitted(net, blobs(), "parts.0")
-    assert weights(probe) == {"parts.0.weight", "parts.0.bias", "parts.1.weight", "parts.2.bias"}
+    assert weights(probe) == {"parts.0.weight", "parts.0.bias", "parts.2.bias"}
 
 
 def test_a_branch_that_the_first_batch_does_not_take_keeps_its_weights():
