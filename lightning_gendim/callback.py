@@ -44,7 +44,8 @@ class GeneralizationMonitor(RunResults, Callback):
             that you log with its direction, such as ("val_f1", "max"). "auto" is the error, or
             the balanced error if one class has 80% of the labels. It is the loss for a
             regression, for a language model, and where examples have so many labels that guessing
-            errs on over 95% of them. Ties go to the lower loss.
+            errs on over 95% of them. Ties go to the lower loss, or for a key of yours to the
+            earlier validation.
         groups: An index, key or function that takes from a batch each example's patient, speaker
             or clip. The certificates then count groups, and a group on both sides is a leak.
         time_budget: The most of a fit's wall time that the monitor may take, such as 0.02. The

@@ -14,6 +14,7 @@ from lightning_gendim import (
     GeneralizationMonitor,
     Monitor,
     analyze,
+    diagnose,
     examples_dataframe,
     load_history,
 )
@@ -178,6 +179,22 @@ def test_other_evaluations_and_an_interrupt_leave_the_fits_history_alone():
         trainer.train()
     assert "test_gendim/error" in trainer.predict(texts(50, 3)).metrics
     assert [(report.stage, report.n) for report in callback.history] == [("fit", 75), ("test", 50)]
+
+
+def test_a_baseline_the_training_set_and_plain_inference_add_no_finding():
+    callback = monitored(trainer := make_trainer(num_train_epochs=12), layers=[], max_samples=32)
+    trainer.evaluate()
+    trainer.train()
+    trainer.evaluate(trainer.train_dataset)
+    trainer.predict([{"input_ids": torch.ones(12).long()}])
+    assert [report.stage for report in callback.history] == ["validate", *["fit"] * 12]
+    assert "not_learning" in [finding.kind for finding in diagnose(callback.history[0])]
+    assert "not_learning" not in callback.verdict
+
+
+def test_a_misspelt_key_is_refused_with_the_choices():
+    with pytest.raises(ValueError, match="gendim/certified_error"):
+        monitored(make_trainer(metric_for_best_model="gendim/certifed_error"))
 
 
 def test_a_training_loader_of_the_users_own_still_trains():

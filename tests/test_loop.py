@@ -157,7 +157,8 @@ def test_a_wrong_call_raises_at_once_and_a_later_fault_only_warns():
 
 
 def test_a_metric_of_the_users_picks_the_epoch():
-    monitor = Monitor(copy.deepcopy(mlp()), loader(), select_by=("f1", "max"))
-    for value in (0.2, 0.7, 0.4):
+    monitor = Monitor(net := mlp(), loader(), [], select_by=("f1", "max"))
+    for value in (0.2, 0.7, 0.7, 0.4):
+        train_one_epoch(net)
         monitor.validate(metrics={"f1": torch.tensor(value)})
     assert monitor.best_report.epoch == 1

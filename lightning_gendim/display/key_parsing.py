@@ -36,6 +36,13 @@ def parse_key(key: str, prefix: str) -> dict[str, str] | None:
     return None
 
 
+def check_key(key: str, prefix: str) -> None:
+    """Raise for a key of the whole model that no run logs."""
+    if key.startswith(f"{prefix}/") and parse_key(key, prefix) is None:
+        choices = ", ".join(f"{prefix}/{name}" for name in quantities.selectable())
+        raise ValueError(f"the monitor logs no key {key!r}; choose one of {choices}")
+
+
 def needs_layers(key: str, prefix: str) -> bool:
     parts = parse_key(key, prefix)
     is_of_a_set = key.startswith((f"{prefix}_estimated_error/", f"{prefix}_shift/"))

@@ -41,8 +41,13 @@ def diagnose(reports: Iterable[ReportData] | ReportData) -> list[Finding]:
     if isinstance(reports, ReportData):
         reports = [reports]
     findings: list[Finding] = []
-    for number, series in enumerate(series_of(list(reports))):
+    history = list(reports)
+    places = {id(report): place for place, report in enumerate(history)}
+    end_of_fit = max((places[id(r)] for r in history if r.stage == "fit"), default=0)
+    for number, series in enumerate(series_of(history)):
         told = {finding.kind for finding in findings if finding.kind in _ABOUT_THE_MODEL}
+        if series[-1].stage != "fit" and places[id(series[-1])] < end_of_fit:
+            told = set(_ABOUT_THE_MODEL)  # it saw weights that have been trained since
         for finding in findings_of(series):
             if number > 0:
                 finding = replace(finding, message=f"{series_name(series)}: {finding.message}")

@@ -95,6 +95,6 @@ def _cause(ignored: ClassError, report: ReportData) -> tuple[str | None, str, st
             advice = "Weight it in the training loss (`weight=` or `pos_weight=`)."
         return "rare", evidence, advice
     if in_training is None:
-        return None, "", 'Check that the training data has it; train_data="trainer" tests that.'
+        return None, "", "Check that the training data has it; the option `train_data` tests that."
     advice = "Check that it can be told from the class that it is taken for, or train for longer."
     return None, f"The training data has it, in {in_training:.1%} of its labels.", advice

@@ -238,12 +238,9 @@ def _training_does_not_teach_it(report: ReportData, wrong_share: float) -> Cause
         )
         return Cause("training_labels", evidence, f"{advice}.")
     if report.train_loss is None:
-        advice += '; train_data="trainer" tests that. Otherwise check the loss in `training_step`.'
+        advice += "; the option `train_data` tests that. Otherwise check the training loss."
         return Cause("training_labels", evidence, advice)
-    advice = (
-        "The training labels look right, so check the loss in `training_step`, and the "
-        "learning rate."
-    )
+    advice = "The training labels look right, so check the training loss, and the learning rate."
     return Cause(None, evidence, advice)
 
 
@@ -262,7 +259,7 @@ def _without_classes(series: Series, telling: Series) -> Cause:
         )
         advice = (
             "Check that each training input still has its own target, scaled as the held-out ones "
-            "are. Otherwise check the loss in `training_step`, and the learning rate."
+            "are. Otherwise check the training loss, and the learning rate."
         )
         return Cause("training_labels", evidence, advice)
     advice = "Check that each input still has its own target, and that the inputs can predict it."

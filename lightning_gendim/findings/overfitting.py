@@ -102,9 +102,9 @@ def _errors_in_words(series: Series) -> str:
 def _overfitting(series: Series, began: ReportData, message: str) -> Finding:
     latest, layer = with_layers(series)[-1], None
     if recent_layers(series) is not None:
-        layer = _first_memorising_layer(latest)
+        layer = first_memorising_layer(latest)
     if layer is not None:
-        points = 100 * ((latest[layer].probe_gap or 0) - _level(latest))
+        points = 100 * ((latest[layer].probe_gap or 0) - level_without_memory(latest))
         message += (
             f" Memorisation begins in {layer}, which fits the training labels {points:.0f} points "
             "better than it would without having seen them."
@@ -115,7 +115,7 @@ def _overfitting(series: Series, began: ReportData, message: str) -> Finding:
     if latest.train_loss is None:
         advice += (
             " Wrong training labels, or too high a learning rate, look the same; "
-            'train_data="trainer" tells them apart.'
+            "the option `train_data` tells them apart."
         )
     return Finding("overfitting", layer, began.epoch, message, advice)
 
@@ -142,14 +142,14 @@ def _growing_gap(series: Series) -> tuple[ReportData, str] | None:
     return series[onset(series, is_large)], f"{message}."
 
 
-def _level(report: ReportData) -> float:
+def level_without_memory(report: ReportData) -> float:
     """Wrong training labels put every layer's probe gap under 0, the first one's too."""
     return min(report.layers[0].probe_gap or 0, 0)
 
 
-def _first_memorising_layer(report: ReportData) -> str | None:
+def first_memorising_layer(report: ReportData) -> str | None:
     for layer in report.layers[report.includes_input :]:
         limit = max(_CLEAR_PROBE_GAP, 3.5 * probe_stderr(report, layer))
-        if layer.probe_gap is not None and layer.probe_gap - _level(report) > limit:
+        if layer.probe_gap is not None and layer.probe_gap - level_without_memory(report) > limit:
             return layer.name
     return None

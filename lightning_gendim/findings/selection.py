@@ -29,11 +29,15 @@ class Rule:
         return report.select_value if report.select_by == self.name else None
 
     def order(self, report: ReportData) -> tuple[float, float]:
-        """Lower is better. Ties go to the lower loss."""
+        """Lower is better. Ties go to the lower loss, unless the user's own key decides.
+
+        Then the earlier one wins, as it does in whatever else of theirs watches that key.
+        """
         value, loss = self.value(report), without_leaks(report).held_out_loss
         if value is None or has_diverged(report) or _hides_its_leaks(report):
             return math.inf, math.inf
-        return value if self.mode == "min" else -value, math.inf if loss is None else loss
+        tie = math.inf if loss is None or self.is_a_key else loss
+        return value if self.mode == "min" else -value, tie
 
     @property
     def in_words(self) -> str:

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import update_wrapper
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 
 from lightning_gendim._support.faults import Failure, Warner, attempt
-from lightning_gendim.display.key_parsing import is_better_when_higher
+from lightning_gendim.display.key_parsing import check_key, is_better_when_higher
 from lightning_gendim.huggingface.runner import (
     HuggingFaceRunner,
     our_part,
@@ -54,7 +54,8 @@ class GeneralizationCallback(RunResults, TrainerCallback):  # type: ignore[misc]
         trainer: The Trainer that you then give it to, with `add_callback`.
         layers: Module names, globs or classes. By default they are chosen from the model.
         **options: Any other option of `GeneralizationMonitor`. By default `select_by` is the
-            Trainer's `metric_for_best_model`, so that both keep the same checkpoint.
+            Trainer's `metric_for_best_model`, so that both keep the same checkpoint, if every
+            evaluation is measured.
 
     Raises:
         TypeError: If `trainer` is no Trainer, or an option is unknown.
@@ -75,7 +76,7 @@ class GeneralizationCallback(RunResults, TrainerCallback):  # type: ignore[misc]
         self._fit: tuple[Run, HuggingFaceRunner] | None = None
         self._evaluating: tuple[Run, HuggingFaceRunner, int] | None = None
         self._sets: dict[str, int] = {}
-        self._evaluates_its_own_sets = False
+        self._evaluated: Literal["own", "training", "other"] = "other"
         # A callback is told of no batch, but these methods are there to be overridden.
         self._wrap(trainer, "train", self._train)
         self._wrap(trainer, "evaluate", self._evaluate)
@@ -89,6 +90,7 @@ class GeneralizationCallback(RunResults, TrainerCallback):  # type: ignore[misc]
     def _following_the_trainer(self, options: Options) -> Options:
         arguments, key = self._trainer.args, watched_key(self._trainer)
         if ours := our_part(key, options.prefix):
+            check_key(ours, options.prefix)
             if (is_better := is_better_when_higher(ours, options.prefix)) is not None:
                 arguments.greater_is_better = is_better
             if options.every_n_validations > 1:
@@ -159,11 +161,13 @@ class GeneralizationCallback(RunResults, TrainerCallback):  # type: ignore[misc]
 
     def _evaluate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = args[0] if args else kwargs.get("eval_dataset")
-        self._evaluates_its_own_sets = given is None or isinstance(given, str)
+        self._evaluated = "own" if given is None or isinstance(given, str) else "other"
+        if given is not None and given is self._trainer.train_dataset:
+            self._evaluated = "training"
         try:
             return original(*args, **kwargs)
         finally:
-            self._evaluates_its_own_sets = False
+            self._evaluated = "other"
 
     def _training_step(
         self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -176,8 +180,9 @@ class GeneralizationCallback(RunResults, TrainerCallback):  # type: ignore[misc]
         self, original: Callable[..., Any], dataloader: Any, *args: Any, **kwargs: Any
     ) -> Any:
         prefix, fit = kwargs.get("metric_key_prefix", "eval"), self._fit
-        if fit is not None and not (self._evaluates_its_own_sets and prefix in self._sets):
-            # Another callback's evaluation is no part of the fit's history.
+        # Another callback's evaluation is no part of a fit's history.
+        is_foreign = fit is not None and not (self._evaluated == "own" and prefix in self._sets)
+        if is_foreign or self._evaluated == "training":
             return original(dataloader, *args, **kwargs)
         stage = "validate" if prefix.startswith("eval") else "test"
         run, runner = fit or self._new_run(stage)
@@ -226,6 +231,8 @@ class GeneralizationCallback(RunResults, TrainerCallback):  # type: ignore[misc]
             return original(model, inputs, *args, **kwargs)
         run, runner, index = self._evaluating
         batch = dict(inputs) if isinstance(inputs, Mapping) else inputs  # the step pops the labels
+        if isinstance(batch, dict) and runner.is_inference(batch):
+            run.abandon()
         run.start_batch(batch, index, runner.real_examples())
         result = original(model, inputs, *args, **kwargs)
         run.end_batch(result, index)

@@ -61,6 +61,8 @@ def our_part(key: str, prefix: str) -> str:
 class HuggingFaceRunner(Runner):
     """One call of `train`, or one evaluation outside it. Every rank must make one."""
 
+    how_to_validate = "Pass an `eval_dataset` and set `eval_strategy`."
+
     def __init__(self, trainer: Any, options: Options, stage: str) -> None:
         self.stage, self.is_main = stage, trainer.is_world_process_zero()
         self.epoch = math.ceil(trainer.state.epoch or 0)
@@ -99,6 +101,11 @@ class HuggingFaceRunner(Runner):
         if self._dealer() is None or not getattr(self.dataloader, "end_of_dataloader", False):
             return None
         return self.dataloader.remainder if self.dataloader.remainder > 0 else None
+
+    def is_inference(self, inputs: Any) -> bool:
+        """Whether this is a call of `predict` on data without labels."""
+        names = self._trainer.label_names
+        return self.stage == "test" and bool(names) and not any(name in inputs for name in names)
 
     def notes(self) -> tuple[str, ...]:
         dealer = self._dealer()

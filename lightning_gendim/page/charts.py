@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_gendim.display.names import shown
 from lightning_gendim.findings.finding import Series, leak_caveat
-from lightning_gendim.findings.overfitting import _level
+from lightning_gendim.findings.overfitting import level_without_memory
 from lightning_gendim.results import quantities
 from lightning_gendim.results.quantities import ESTIMATED_ERROR, SHIFT, Display, Quantity
 from lightning_gendim.results.records import ReportData, guessing_error
@@ -96,7 +96,10 @@ def layer_charts(series: Series, names: list[str]) -> list[Chart]:
                 chart["caveat"] = leak_caveat(series[-1]).strip()
             if quantity.name == "probe_gap":  # wrong training labels move its zero
                 chart["baseline"] = None
-                levels = (None if r.layers[0].probe_gap is None else _level(r) for r in series)
+                levels = (
+                    None if r.layers[0].probe_gap is None else level_without_memory(r)
+                    for r in series
+                )
                 chart["reference"] = {"name": "no memorisation", "values": rounded(levels)}
             charts.append(chart)
     return charts

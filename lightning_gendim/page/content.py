@@ -9,7 +9,7 @@ from lightning_gendim.display.comparison import RankedRun
 from lightning_gendim.display.names import common_prefix, short_names
 from lightning_gendim.findings.diagnosis import all_clear, diagnose, findings_of, series_name
 from lightning_gendim.findings.finding import Series
-from lightning_gendim.findings.overfitting import _first_memorising_layer
+from lightning_gendim.findings.overfitting import first_memorising_layer
 from lightning_gendim.findings.selection import (
     best_by_rule,
     nearest_with_layers,
@@ -95,7 +95,7 @@ def _profile(report: ReportData, names: list[str], texts: dict[str, int]) -> dic
     terms = [report.terms(name) if name in own else None for name in names]
     for layer in report.layers:
         marks[layer.name] += ["collapsed"] * layer.collapsed + ["diverged"] * layer.diverged
-    if (memorising := _first_memorising_layer(report)) is not None:
+    if (memorising := first_memorising_layer(report)) is not None:
         marks[memorising].append("memorising")
     notes, methods = tables.notes_of(report)
     return {

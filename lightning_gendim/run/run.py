@@ -95,7 +95,7 @@ class Run:
             self._warner.warn(
                 "no validation",
                 "this fit has no validation loop, so nothing will be measured. "
-                "Pass a validation loader and define `validation_step`.",
+                + self._runner.how_to_validate,
             )
 
     def see_training_batch(self, batch: Any) -> None:

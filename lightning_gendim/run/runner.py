@@ -21,6 +21,7 @@ class Runner:
     """Whether this process is the one that warns, prints and writes files."""
     is_first_on_its_machine = True
     is_quiet = False
+    how_to_validate = "Pass a validation loader and define `validation_step`."
 
     def host(self) -> Host:
         raise NotImplementedError

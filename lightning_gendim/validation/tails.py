@@ -26,7 +26,7 @@ from lightning_gendim.tracing.tracer import Tracer
 _OTHER_POSITIONS = "a position's output also depends on other positions"
 _OTHER_PATHS = "the operations after it differ between batches"
 _SCALED_BY_INTEGERS = ("mul", "div", "pow", "add", "sub", "softplus", "leaky_relu", "elu", "celu")
-_RECORDED = frozenset(2 * 8**power for power in range(10))
+_RECORDED = frozenset(2**power for power in range(1, 32))
 _MOST_KINDS = 16
 _SIZED_BY_VALUES = (
     "nonzero",
@@ -126,7 +126,7 @@ def _logits_node(node: Node | None, link: Link | None) -> Node | None:
 class TailCheck:
     """A constant from the first batch holds for a later one only if the same operations run.
 
-    Recording them all is slow. So it is done for the 2nd, 16th, 128th... batch and each new
+    Recording them all is slow. So it is done for the 2nd, 4th, 8th... batch and each new
     kind of batch, or for every batch if the model reads a tensor's value, as a branch on the data
     must. In the others it is only checked that no module runs which the first batch did not use.
     """

@@ -14,7 +14,17 @@ from tests.helpers import ROOT
 
 pytestmark = pytest.mark.slow
 # These go on from the tutorial's variables.
-GUIDES = ("checkpoint", "layers", "labels", "leaks", "comparing", "unlabeled", "scoring", "cost")
+GUIDES = (
+    "checkpoint",
+    "layers",
+    "labels",
+    "leaks",
+    "comparing",
+    "unlabeled",
+    "scoring",
+    "cost",
+    "other-trainers",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -247,8 +247,8 @@ def test_a_buffer_that_grows_in_place_withdraws_the_constant():
 
 def test_a_branch_on_a_counter_is_seen_in_the_batches_that_are_recorded():
     net, calls = mlp(), itertools.count(1)
-    doubling = Apply(lambda x, a, b: b(a(x) * (1 + (next(calls) == 16))), net[:2], net[2:])
-    report = analyzed(doubling, loader(batch_size=10), layers=["parts.0"])
+    doubling = Apply(lambda x, a, b: b(a(x) * (1 + (next(calls) == 4))), net[:2], net[2:])
+    report = analyzed(doubling, layers=["parts.0"])
     assert report["parts.0"].lipschitz_spectral is None
 
 
