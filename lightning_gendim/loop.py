@@ -47,7 +47,7 @@ class _LoopRunner(Standalone):
     def batches(self, activity: str, progress: bool) -> Iterator[Iterator[Any]]:
         """Training goes on after this pass, and may share a generator with its loader."""
         names = "generator", "batch_sampler", "dataset", "collate_fn"
-        readers = reachable([getattr(self._dataloader, n, None) for n in names], through_code=True)
+        readers = reachable([getattr(self.dataloader, n, None) for n in names], through_code=True)
         with (
             restored(readers),
             nullcontext() if self.is_lazy else preserved_state(self.model),

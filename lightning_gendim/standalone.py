@@ -50,14 +50,14 @@ class Standalone(Runner):
         if isinstance(dataloader, Dataset) and not isinstance(dataloader, IterableDataset):
             raise ValueError("expected `dataloader` to give batches, received a Dataset")
         self.model, self.options = model, options
-        self._host, self._dataloader = host_of(model, choose_device(model, device)), dataloader
+        self._host, self.dataloader = host_of(model, choose_device(model, device)), dataloader
         self._called = _callable_part(model)
 
     def host(self) -> Host:
         return self._host
 
     def loader(self, index: int, ranks: Ranks) -> LoaderFacts:
-        return LoaderFacts.of(self._dataloader, Numbering())
+        return LoaderFacts.of(self.dataloader, Numbering())
 
     @contextmanager
     def batches(self, activity: str, progress: bool) -> Iterator[Iterator[Any]]:
@@ -67,7 +67,7 @@ class Standalone(Runner):
             evaluation_mode(self.model),
             private_randomness(self.options.seed, self._host.device),
             torch.no_grad(),
-            tqdm(self._dataloader, desc=activity, disable=not progress, leave=False) as shown,
+            tqdm(self.dataloader, desc=activity, disable=not progress, leave=False) as shown,
         ):
             try:
                 yield map(self._host.prepare_batch, shown)

@@ -61,7 +61,7 @@ class RemotePath:
 
     def _matching(self, pattern: str, depth: int | None) -> Iterator["RemotePath"]:
         """Not by fsspec's `glob`, which would read brackets in a folder's name as a pattern."""
-        start = len(self._ask("_strip_protocol").strip("/"))
+        start = len(self._ask("info")["name"].strip("/"))
         for path in self._ask("find", maxdepth=depth):
             if fnmatch.fnmatchcase(path.rpartition("/")[2], pattern):
                 yield self / path.lstrip("/")[start:].lstrip("/")

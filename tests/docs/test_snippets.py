@@ -14,17 +14,7 @@ from tests.helpers import ROOT
 
 pytestmark = pytest.mark.slow
 # These go on from the tutorial's variables.
-GUIDES = (
-    "checkpoint",
-    "layers",
-    "labels",
-    "leaks",
-    "comparing",
-    "unlabeled",
-    "scoring",
-    "cost",
-    "other-trainers",
-)
+GUIDES = "checkpoint layers labels leaks comparing unlabeled scoring cost other-trainers"
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +72,7 @@ def test_the_tutorial_and_the_guides(variables, tmp_path):
     assert "training_labels" not in [finding.kind for finding in mended.findings]
     assert mended.best_report.error < 0.7 * monitor.best_report.error
 
-    for guide in GUIDES:
+    for guide in GUIDES.split():
         run(f"docs/guides/{guide}.md", dict(variables))
 
 
