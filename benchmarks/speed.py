@@ -52,7 +52,7 @@ def _against(name: str, rival: ByHand, rounds: int, target: int, data: Path, dev
     with torch.no_grad():  # the monitor had the last turn, so these are the weights it saw
         accuracy = monitor.report["output"].wasserstein / _plain_w1(net.cpu()(kept))
     show(
-        f"MLP validation, 6 rows, against {name}",
+        f"MLP validation, 6 layers, against {name}",
         f"{_added(by_monitor)} against {_added(by_rival)}, on {plain:.2f} s",
         f"{fmean(by_rival[1:]) / fmean(by_monitor[1:]):.1f}x faster (target {target}x)",
         f"W1 of the logits over exact: {accuracy:.4f} "
@@ -76,7 +76,10 @@ def train_data(data: Path, device: str) -> None:
     trainer = models.quiet_trainer(accelerator=device, max_epochs=3, limit_val_batches=0)
     trainer.fit(models.Classifier(net), train)
     # The fit that is timed trains on one batch, so "trainer" would mean that one.
-    monitors = [GeneralizationMonitor(train_data=given, verbose=False) for given in (None, train)]
+    monitors = [
+        GeneralizationMonitor(verbose=False),
+        GeneralizationMonitor(train_data=train, prefix="both", verbose=False),
+    ]
     plain, (default, with_data) = added_seconds(net, held, device, 8, *monitors)
     report = monitors[1].report
     show(
@@ -107,7 +110,7 @@ def figures(data: Path, device: str) -> None:
         plots.pixels(report.plot())
         plots.pixels(plots.history_figure([report] * 9))
 
-    show("Both figures: rationed, and once at the end", f"{timed(drawing, 3)[0]:.2f} s", "", "")
+    show("Both figures, once at the end", f"{timed(drawing, 3)[0]:.2f} s", "", "")
 
 
 def _epoch(name: str, net: nn.Module, train: DataLoader, held: DataLoader, device: str) -> None:
@@ -119,7 +122,7 @@ def _epoch(name: str, net: nn.Module, train: DataLoader, held: DataLoader, devic
     monitor = GeneralizationMonitor(verbose=False)
     _, (added,) = added_seconds(net, held, device, 7, monitor)
     show(
-        f"{name} epoch, {len(monitor.report.layers)} rows",
+        f"{name} epoch, {len(monitor.report.layers)} layers",
         *_overhead(added, epoch, "2%"),
         f"{monitor.report.layers[0].lipschitz_method} constants",
     )
@@ -134,7 +137,7 @@ def distilbert(data: Path, device: str) -> None:
     monitor = GeneralizationMonitor(verbose=False)
     plain, (added,) = added_seconds(net, held_out, device, 5, monitor)
     show(
-        f"DistilBERT validation on SST-2, {len(monitor.report.layers)} rows",
+        f"DistilBERT validation on SST-2, {len(monitor.report.layers)} layers",
         *_overhead(added, plain, "10%"),
         f"error {monitor.report.error:.1%}",
     )
