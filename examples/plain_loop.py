@@ -24,7 +24,8 @@ def main() -> None:
                 optimizer.zero_grad()
                 F.cross_entropy(model(x), y).backward()
                 optimizer.step()
-            if monitor.validate() is monitor.best_report:
+            report = monitor.validate()
+            if report is not None and report is monitor.best_report:
                 torch.save(model.state_dict(), "runs/digits/best.pt")
 
 

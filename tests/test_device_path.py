@@ -27,6 +27,7 @@ def images(n=100):
 @pytest.mark.parametrize(
     ("make_net", "make_data"), [(mlp, lambda: blobs(600)), (ResNet, images), (Encoder, sentences)]
 )
+@pytest.mark.slow
 def test_every_option_gives_the_cpus_numbers(make_net, make_data):
     net, held, (x, y) = make_net(), [make_data()], make_data()
     options = {

@@ -114,6 +114,7 @@ def test_embeddings_stay_on_the_models_device(make_net, make_data):
 
 @pytest.mark.parametrize("method", ["exact", "sinkhorn"])
 @pytest.mark.parametrize("lipschitz", ["spectral", "empirical", "jacobian"])
+@pytest.mark.slow
 def test_no_tensor_is_made_on_the_default_device(method, lipschitz):
     net, batches = ResNet(), [(torch.randn(60, 3, 16, 16), torch.randint(3, (60,)))]
     options = {

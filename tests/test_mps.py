@@ -71,6 +71,7 @@ class AnyDevice(CPUAccelerator):
         pass
 
 
+@pytest.mark.slow
 def test_a_fit_and_then_a_probe(mac):
     def run(device):
         monitor, module = GeneralizationMonitor(train_data="trainer", per_class=True), Wrapped()
@@ -125,6 +126,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("make_net", "make_data", "options"), CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_analyze_gives_the_cpus_numbers(make_net, make_data, options, mac):
     net, held, train = make_net(), [make_data()], make_data()
     options = options | {"train_data": [train], "unlabeled_data": [train[0]], "per_class": True}

@@ -8,12 +8,12 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_gendim import GeneralizationMonitor, dashboard, runs_dataframe
+from lightning_gendim import GeneralizationMonitor, compare, dashboard, runs_dataframe
 from lightning_gendim.cli import main
 from lightning_gendim.page.folders import LogFolders
 from lightning_gendim.page.server import Server
 from tests import made_up
-from tests.helpers import ROOT, Wrapped, blobs, fit, loader, one_warning
+from tests.helpers import ROOT, Wrapped, analyzed, blobs, fit, loader, one_warning
 
 
 @pytest.fixture
@@ -157,3 +157,10 @@ def test_a_shared_folders_hparams_file_is_credited_to_neither_job():
     with one_warning("may be another's"):
         frame = runs_dataframe("logs")
     assert frame.run.nunique() == 2 and "hyperparameters.rate" not in frame
+
+
+def test_runs_with_other_labels_for_the_same_inputs_are_not_compared():
+    x, y = blobs()
+    first, second = (analyzed(data=loader(x, labels), layers=[]) for labels in (y, (y + 1) % 3))
+    with pytest.raises(ValueError, match="other labels for the same inputs"):
+        compare(first, second)

@@ -27,7 +27,7 @@ class _Text(NamedTuple):
     tooltip: str = ""
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
     """A table's title and cells. The first column holds names, and the last one marks."""
 
     title: str
@@ -93,7 +93,7 @@ def _headings(columns: Iterable[Shown]) -> list[_Text]:
     return [_Text(column.quantity.heading, column.quantity.explanation) for column in columns]
 
 
-def _layer_table(report: ReportData) -> _Table:
+def _layer_table(report: ReportData) -> Table:
     columns = []
     for quantity in quantities.of_layers(Display.TABLE):
         measured = any(getattr(layer, quantity.name) is not None for layer in report.layers)
@@ -107,10 +107,10 @@ def _layer_table(report: ReportData) -> _Table:
     heading = ""
     if prefix := common_prefix(report):
         heading = f"Layers within {prefix[:-1]}"
-    return _Table(heading, [_Text("layer"), *_headings(columns), _Text("")], rows)
+    return Table(heading, [_Text("layer"), *_headings(columns), _Text("")], rows)
 
 
-def class_table(report: ReportData, count: int = _HARDEST_CLASSES) -> _Table | None:
+def class_table(report: ReportData, count: int = _HARDEST_CLASSES) -> Table | None:
     classes, columns = report.layers[-1].classes, list(map(Shown, quantities.CLASS_QUANTITIES))
     if not classes:
         return None
@@ -123,14 +123,14 @@ def class_table(report: ReportData, count: int = _HARDEST_CLASSES) -> _Table | N
         ]
         for result in classes[:count]
     ]
-    return _Table(
+    return Table(
         f"The hardest {len(rows)} of {len(classes)} measured classes, at the output",
         [_Text("class"), _Text("kept"), *_headings(columns), _Text("")],
         rows,
     )
 
 
-def recall_table(report: ReportData, count: int = _HARDEST_CLASSES) -> _Table | None:
+def recall_table(report: ReportData, count: int = _HARDEST_CLASSES) -> Table | None:
     if not report.class_errors or report.is_language_model:
         return None
     rows = []
@@ -147,7 +147,7 @@ def recall_table(report: ReportData, count: int = _HARDEST_CLASSES) -> _Table | 
     if len(rows) < (report.n_classes or 0):
         heading = f"The worst {len(rows)} of {report.n_classes:,} classes"
     headings = ("class", "n", "recall", "95% interval", "precision", "taken for", "")
-    return _Table(heading, list(map(_Text, headings)), rows)
+    return Table(heading, list(map(_Text, headings)), rows)
 
 
 def _lead(report: ReportData) -> list[_Text]:
@@ -266,7 +266,7 @@ def aligned(cells: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
-def _lines(table: _Table) -> list[str]:
+def _lines(table: Table) -> list[str]:
     """A table as text. If too wide, drop the marks, and then shorten the names."""
     upper, _, lower = zip(*(h.text.rpartition(" ") for h in table.headings), strict=True)
     cells = [list(row) for row in (upper, lower, *table.rows) if any(row)]
@@ -277,7 +277,7 @@ def _lines(table: _Table) -> list[str]:
     return aligned([[clipped(row[0], length), *row[1:]] for row in cells])
 
 
-def _tables(report: ReportData) -> list[_Table]:
+def _tables(report: ReportData) -> list[Table]:
     return list(filter(None, [_layer_table(report), recall_table(report), class_table(report)]))
 
 
@@ -297,7 +297,7 @@ def _literal(text: str) -> str:
     return re.sub(r"[^\w\s.,:;%()+=/'-]|_", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _markdown_table(table: _Table) -> str:
+def _markdown_table(table: Table) -> str:
     """A code block: in a real table TensorBoard breaks numbers across lines."""
     return f"{_literal(table.title)}\n\n" + "\n".join(f"    {line}" for line in _lines(table))
 
@@ -321,7 +321,7 @@ def _elements(tag: str, texts: Iterable[str]) -> str:
     return "".join(_element(tag, text) for text in texts)
 
 
-def _html_table(table: _Table) -> str:
+def _html_table(table: Table) -> str:
     head = "".join(_element("th", heading.text, heading.tooltip) for heading in table.headings)
     body = "".join(f"<tr>{_elements('td', row)}</tr>" for row in table.rows)
     heading = _elements("p", filter(None, [table.title]))

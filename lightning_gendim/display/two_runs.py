@@ -206,7 +206,9 @@ def verdict_lines(found: Comparison) -> list[str]:
     if found.n_leaked:
         lines.append(f"{found.n_leaked:,} leaked examples are left out.")
     if found.n_unmatched:
-        lines.append(f"{found.n_unmatched:,} are left out that {a} lacks, or labels otherwise.")
+        lines.append(
+            f"{found.n_unmatched:,} are left out, since {a} lacks them or has other labels."
+        )
     return lines
 
 

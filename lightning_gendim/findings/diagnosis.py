@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import takewhile
 
 from lightning_gendim.findings import data
 from lightning_gendim.findings.better_layer import better_layer
@@ -42,18 +43,21 @@ def diagnose(reports: Iterable[ReportData] | ReportData) -> list[Finding]:
         reports = [reports]
     findings: list[Finding] = []
     history = list(reports)
-    places = {id(report): place for place, report in enumerate(history)}
-    end_of_fit = max((places[id(r)] for r in history if r.stage == "fit"), default=0)
     for number, series in enumerate(series_of(history)):
         told = {finding.kind for finding in findings if finding.kind in _ABOUT_THE_MODEL}
-        if series[-1].stage != "fit" and places[id(series[-1])] < end_of_fit:
-            told = set(_ABOUT_THE_MODEL)  # it saw weights that have been trained since
-        for finding in findings_of(series):
+        for finding in findings_that_still_hold(series, history):
             if number > 0:
                 finding = replace(finding, message=f"{series_name(series)}: {finding.message}")
             if finding.kind not in told:
                 findings.append(finding)
     return findings
+
+
+def findings_that_still_hold(series: Series, history: Series) -> list[Finding]:
+    """An evaluation before a fit says nothing about the weights that the fit has trained."""
+    since = takewhile(lambda report: report is not series[-1], reversed(history))
+    is_outdated = series[-1].stage != "fit" and any(report.stage == "fit" for report in since)
+    return [f for f in findings_of(series) if not (is_outdated and f.kind in _ABOUT_THE_MODEL)]
 
 
 def findings_of(series: Series) -> list[Finding]:

@@ -68,6 +68,8 @@ class Sides:
         common = _in_common(a, b)
         if common and len(common[0]) == a.n == b.n and "label" not in a:
             _check_the_targets(first, second)
+        if common and len(common[0]) < min(a.n, b.n):
+            _check_the_labels(first, second, len(common[0]) / min(a.n, b.n))
         rows = common or (np.arange(a.n), np.arange(b.n))
         sides = Side(a, rows[0]), Side(b, rows[1])
         leaks = [side["leaked"] for side in sides]
@@ -141,6 +143,14 @@ def _in_common(a: ExampleTable, b: ExampleTable) -> tuple[Column, Column] | None
         _told_apart(keys[0]), _told_apart(keys[1]), return_indices=True
     )
     return (ours, theirs) if by == "identity" or len(ours) == a.n else None
+
+
+def _check_the_labels(a: ReportData, b: ReportData, share_alike: float) -> None:
+    """Some labels may have been corrected. In another task, those that agree do so by chance."""
+    if share_alike < 0.5 or a.n_classes != b.n_classes:
+        raise Failure(
+            "the runs have other labels for the same inputs; validate both on the same labels"
+        )
 
 
 def _check_the_targets(a: ReportData, b: ReportData) -> None:

@@ -261,6 +261,6 @@ def _without_classes(series: Series, telling: Series) -> Cause:
             "Check that each training input still has its own target, scaled as the held-out ones "
             "are. Otherwise check the training loss, and the learning rate."
         )
-        return Cause("training_labels", evidence, advice)
+        return Cause(None, evidence, advice)
     advice = "Check that each input still has its own target, and that the inputs can predict it."
     return Cause("labels", "", advice)

@@ -118,7 +118,8 @@ def _reason(rule: Rule, kept: ReportData, series: Series) -> str:
     if value is None or (is_given and not rule.is_a_key):
         return ""
     if len(series) > 1 and len({rule.value(report) for report in series}) == 1:
-        return f"All epochs tie on the {rule.in_words.partition(' ')[2]}, so the loss decides."
+        decision = "the first is kept" if rule.is_a_key else "the loss decides"
+        return f"All epochs tie on the {rule.in_words.partition(' ')[2]}, so {decision}."
     text = f"{value:.1%}" if rule.name.endswith("error") and not rule.is_a_key else f"{value:.3g}"
     if rule.name == "held_out_loss":
         text += _beside(kept.baseline_loss, ".3g")
@@ -150,7 +151,7 @@ def layer_lines(report: ReportData, *, advises: bool = True) -> list[str]:
             result = f"errs at most {report[name].certified_probe_error:.1%}{unless}."
         else:
             result = f"has {probe_loss_in_words(report, name)}.{leak_caveat(report)}"
-        lines.append(f"Take features from {name}: a head on it {result}")
+        lines.append(f"Take features from {_called(name)}: a head on it {result}")
     elif _no_probe_beats_guessing(report) and not shows_skill(report):
         lines.append("No layer's features predict the labels.")
     return lines
@@ -172,13 +173,19 @@ def feature_layer(report: ReportData) -> str | None:
     return layer_that_beats_the_model(report)
 
 
+def _called(layer: str) -> str:
+    """The layers of an `nn.Sequential` are bare numbers."""
+    return f"layer {layer}" if layer.isdigit() else layer
+
+
 def bound_line(report: ReportData) -> str:
     best, hidden = report.best_layer, report.best_hidden_layer
     text = "No layer has a bound."
     if best is not None:
-        text = f"The least bound is {report[best].bound:.3g}, at {best}"
-        if hidden not in (None, best):
-            text += f"; among the hidden layers it is {report[hidden or ''].bound:.3g}, at {hidden}"
+        text = f"The least bound is {report[best].bound:.3g}, at {_called(best)}"
+        if hidden is not None and hidden != best:
+            text += f"; among the hidden layers it is {report[hidden].bound:.3g}"
+            text += f", at {_called(hidden)}"
         text += "."
     if collapsed := [layer.name for layer in report.layers if layer.collapsed]:
         text += f" Left out as collapsed: {', '.join(collapsed)}."

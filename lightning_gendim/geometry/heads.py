@@ -125,7 +125,7 @@ def _ridge(x: Tensor, y: Tensor, gram: Tensor | None, multiples: Sequence[float]
         x = to_float64(x)
     if gram is None:
         gram = _gram(x)
-    dual = _dual_ridge(gram, y, penalties)
+    dual = _dual_ridge(gram, y, penalties, multiples)
     return torch.mm(dual.to(x.dtype).to(x.device).T, x)
 
 
@@ -143,13 +143,15 @@ def _narrow_ridge(x: Tensor, y: Tensor, penalties: list[float]) -> Tensor:
     return torch.mm(directions, projected / (values + best)[:, None]).T
 
 
-def _dual_ridge(gram: Tensor, y: Tensor, penalties: list[float]) -> Tensor:
+def _dual_ridge(
+    gram: Tensor, y: Tensor, penalties: list[float], multiples: Sequence[float]
+) -> Tensor:
     """Walks downhill from the middle penalty: a few factorizations cost less than `eigh`."""
 
     @functools.cache
     def fitted(index: int) -> tuple[float, Tensor]:
         shifted = gram.to(float64_device(gram), copy=True)
-        if NOISY_PENALTIES[index] < _LEAST_FLOAT32_PENALTY:
+        if multiples[index] < _LEAST_FLOAT32_PENALTY:
             shifted = shifted.double()
         shifted.diagonal().add_(penalties[index])
         factor, failure = torch.linalg.cholesky_ex(shifted)

@@ -73,6 +73,8 @@ def model_charts(series: Series) -> list[Chart]:
         for chart in _chart(leading, lines, title):
             if any(line["isLimit"] for line in chart["lines"]):
                 chart["caveat"] = leak_caveat(series[-1]).strip()
+            else:  # the sentence for a shared chart speaks of the certificate
+                chart["sentence"] = leading.explanation
             chart["mayBeLog"] = leading.name in _SHARED_CHARTS  # guessing can dwarf the model's own
             charts.append(chart)
     return charts
@@ -92,7 +94,7 @@ def layer_charts(series: Series, names: list[str]) -> list[Chart]:
         ]
         for chart in _chart(column.quantity, lines):
             chart["inProfile"] = Display.PROFILE in quantity.shown_in
-            if quantity.name.startswith("certified"):
+            if quantity.name in ("certified_probe_error", "probe_loss"):
                 chart["caveat"] = leak_caveat(series[-1]).strip()
             if quantity.name == "probe_gap":  # wrong training labels move its zero
                 chart["baseline"] = None

@@ -23,14 +23,17 @@ def class_listings(report: ReportData, *, in_full: bool) -> list[Listing]:
         found = [replace(table, sentence=f"{table.sentence} {_LEAKED}") for table in found]
     measured = len(report.layers[-1].classes or ())
     if in_full and (table := tables.class_table(report, measured)) is not None:
-        cells = [[heading.text for heading in table.headings[:-1]], *(r[:-1] for r in table.rows)]
+        cells = _cells(table)
         found.append(listing.of_cells("geometry", table.title, _BY_LOSS, cells, measured, ""))
     return found
 
 
 def _recall_cells(report: ReportData, count: int) -> list[list[str]]:
-    if (table := tables.recall_table(report, count)) is None:
-        return []
+    table = tables.recall_table(report, count)
+    return [] if table is None else _cells(table)
+
+
+def _cells(table: tables.Table) -> list[list[str]]:
     return [[heading.text for heading in table.headings[:-1]], *(row[:-1] for row in table.rows)]
 
 
@@ -53,7 +56,7 @@ def _recalls_in_full(report: ReportData) -> list[Listing]:
     if len(classes) > len(report.class_errors):
         sentence += f" The interval is stored for {len(report.class_errors):,} of the classes."
     total = max(report.n_classes or 0, len(classes))
-    remedy = "The others are in the examples file of the run's log folder, which was not read."
+    remedy = listing.NOT_READ
     if len(classes) == total:
         remedy = "A page of this run alone has room for more."
     return [listing.of_cells("recall", "Classes, worst first", sentence, cells, total, remedy)]

@@ -7,7 +7,12 @@ from typing import Any
 from lightning_gendim.display import tables
 from lightning_gendim.display.comparison import RankedRun
 from lightning_gendim.display.names import common_prefix, short_names
-from lightning_gendim.findings.diagnosis import all_clear, diagnose, findings_of, series_name
+from lightning_gendim.findings.diagnosis import (
+    all_clear,
+    diagnose,
+    findings_that_still_hold,
+    series_name,
+)
 from lightning_gendim.findings.finding import Series
 from lightning_gendim.findings.overfitting import first_memorising_layer
 from lightning_gendim.findings.selection import (
@@ -47,10 +52,11 @@ def shown_series(run: StoredRun) -> dict[str, Series]:
 
 
 def run_content(run: StoredRun) -> dict[str, Any]:
-    return {"series": [_series_content(*named) for named in shown_series(run).items()]}
+    return {"series": [_series_content(*named, run) for named in shown_series(run).items()]}
 
 
-def _series_content(name: str, series: Series) -> dict[str, Any]:
+def _series_content(name: str, series: Series, run: StoredRun) -> dict[str, Any]:
+    findings = findings_that_still_hold(series, run.reports)
     measured, places = with_layers(series), {id(report): i for i, report in enumerate(series)}
     latest, opening = measured[-1], report_to_keep(series) or series[-1]
     is_kept = latest.stage == "fit" and is_worth_keeping(series) and best_by_rule(series)
@@ -59,7 +65,7 @@ def _series_content(name: str, series: Series) -> dict[str, Any]:
     return {
         "name": name,
         "isFit": latest.stage == "fit",
-        "findings": [vars(f) | {"links": links_of(f, series)} for f in findings_of(series)],
+        "findings": [vars(f) | {"links": links_of(f, series)} for f in findings],
         "allClear": all_clear(series).removesuffix("."),
         "verdict": verdict(series),
         "opensAt": places[id(opening)],
@@ -94,6 +100,8 @@ def _profile(report: ReportData, names: list[str], texts: dict[str, int]) -> dic
     own, marks = set(report), tables.marks(report)
     terms = [report.terms(name) if name in own else None for name in names]
     for layer in report.layers:
+        if {"best", "best hidden"} <= set(marks[layer.name]):
+            marks[layer.name].remove("best hidden")
         marks[layer.name] += ["collapsed"] * layer.collapsed + ["diverged"] * layer.diverged
     if (memorising := first_memorising_layer(report)) is not None:
         marks[memorising].append("memorising")
@@ -101,6 +109,7 @@ def _profile(report: ReportData, names: list[str], texts: dict[str, int]) -> dic
     return {
         "title": tables.title(report),
         "error": bounded_error(report),
+        "probeModelLoss": report.probe_model_loss,
         "terms": [parts and charts.rounded(parts.values()) for parts in terms],
         "marks": [marks[name] for name in names],
         "unlabeled": list(map(tables.set_line, report.unlabeled)),

@@ -89,5 +89,4 @@ def _stored_in_the_history(report: ReportData, kind: str) -> Iterator[Listing]:
     if total is None and len(rows) >= listing.SHOWN_ROWS:
         sentence += " There may be more, which the release that stored this run did not count."
     cells = [["index", "label", "predicted", "score"], *rows]
-    remedy = "The others are in the examples file of the run's log folder, which was not read."
-    yield listing.of_cells(kind, title, sentence, cells, total or len(rows), remedy)
+    yield listing.of_cells(kind, title, sentence, cells, total or len(rows), listing.NOT_READ)

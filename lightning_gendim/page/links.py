@@ -37,6 +37,8 @@ def links_of(finding: Finding, series: Series) -> list[dict[str, str]]:
 def _links(finding: Finding, series: Series) -> list[_Link]:
     if finding.kind == "shift" and finding in unlabeled_shifts(with_layers(series)):
         return [_UNLABELED]
+    if finding.kind == "better_layer" and with_layers(series)[-1].probe_model_loss is not None:
+        return [_Link("profile", "probe_loss", "the loss by layer")]
     if finding.kind in _BY_KIND:
         return [_BY_KIND[finding.kind]]
     has_probe_gaps = any(layer.probe_gap is not None for layer in with_layers(series)[-1].layers)

@@ -11,6 +11,7 @@ from lightning_gendim.display import example_list
 from lightning_gendim.display.frames import csv_text
 from lightning_gendim.results.example_table import Column
 
+NOT_READ = "The others are in the examples file of the run's log folder, which was not read."
 SHOWN_ROWS = 100
 MOST_CARRIED_ROWS = 100_000
 """In all the lists of a saved page, or of one answer to the tab. That is about 5 MB."""

@@ -51,11 +51,14 @@ class Server:
     def _listing(self) -> dict[str, Any]:
         runs, found = [], {}
         for history in self._folders.histories():
-            changed, stamp = _stamp(history.path)
+            changed, stamp = _stamp_of_run(history)
             if stamp and self._is_listed(history, stamp):
-                found[history.name] = history
+                name = history.name
+                while name in found:  # a folder may be called as the log folder itself is
+                    name += "/"
+                found[name] = history
                 stamp += f" {_stamp(_examples_of(history).path)[1]}"  # which is written later
-                runs.append({"id": history.name, "changed": changed, "stamp": stamp})
+                runs.append({"id": name, "changed": changed, "stamp": stamp})
         self._found = found
         folders = [f if "://" in f else str(Path(f).absolute()) for _, f in self._folders.roots]
         return {"runs": runs, "problems": self._folders.problems, "folders": folders}
@@ -85,7 +88,7 @@ class Server:
             self._listing()
         if (history := self._found.get(name)) is None:
             raise FormatError("there is no such run")
-        return history, _stamp(history.path)[1]
+        return history, _stamp_of_run(history)[1]
 
     def _with_examples(self, name: str) -> tuple[StoredRun, str | None]:
         """The run, and why it lacks its examples. They may be large, so they are not kept."""
@@ -110,6 +113,11 @@ def _leads_out(file: Found) -> bool:
     if isinstance(file.path, RemotePath) or isinstance(file.root, RemotePath):
         return False
     return not file.path.resolve().is_relative_to(file.root.resolve())
+
+
+def _stamp_of_run(history: Found) -> tuple[float, str]:
+    changed, stamp = _stamp(history.path)
+    return changed, stamp and f"{stamp} {_stamp(history.path.with_name(loading.HPARAMS))[1]}"
 
 
 def _stamp(path: AnyPath) -> tuple[float, str]:

@@ -51,7 +51,10 @@ def features(
     torch.Size([100, 16])
     """
     if layer is None:
-        raise ValueError("expected `layer` to be a layer's name, received None")
+        raise ValueError(
+            "expected `layer` to be a layer's name, received None. A report has no best layer if "
+            "`time_budget` skipped its layers; `fit_probe(model, loader).layer` chooses one"
+        )
     runner = Standalone(
         model, dataloader, options_for(layer, options | {"unit": "example"}), device
     )

@@ -41,7 +41,7 @@ _ONE_CLASS = (
 )
 _NO_BETTER = (
     "this probe predicts the targets no better than their mean does; try another layer, or fit it "
-    "on more data"
+    "on more data. If your step masks some targets, pass a `forward_fn` that computes its loss"
 )
 _PREPARED = (
     "`forward_fn` changes the input before the model gets it, and the Probe does not: prepare its "

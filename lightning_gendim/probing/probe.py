@@ -123,7 +123,7 @@ class Probe(nn.Module):
     whole, wherever it can store the model.
 
     `load_state_dict` takes the state of any probe on the same layer, with that probe's figures. A
-    state from a release that stored no figures sets them to None.
+    partial state, or one from a release that stored no figures, sets them to None.
 
     Attributes:
         layer: The layer's name, as a report shows it.
@@ -292,6 +292,13 @@ class Probe(nn.Module):
                 f"{self.layer!r}; open it with `Probe.from_state_dict(model, state_dict)`"
             )
         Cut.from_plain(facts["cut"], self._cut.tap.layout.reduce)  # raises if it lacks `reduce`
+        spare = {f"_model.{name}" for name in facts["cut"]["dropped"]}
+        own = {k: v for k, v in self.state_dict().items() if k not in {*spare, private.EXTRA_STATE}}
+        for name in own.keys() - _HEAD:
+            if prefix + name in state and state[prefix + name].shape != own[name].shape:
+                raise RuntimeError(f"size mismatch for {prefix}{name}: it is of another model")
+        if any(prefix + name not in state for name in own):  # no figure is of such a mixture
+            state[prefix + private.EXTRA_STATE] = _encoded(facts | dict.fromkeys(_FIGURES))
         for name in _HEAD:  # another fit may have seen other classes
             if prefix + name in state:
                 setattr(self, name, self.get_buffer(name).new_empty(state[prefix + name].shape))
@@ -314,5 +321,5 @@ def _encoded(facts: dict[str, Any]) -> Tensor:
 
 
 def _decoded(state: Tensor) -> dict[str, Any]:
-    facts: dict[str, Any] = json.loads(bytes(state.tolist()))
+    facts: dict[str, Any] = json.loads(bytes(state.to(torch.uint8).tolist()))
     return facts

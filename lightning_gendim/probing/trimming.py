@@ -1,6 +1,7 @@
 """A probe's copy of the model, without the weights that are only used after the cut."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -14,6 +15,7 @@ from lightning_gendim._support.faults import attempt
 from lightning_gendim._support.snapshot import reachable
 from lightning_gendim._support.structures import tensors_in
 from lightning_gendim.tracing.hooks import Call, Observer, Watch
+from lightning_gendim.tracing.operations import ESCAPES, operation_name
 
 
 def copied(module: nn.Module) -> nn.Module:
@@ -29,13 +31,22 @@ class _Reads(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.ids: set[int] = set()
+        self.may_branch = False
+        """Whether Python has read a value that comes from real numbers, unlike a padding mask."""
+        self._from_real_numbers: dict[int, Tensor] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        self.ids.update(map(id, tensors_in([*args, *kwargs.values()])))
-        return func(*args, **kwargs)
+        given = tensors_in([*args, *kwargs.values()])
+        self.ids.update(map(id, given))
+        result = func(*args, **kwargs)
+        if any(t.is_floating_point() or id(t) in self._from_real_numbers for t in given):
+            self.may_branch |= operation_name(func) in ESCAPES
+            whole = (t for t in tensors_in(result) if not t.is_floating_point())
+            self._from_real_numbers.update((id(t), t) for t in whole)
+        return result
 
 
 class _Calls(Observer):
@@ -52,6 +63,7 @@ def late_weights(
     """The names of the parameters and buffers that only the second of two runs of `model` reads.
 
     Those that neither reads are not among them, since another input may be routed through them.
+    There are none if the first run may branch on the data: another input may need any of them.
     A tied weight that both read is named under those of its modules that only the second calls.
     """
     modules = dict(model.named_modules())
@@ -59,14 +71,16 @@ def late_weights(
     holders = Counter(id(tensor) for tensors in owned.values() for tensor in tensors.values())
     tied = {p: modules[p] for p in owned if any(holders[id(t)] > 1 for t in owned[p].values())}
 
-    def reads_and_calls(run: Callable[[], object]) -> tuple[set[int], set[str]]:
+    def reads_and_calls(run: Callable[[], object]) -> tuple[_Reads, set[str]]:
         calls = _Calls()
         with closing(Watch(tied, frozenset(), [calls])), _Reads() as reads:
             attempt(run)
-        return reads.ids, calls.names
+        return reads, calls.names
 
-    (early, early_calls), (whole, all_calls) = map(reads_and_calls, (to_the_cut, to_the_end))
-    late, names = whole - early, list[str]()
+    (first, early_calls), (second, all_calls) = map(reads_and_calls, (to_the_cut, to_the_end))
+    if first.may_branch:
+        return ()
+    early, late, names = first.ids, second.ids - first.ids, list[str]()
     of_early_calls = {id(t) for path in early_calls for t in owned[path].values()}
     for path, tensors in owned.items():
         ids = set(map(id, tensors.values()))
@@ -85,10 +99,11 @@ def _own_tensors(module: nn.Module, path: str) -> dict[str, Tensor]:
 
 
 def drop(model: nn.Module, names: Iterable[str]) -> None:
-    """Leave an empty tensor in each place, on which any use fails. None would pass for no bias."""
+    """Leave a stub in each place, whose use fails or gives NaN. None would pass for no bias."""
     for name in names:
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
-        empty = torch.empty(0, dtype=getattr(module, attribute).dtype)
+        dtype = getattr(module, attribute).dtype
+        stub = torch.full((1,) if dtype.is_floating_point else (0,), math.nan).to(dtype)
         delattr(module, attribute)
-        setattr(module, attribute, empty)
+        setattr(module, attribute, stub)

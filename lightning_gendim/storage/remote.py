@@ -87,5 +87,5 @@ def path_of(place: str | PathLike[str]) -> AnyPath:
     >>> path_of("s3://bucket/logs").name, path_of("file:///logs").as_posix()
     ('logs', '/logs')
     """
-    text = fspath(place).removeprefix("file://")
+    text = fspath(place).removeprefix("file://").removeprefix("local://")
     return RemotePath(text) if "://" in text else Path(text)

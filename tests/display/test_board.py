@@ -71,6 +71,7 @@ def test_figures_are_drawn_once():
 
 
 @pytest.mark.parametrize("moment", ["on_train_start", "on_train_end"])
+@pytest.mark.slow
 def test_the_layout_overlays_the_layers_and_keeps_the_users(moment):
     own = {"Mine": {"a": ("Multiline", ["val_loss"]), "b": ("Margin", ["x", "low", "high"])}}
     user = LambdaCallback(**{moment: lambda t, _: t.logger.experiment.add_custom_scalars(own)})

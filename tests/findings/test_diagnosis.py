@@ -54,6 +54,7 @@ def test_verbose_false_prints_nothing(capsys):
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.slow
 def test_memorised_noise_is_named_and_explains_the_overfitting():
     settings = {"max_epochs": 80, "check_val_every_n_epoch": 8, "logger": CSVLogger(".")}
     monitor, found = on_digits(noise=0.4, options={"max_samples": 2048}, **settings)

@@ -70,6 +70,7 @@ def weights_by_step(store):
 @pytest.mark.parametrize(
     "options", [{}, {"select_by": "calibrated_loss"}, {"every_n_validations": 2}]
 )
+@pytest.mark.slow
 def test_the_checkpoint_holds_the_weights_of_the_best_report(settings, options):
     monitor, seen = GeneralizationMonitor(max_samples=16, **options), {}
     saver = monitor.checkpoint(dirpath="saved")

@@ -181,6 +181,7 @@ def test_a_samples_loss_gives_its_own_value_and_no_bracket():
 
 
 @pytest.mark.parametrize("name", ["lPCA", "FisherS"])
+@pytest.mark.slow
 def test_scikit_dimensions_estimators_by_name(name):
     x = torch.randn(300, 4) @ torch.randn(4, 12)
     expected = getattr(skdim.id, name)().fit(x.double().numpy()).dimension_

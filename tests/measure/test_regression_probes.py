@@ -139,7 +139,7 @@ def test_a_fit_logs_the_loss_and_says_that_unlearned_targets_can_be_predicted():
     logged = runner.callback_metrics["gendim_probe_loss/net.1"]
     assert logged == pytest.approx(monitor.report["net.1"].probe_loss)
     (finding,) = diagnose(monitor.history)
-    assert (finding.kind, finding.cause) == ("not_learning", "training_labels")
+    assert (finding.kind, finding.cause) == ("not_learning", None)
     assert "a linear head on net.1 has a mean squared error" in finding.message
 
 

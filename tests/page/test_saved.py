@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from playwright.sync_api import expect
 
 from lightning_gendim import LayerResult, Suspect, UnlabeledResult, compare, dashboard
@@ -14,7 +15,7 @@ from lightning_gendim.findings.finding import Finding
 from lightning_gendim.page import content, listing
 from tests import made_up
 from tests.browser import saved_csv
-from tests.helpers import ROOT
+from tests.helpers import ROOT, analyzed
 from tests.page.runs import fit_with, memorising, store, store_a_sweep, with_mistakes
 
 pytestmark = pytest.mark.browser
@@ -199,7 +200,7 @@ def test_every_finding_links_to_what_shows_it(page, monkeypatch, epochs):
         ("overconfident", None): "model-held_out_loss",
     }
     findings = [Finding(kind, "net.1", 0, "Seen.", "Mend it.", cause) for kind, cause in targets]
-    monkeypatch.setattr(content, "findings_of", lambda series: findings)
+    monkeypatch.setattr(content, "findings_that_still_hold", lambda *_: findings)
     layers = made_up.detailed_report().layers
     *earlier, last = fit_with(*[range(20)] * epochs, layers=layers)
     store("a", [*earlier, replace(last, suspects=made_up.SUSPECTS, examples=None)])
@@ -352,3 +353,14 @@ def test_names_stay_text_also_in_a_notebook(page):
     expect(frame.locator("#notes li", has_text=awkward)).to_have_count(1)
     assert [row["class"] for row in saved_csv(page, frame.locator("#classes"))] == ["1", "2", "0"]
     assert frame.locator("img").count() == 0
+
+
+def test_a_regressions_finding_leads_to_its_best_probe(page):
+    x, net = torch.randn(1000, 8), torch.nn.Sequential(torch.nn.Identity(), torch.nn.Linear(8, 1))
+    net.load_state_dict({"1.weight": torch.eye(8)[:1], "1.bias": torch.zeros(1)})
+    data = [(x, x[:, :1] + x[:, 1:2])]
+    store("a", [analyzed(net, data, include_input=True, loss="mse")])
+    open_report(page)
+    page.get_by_role("button", name="Show the loss by layer").click()
+    expect(page.locator("#profile-probe_loss")).to_be_focused()
+    expect(page.locator("#profile-probe_loss")).to_contain_text(re.compile("itself has.*best"))

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -147,3 +148,23 @@ assert not {"torch", "lightning", "matplotlib", "scipy"} & set(sys.modules)
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert not GendimPlugin(SimpleNamespace(logdir="nowhere", flags=None)).is_active()
+
+
+def test_an_evaluation_before_the_fit_has_no_finding_about_the_model():
+    untrained = replace(
+        made_up.history(epochs=1)[0], stage="validate", error=0.9, baseline_error=0.5
+    )
+    store("a", [*made_up.history(epochs=3), untrained])
+    store("b", [untrained, *made_up.history(epochs=3)])
+    after, before = (served(f"/run?id={name}")["series"][1] for name in "ab")
+    assert (len(after["findings"]), before["findings"]) == (1, [])
+
+
+def test_two_runs_never_share_a_name_and_mended_settings_are_read_again():
+    for name in ("c", "c/c"):
+        store(name, fit_with(range(30)))
+    plugin, settings = plugin_for("logs/c"), Path("logs/c/hparams.yaml")
+    assert [run["id"] for run in served("/runs", plugin)["runs"]] == ["c", "c/"]
+    for text, expected in (("lr: [", {}), ("lr: 12", {"lr": "12"})):
+        settings.write_text(text)
+        assert served("/summary?id=c", plugin)["hyperparameters"] == expected

@@ -321,3 +321,27 @@ def test_the_keys_of_an_earlier_release_load_and_leave_no_figures():
 
     old.load_state_dict(state)
     assert (figures(old), old(saved["inputs"]).tolist()) == expected
+
+
+def test_a_weight_that_a_branch_on_the_data_may_share_is_kept():
+    def forward(x, first, shared, last):
+        h = shared(first(x)) if x.abs().max() > 50 else first(x)
+        return last[1](shared(last[0](h)))
+
+    net = Apply(
+        forward, nn.Linear(8, 8), nn.Linear(8, 8), nn.Sequential(nn.ReLU(), nn.Linear(8, 3))
+    )
+    probe = fit_probe(net, loader(), "parts.2.0", progress=False)
+    assert probe(100 * blobs()[0]).isfinite().all()
+
+
+def test_a_partial_state_leaves_no_figures_and_a_refused_one_no_trace():
+    probe, x = fit_probe(mlp(), loader(), "1", progress=False), blobs()[0]
+    narrow = nn.Sequential(nn.Linear(8, 5), nn.ReLU(), nn.Linear(5, 3))
+    before, state = probe(x), probe.state_dict()
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        probe.load_state_dict(fit_probe(narrow, loader(), "1", progress=False).state_dict())
+    probe.load_state_dict({key: value.double() for key, value in state.items()})
+    assert torch.equal(probe(x), before) and probe.certified_error is not None
+    probe.load_state_dict({k: v for k, v in state.items() if "_model" not in k}, strict=False)
+    assert probe.certified_error is None

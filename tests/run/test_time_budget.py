@@ -38,6 +38,7 @@ class Clock:
         return slow
 
 
+@pytest.mark.slow
 def test_layers_are_rationed_and_every_validation_has_its_certificates(monkeypatch, capsys):
     clock, always = Clock(monkeypatch), GeneralizationMonitor(verbose=False)
     monitor = GeneralizationMonitor(time_budget=0.02, train_data="trainer")

@@ -93,6 +93,7 @@ USES = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("before_the_loss", [True, False])
+@pytest.mark.slow
 def test_whatever_a_step_does_with_the_model_works_as_without_the_monitor(use, before_the_loss):
     if use == "export" and torch.__version__ < "2.7":
         pytest.xfail("this torch cannot export strictly while execution is forced to be eager")

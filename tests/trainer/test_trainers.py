@@ -40,6 +40,7 @@ X, Y = blobs()
     [("64-true", 1e-5), ("bf16-mixed", 0.05), ("bf16-true", 0.05), ("16-true", 0.01)],
 )
 @pytest.mark.parametrize("lipschitz", ["spectral", "empirical", "jacobian"])
+@pytest.mark.slow
 def test_every_precision(precision, tolerance, lipschitz):
     options = {"lipschitz": lipschitz, "train_data": loader(*blobs(seed=1))}
     monitor = GeneralizationMonitor(**options)
@@ -63,6 +64,7 @@ def test_reduced_matmul_precision_changes_no_distance_and_is_left_as_found():
 
 
 @pytest.mark.parametrize("where", ["module", "submodule", "in place"])
+@pytest.mark.slow
 def test_a_compiled_model_gives_the_eager_numbers_and_stays_compiled(where):
     torch.compiler.reset()
     runs = []

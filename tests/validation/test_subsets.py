@@ -91,6 +91,7 @@ def with_a_deep_closure():
     ],
 )
 @pytest.mark.trains_on_held_out_data
+@pytest.mark.slow
 def test_data_sets_with_state_of_their_own_train_the_same(make):
     def weights(*callbacks):
         return fit(*callbacks, train=make(), max_epochs=2).lightning_module.state_dict()

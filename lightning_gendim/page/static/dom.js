@@ -60,16 +60,14 @@ function patchChildren(parent, wanted) {
     return old ?? child;
   });
   for (const child of [...unused.values()].flat()) child.remove();
+  // Moving a node would take the focus or the selection from it, so its siblings move instead.
+  const holder = (node) => children.find((child) => child.parentNode === parent && child.contains(node));
+  const pinned = holder(document.activeElement) ?? holder(getSelection().anchorNode);
   let next = parent.firstChild;
   for (const child of children) {
-    if (child === next || isInUse(child)) next = child.nextSibling;
+    if (child === next || child === pinned) next = child.nextSibling;
     else parent.insertBefore(child, next);
   }
-}
-
-// Moving a node would take the focus and the selection from it, so its siblings move instead.
-function isInUse(node) {
-  return node.isConnected && (node.contains(document.activeElement) || node.contains(getSelection().anchorNode));
 }
 
 // Makes a change, and scrolls so that the first of `landmarks` that is in view, and survives it, has not moved.

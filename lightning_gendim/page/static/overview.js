@@ -34,10 +34,11 @@ function follow(view, page, finding, link) {
 
 function findingCard(view, page, finding) {
   const place = [finding.layer && `in ${finding.layer}`, view.series.isFit && `from epoch ${finding.epoch}`];
+  const title = finding.cause === "diverged" ? "Diverged" : KIND_TITLES[finding.kind] ?? finding.kind;
   const links = finding.links.map((link) => reachable(view, link)).map((link) => button(`Show ${link.text}`, () => follow(view, page, finding, link), { class: "link" }));
   return html(
     "article", { key: finding.kind, class: `finding ${finding.kind}` },
-    html("h3", {}, KIND_TITLES[finding.kind] ?? finding.kind, html("small", {}, place.filter(Boolean).join(", "))),
+    html("h3", {}, title, html("small", {}, place.filter(Boolean).join(", "))),
     html("p", {}, finding.message),
     sentence("p", finding.advice, { key: "advice", class: "hint" }),
     html("p", { key: "links", class: "actions" }, links),
@@ -62,7 +63,7 @@ function leadingCard(view) {
 
 function overviewSection(view, page) {
   const { run, series } = view;
-  const [opening = "", ...lines] = series.verdict, [headline, ...rest] = opening.split(/(?<=\.) (?=[A-Z])/);
+  const [opening = "", ...lines] = series.verdict, [headline, ...rest] = opening.split(/(?<=\.) (?=[A-Z])(?!NOT VALID)/);
   const verdict = html(
     "article", { key: "verdict", class: "finding verdict" },
     html("h3", {}, view.isAlone ? "Verdict" : `Verdict on ${run.id}`),

@@ -65,8 +65,14 @@ function memorisationProfile(section, view, chart) {
   return card(section, { ...chart, title: "Where memorisation begins", sentence }, body);
 }
 
+function probeLossProfile(section, view, chart) {
+  const own = view.series.profiles[view.row].probeModelLoss;
+  const sentence = chart.sentence + (own == null ? "" : ` The model itself has ${formatted(own)} on the same samples.`);
+  return card(section, { ...chart, sentence }, plainBars(view, chart, ["best probe", "collapsed"]));
+}
+
 function profileCard(section, view, chart) {
-  const special = { certified_probe_error: certifiedProfile, probe_gap: memorisationProfile };
+  const special = { certified_probe_error: certifiedProfile, probe_loss: probeLossProfile, probe_gap: memorisationProfile };
   return (special[chart.id] ?? plainProfile)(section, view, chart);
 }
 

@@ -26,6 +26,7 @@ const validatesOnceAnEpoch = (series) => new Set(series.epochs).size === series.
 
 // The choices that show the validation at `index`.
 function choiceOf(series, index) {
+  if (index === series.opensAt) return { epoch: null, step: null }; // so that it goes on following a fit
   return { epoch: `${series.epochs[index]}`, step: validatesOnceAnEpoch(series) ? null : `${series.steps[index]}` };
 }
 
