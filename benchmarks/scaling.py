@@ -35,12 +35,12 @@ class Case:
 
 BASE = Case()
 CASES = {
-    "base: 2048 samples, width 256, 4 rows, 8192 seen": BASE,
+    "base: 2048 samples, width 256, 4 layers, 8192 seen": BASE,
     **{f"max_samples {n}": replace(BASE, max_samples=n) for n in (512, 1024, 4096, 8192)},
     **{f"width {n}": replace(BASE, width=n) for n in (4096, 65_536)},
-    **{f"{n} rows": replace(BASE, rows=n) for n in (8, 16)},
+    **{f"{n} layers": replace(BASE, rows=n) for n in (8, 16)},
     "ten times the validation set": replace(BASE, validation_size=81_920),
-    "ResNet-50 at 224 px, 8 rows": Case(rows=8, validation_size=2048, resnet50=True),
+    "ResNet-50 at 224 px, 8 layers": Case(rows=8, validation_size=2048, resnet50=True),
     **{f"{n:,} {name}": Case(job=(name, n)) for name, (_, sizes) in JOBS.items() for n in sizes},
 }
 

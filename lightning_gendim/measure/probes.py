@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_gendim._support.faults import Failure
-from lightning_gendim._support.limits import MIN_SAMPLES, SKETCH_WIDTH
+from lightning_gendim._support.limits import MIN_SAMPLES
 from lightning_gendim._support.precision import to_float64
 from lightning_gendim.bound.certificates import bounded_mean, clopper_pearson
 from lightning_gendim.capture.samples import (
@@ -30,6 +30,7 @@ from lightning_gendim.measure.splits import block
 from lightning_gendim.measure.training_labels import Judged, WrongShare, columns_of, wrong_share
 from lightning_gendim.results.notes import finite
 
+_MOST_TARGETS = 1024  # with 4,000, the heads doubled a validation's time and memory
 _ENOUGH_FOR_A_CLASS, _MANY_CLASSES = 20, 10
 
 
@@ -124,8 +125,8 @@ class RegressionSplit(_Split):
     def of(cls, samples: Samples) -> "RegressionSplit":
         if samples.feeds_its_targets:
             raise Failure("the targets are the model's own input, as an autoencoder's are")
-        if samples.label_width > SKETCH_WIDTH:
-            raise Failure(f"a probe predicts at most {SKETCH_WIDTH} targets for each sample")
+        if samples.label_width > _MOST_TARGETS:
+            raise Failure(f"a probe predicts at most {_MOST_TARGETS} targets for each sample")
         fitted, judged = _halves(samples, samples[LABELLED].cpu(), "all of their targets")
         targets = to_float64(samples[LABELS]).cpu()
         if bool((targets[torch.cat([fitted, judged])] == targets[fitted[0]]).all()):
