@@ -116,7 +116,7 @@ def added_time(name: str, data: Path, count: int, device: str) -> None:
     added = sum(by_part.values())
     rest = whole - added
     show(
-        f"Time: {name} on {len(samples):,} sentences, {len(monitor.report.layers)} rows",
+        f"Time: {name} on {len(samples):,} sentences, {len(monitor.report.layers)} layers",
         f"{rest:.1f} s",
         f"{added:+.2f} s ({added / rest:.1%})",
         "under 15%",
