@@ -74,7 +74,7 @@ def wide_rows(sizes: Sizes) -> Iterator[Row]:
     for precision, remark in (("highest", ""), ("high", ", under TF32")):
         torch.set_float32_matmul_precision(precision)
         _, (added,) = added_seconds(net, made_up(sizes), sizes.device, sizes.rounds, monitor)
-        seconds, work = median(added[1:]), f"8 rows of {sizes.samples} x {sizes.width}{remark}"
+        seconds, work = median(added[1:]), f"8 layers of {sizes.samples} x {sizes.width}{remark}"
         yield work, f"{seconds:.2f} s", "0.3 s", seconds <= 0.3
     torch.set_float32_matmul_precision("highest")
 

@@ -27,6 +27,7 @@ pytestmark = [pytest.mark.cuda] if DEVICE == "cuda" else []
 @pytest.mark.filterwarnings("ignore:.*fp16 is not supported on CPU")
 @pytest.mark.parametrize("setting", ["32-true", "16-mixed", "bf16-mixed"])
 @pytest.mark.parametrize(("make_net", "make_data"), CASES[:3])
+@pytest.mark.trains_on_held_out_data
 def test_the_device_agrees_with_the_cpu(make_net, make_data, setting):
     net, data = make_net(), loader(*make_data())
     options = {"train_data": data, "unlabeled_data": data, "per_class": True}
