@@ -134,9 +134,9 @@ class Monitor(RunResults):
             raise ValueError("expected `dataloader` to be a loader that can be read again")
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module  # the wrapper would wait for the other ranks
-        checked, folder = checked_options(layers, options), log_dir and fspath(log_dir)
+        checked, folder = checked_options(layers, options), fspath(log_dir) if log_dir else None
         settings = flattened(hyperparameters)
-        self._runner = _LoopRunner(model, dataloader, checked, folder or None, settings)
+        self._runner = _LoopRunner(model, dataloader, checked, folder, settings)
         self._history = History()
         self._start()
         if not self._runner.is_lazy:
@@ -229,8 +229,9 @@ class Monitor(RunResults):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
+        if kind is None:
+            self.close()
+        else:  # a run that has failed gets no verdict
             self._is_closed = True
             self._run.abandon()
             self._runner.close()
-        self.close()

@@ -66,14 +66,15 @@ def test_a_text_classifier_is_measured_in_the_trainers_own_pass(smoothing, capsy
     assert main(["compare", "out"]) == 0
 
 
-def test_train_data_leaves_a_random_collator_alone():
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_train_data_leaves_a_random_collator_alone(workers):
     def noisy(examples):
         batch = default_collate(examples)
         return batch | {"input_ids": batch["input_ids"] * (torch.rand(len(examples), 12) > 0.1)}
 
     weights = []
     for is_monitored in (False, True):
-        trainer = make_trainer()
+        trainer = make_trainer(dataloader_num_workers=workers)
         trainer.data_collator = noisy
         callback = is_monitored and monitored(trainer, train_data="trainer", max_samples=32)
         trainer.train()

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import update_wrapper
 from typing import Any, Literal
 
-from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 
 from lightning_gendim._support.faults import Failure, Warner, attempt
@@ -25,6 +24,7 @@ from lightning_gendim.run.results import RunResults
 from lightning_gendim.run.run import Run
 from lightning_gendim.run.training import Training
 from lightning_gendim.standalone import known_options
+from lightning_gendim.validation.subsets import loader_like
 
 _DISPLAYS = {
     "PrinterCallback": "on_log",
@@ -37,10 +37,6 @@ _SEVERAL_GPUS = (
     "the Trainer would copy the model to several GPUs with nn.DataParallel, where it cannot be "
     "watched; start the script with `accelerate launch`, or set CUDA_VISIBLE_DEVICES to one GPU"
 )
-
-
-def _plain_loader(source: Any, batch_size: int) -> DataLoader[Any]:
-    return DataLoader(source.dataset, batch_size, collate_fn=source.collate_fn)
 
 
 class GeneralizationCallback(RunResults, TrainerCallback):  # type: ignore[misc]
@@ -137,8 +133,8 @@ class GeneralizationCallback(RunResults, TrainerCallback):  # type: ignore[misc]
         self._training, self._sets = Training(), {name: i for i, name in enumerate(prefixes)}
         self._fit = run, runner = self._new_run("fit")
         # A plain loader, since reading accelerate's own would move its state and the other ranks'.
-        source, size = kwargs.get("train_dataloader"), args.per_device_eval_batch_size
-        plain = attempt(_plain_loader, source, size)
+        source, size = kwargs["train_dataloader"], args.per_device_eval_batch_size
+        plain = attempt(lambda: loader_like(source, source.dataset, batch_size=size))
         runner.train_loader = None if isinstance(plain, Failure) else plain
         run.start_training()
 

@@ -77,8 +77,13 @@ class HuggingFaceRunner(Runner):
     def host(self) -> Host:
         arguments = self._trainer.args
         prepare = partial(map_tensors, function=lambda _, tensor: tensor.to(arguments.device))
-        host = Host(arguments.device, prepare, train_loader=self.train_loader, has_a_step=True)
-        return replace(host, world_size=arguments.world_size)
+        return Host(
+            arguments.device,
+            prepare,
+            train_loader=self.train_loader,
+            has_a_step=True,
+            world_size=arguments.world_size,
+        )
 
     def loader(self, index: int, ranks: Ranks) -> LoaderFacts:
         if (dealer := self._dealer()) is None:
@@ -91,10 +96,12 @@ class HuggingFaceRunner(Runner):
 
     def _dealer(self) -> Any:
         """The part of accelerate that deals the batches to several processes, if one does."""
+        if self._trainer.args.world_size == 1:
+            return None
         parts = (getattr(self.dataloader, name, None) for name in ("batch_sampler", "dataset"))
         dealers = DataLoaderDispatcher | BatchSamplerShard | IterableDatasetShard
         found = (part for part in (self.dataloader, *parts) if isinstance(part, dealers))
-        return next(found, None) if self._trainer.args.world_size > 1 else None
+        return next(found, None)
 
     def real_examples(self) -> int | None:
         """Of all processes, in a last batch that accelerate has filled up with repeats."""
